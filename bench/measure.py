@@ -1,0 +1,88 @@
+"""One workload: check each peer's results, then time them all."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bench import timing
+from bench.workloads import Workload
+
+Function = Callable[..., Tensor]
+ROUNDS = {"cuda": 7, "cpu": 11}
+
+
+def _step(
+    function: Function, operands: dict[str, Tensor], grad: Tensor, chain: int
+) -> list[Tensor]:
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
+    out = leaves["x"]
+    for _ in range(chain):
+        out = function(**{**leaves, "x": out})
+    return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), grad)]
+
+
+def _check(peer: str, results: list[Tensor], exact: list[Tensor]) -> None:
+    for result, wanted in zip(results, exact, strict=True):
+        error = float((result - wanted).norm() / wanted.norm())
+        if not error < (1e-2 if result.dtype.itemsize == 2 else 1e-5):
+            raise SystemExit(f"{peer} is wrong: a relative error of {error:.1e}")
+
+
+def _held_bytes(function: Function, operands: dict[str, Tensor]) -> int:
+    """The size of the storages that one call holds for its backward."""
+    held = {}
+
+    def pack(tensor: Tensor) -> Tensor:
+        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function(**{name: tensor.detach().requires_grad_() for name, tensor in operands.items()})
+    return sum(held.values())
+
+
+def _floor_timer(workload: Workload, x: Tensor) -> timing.Timer:
+    """On a GPU, the fewest bytes at the rate of a large `neg`. On a CPU, two `neg`s of x."""
+    source = torch.randn(2**27, device="cuda") if x.is_cuda else x
+    stream = functools.partial(torch.neg, source, out=torch.empty_like(source))
+    if x.is_cuda:
+        timer, streams = timing.graph_timer(stream), workload.fewest_bytes / (2 * source.nbytes)
+    else:
+        timer, streams = timing.wall_timer(stream, "cpu"), 2
+    return lambda: timer() * streams
+
+
+def measure(
+    workload: Workload, device: str, *, with_compile: bool
+) -> tuple[dict[str, float], dict[str, int]]:
+    """Microseconds per call, and bytes held, by peer."""
+    torch.manual_seed(0)
+    operands, grad = workload.inputs(device)
+    peers: dict[str, Function] = {"torchops": workload.fused, "eager": workload.stock}
+    if with_compile:
+        torch.compiler.reset()
+        peers["compile"] = torch.compile(workload.stock, dynamic=False)
+
+    wide = {name: tensor.double() for name, tensor in operands.items()}
+    exact = _step(workload.stock, wide, grad.double(), workload.chain)
+    steps = {
+        peer: functools.partial(_step, function, operands, grad, workload.chain)
+        for peer, function in peers.items()
+    }
+    for peer, step in steps.items():
+        _check(peer, step(), exact)
+    del wide, exact
+
+    if device == "cuda" and workload.chain == 1:
+        timers = {peer: timing.graph_timer(step) for peer, step in steps.items()}
+    else:
+        timers = {peer: timing.wall_timer(step, device) for peer, step in steps.items()}
+    if workload.chain == 1:
+        timers["floor"] = _floor_timer(workload, operands["x"])
+    seconds = timing.medians(timers, ROUNDS[device])
+    return (
+        {peer: 1e6 * time / workload.chain for peer, time in seconds.items()},
+        {peer: _held_bytes(function, operands) for peer, function in peers.items()},
+    )

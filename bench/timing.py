@@ -1,0 +1,60 @@
+"""Clocks. Peers take turns, round by round, so that a drift in the machine hits all alike."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Step = Callable[[], object]
+Timer = Callable[[], float]  # seconds per step
+
+
+def wall_timer(step: Step, device: str) -> Timer:
+    """Runs the step for about 30 ms."""
+
+    def measure(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / count
+
+    measure(3)
+    count = max(1, round(0.03 / measure(2)))
+    return lambda: measure(count)
+
+
+def graph_timer(step: Step, count: int = 10) -> Timer:
+    """Replays a CUDA graph of several steps, which leaves the host out."""
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(count):
+            step()
+
+    def measure() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # keeps the GPU busy while the timed replay is queued
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / count
+
+    return measure
+
+
+def medians(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
+    samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in timers}
+
+
+def reuse_freed_memory() -> None:
+    """Stops glibc from returning memory, whose page faults would cost more than any kernel."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,61 @@
+// The vocabulary that host and device code share. NVRTC has no standard library, so this header,
+// functions/ and cuda/*.cuh include nothing from outside csrc/.
+#pragma once
+
+#ifdef __CUDACC__
+#define TORCHOPS_INLINE __device__ __forceinline__
+#define TORCHOPS_UNROLL _Pragma("unroll")
+#else
+#define TORCHOPS_INLINE inline __attribute__((always_inline))
+#define TORCHOPS_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace torchops {
+
+using Index = long long;
+
+// The backward of a formula with 8 inputs and 4 outputs reads 12 tensors and writes 8.
+constexpr int kMaxSlots = 20;
+constexpr int kMaxParams = 2;
+
+enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+// What a loop does with the operand in one of a program's slots.
+enum class Role : int {
+  kUnused,
+  kInput,    // full size, read
+  kSide,     // broadcast, read; an absent one reads as -0.0, the identity of addition
+  kOutput,   // full size, written unless absent
+  kReduced,  // summed down to a side operand's shape, unless absent
+  kMaskIn,   // one bit per element, read
+  kMaskOut,  // one bit per element, written unless absent
+};
+
+// Note [Mask layout]
+// Element i, counted in the order of the loop's axes, is bit i % 8 of byte i / 8. That depends on
+// neither the loop nor the device, so a backward is free to take another loop than its forward.
+
+template <int kValue>
+struct Slot {
+  static constexpr int value = kValue;
+  TORCHOPS_INLINE constexpr operator int() const { return kValue; }
+};
+
+// Calls body(Slot<i>) for each slot of Program that has one of the roles. The slot is a constant in
+// the body, so arrays that it indexes stay in registers.
+template <class Program, Role kRole, Role kOrRole = kRole, int kSlot = 0, class Body>
+TORCHOPS_INLINE void for_slots(const Body& body) {
+  if constexpr (kSlot < Program::kSlots) {
+    constexpr Role role = Program::roles[kSlot];
+    if constexpr (role == kRole || role == kOrRole) body(Slot<kSlot>{});
+    for_slots<Program, kRole, kOrRole, kSlot + 1>(body);
+  }
+}
+
+template <class Program, Role kRole, int kEnd = Program::kSlots>
+constexpr int kSlotCount =
+    (Program::roles[kEnd - 1] == kRole) + kSlotCount<Program, kRole, kEnd - 1>;
+template <class Program, Role kRole>
+constexpr int kSlotCount<Program, kRole, 0> = 0;
+
+}  // namespace torchops

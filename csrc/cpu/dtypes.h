@@ -1,0 +1,19 @@
+#pragma once
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include "plan/call.h"
+
+namespace torchops::cpu {
+
+// Returns visitor(Tag<the C++ type of dtype>).
+template <class Visitor>
+auto visit_dtype(DType dtype, const Visitor& visitor) {
+  if (dtype == DType::kFloat32) return visitor(Tag<float>{});
+  if (dtype == DType::kBFloat16) return visitor(Tag<c10::BFloat16>{});
+  if (dtype == DType::kFloat16) return visitor(Tag<c10::Half>{});
+  return visitor(Tag<double>{});
+}
+
+}  // namespace torchops::cpu

@@ -1,0 +1,168 @@
+// The outer loops, and the entry to the library of one instruction set.
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cpu/programs.h"
+#include "cpu/runner.h"
+#include "cpu/total.h"
+
+namespace torchops::cpu {
+namespace {
+
+// The most terms that are added in the compute type before their sum moves to a Total.
+constexpr Index kChain = 16;
+// A plane's side operands and sums go round a ring of this many elements.
+constexpr Index kRing = kLongestRun / kChain;
+
+// A slot with a side operand or a reduced output, seen along the held axes.
+struct Side {
+  int slot;
+  View view;
+  Index split_stride;
+};
+using Sides = c10::SmallVector<Side, 2>;
+
+Sides sides(const Call& call, const Plan& plan, Role role) {
+  Sides found;
+  for (int i = 0; i < call.slots; ++i) {
+    const Operand& operand = call.operands[i];
+    if (operand.role != role || !operand.data) continue;
+    found.push_back({i, View(operand, plan.held, i), operand.split_stride});
+  }
+  return found;
+}
+
+// Calls body(runner, task) for each task, each about `elements` long, on PyTorch's threads.
+template <class C, class Body>
+void for_tasks(const Call& call, const Plan& plan, Run run, Index tasks, Index elements, Index room,
+               Index side_room, const Body& body) {
+  at::parallel_for(0, tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
+    const Runner runner(call, plan, run, room);
+    for (int i = 0; i < call.slots; ++i) {
+      if (call.operands[i].role == Role::kSide && !call.operands[i].data) {
+        std::fill_n(runner.side<C>(i), side_room, C(-0.0));
+      }
+    }
+    for (Index task = begin; task < end; ++task) body(runner, task);
+  });
+}
+
+template <class C>
+void planes(const Call& call, const Plan& plan, Run run) {
+  const Index length = extent(plan.walked), splits = plan.splits();
+  const Index ring = std::min(kRing, plan.chunk);
+  const Sides inputs = sides(call, plan, Role::kSide), outputs = sides(call, plan, Role::kReduced);
+  const auto task = [&](const Runner& runner, Index number) {
+    const Index plane = number / splits, split = number % splits;
+    for (const Side& input : inputs) {
+      C* values = runner.side<C>(input.slot);
+      input.view.gather(plane, 1, values, compute_type(call.dtype));
+      std::fill_n(values + 1, ring - 1, C(values[0]));
+    }
+    for (const Side& output : outputs) std::fill_n(runner.side<C>(output.slot), ring, C(0));
+
+    const Index begin = split * plan.chunk;
+    runner(plane * length + begin, std::min(plan.chunk, length - begin), kRing - 1);
+
+    for (const Side& output : outputs) {
+      C* sums = runner.side<C>(output.slot);
+      for (Index half = kRing / 2; half > 0; half /= 2) {
+        for (Index i = 0; i < std::min(half, ring - half); ++i) sums[i] += sums[i + half];
+      }
+      output.view.scatter(plane, 1, sums, compute_type(call.dtype), split * output.split_stride);
+    }
+  };
+  for_tasks<C>(call, plan, run, extent(plan.held) * splits, plan.chunk, plan.chunk, ring, task);
+}
+
+template <class C>
+void rows(const Call& call, const Plan& plan, Run run) {
+  const Index width = extent(plan.held), height = extent(plan.walked);
+  const Index tiles = ceil_div(width, plan.across);
+  const Sides inputs = sides(call, plan, Role::kSide), outputs = sides(call, plan, Role::kReduced);
+  const auto task = [&](const Runner& runner, Index number) {
+    const Index split = number / tiles, first = number % tiles * plan.across;
+    const Index columns = std::min(plan.across, width - first);
+    for (const Side& input : inputs) {
+      input.view.gather(first, columns, runner.side<C>(input.slot), compute_type(call.dtype));
+    }
+    std::vector<Total<C>> totals(outputs.size() * columns);
+
+    const Index bottom = std::min(height, (split + 1) * plan.chunk);
+    for (Index top = split * plan.chunk; top < bottom; top += kChain) {
+      for (const Side& output : outputs) std::fill_n(runner.side<C>(output.slot), columns, C(0));
+      for (Index row = top; row < std::min(bottom, top + kChain); ++row) {
+        const Index position = row * width + first;
+        if (position < plan.numel) runner(position, std::min(columns, plan.numel - position), -1);
+      }
+      Total<C>* total = totals.data();
+      for (const Side& output : outputs) {
+        const C* sums = runner.side<C>(output.slot);
+        for (Index i = 0; i < columns; ++i) (total++)->add(sums[i]);
+      }
+    }
+
+    const Total<C>* total = totals.data();
+    for (const Side& output : outputs) {
+      C* sums = runner.side<C>(output.slot);
+      for (Index i = 0; i < columns; ++i) sums[i] = (total++)->value();
+      output.view.scatter(first, columns, sums, compute_type(call.dtype),
+                          split * output.split_stride);
+    }
+  };
+  for_tasks<C>(call, plan, run, tiles * plan.splits(), plan.across * plan.chunk, plan.across,
+               plan.across, task);
+}
+
+// Sum, in one split: a task adds up everything for a few neighbours along the first held axis.
+template <class C>
+void sum(const Call& call, const Plan& plan) {
+  const Operand& terms = call.operands[Sum::kTerms];
+  const View held(terms, plan.held, Sum::kTerms), walked(terms, plan.walked, Sum::kTerms);
+  const View output(call.operands[Sum::kTotal], plan.held, Sum::kTotal);
+  const Axis line = plan.held.empty() ? Axis{1, {}} : plan.held[0];
+  const Index stride = line.stride[Sum::kTerms], tiles = ceil_div(line.size, plan.across);
+
+  const Index grain = std::max<Index>(1, 4 * kGrain / (plan.across * plan.chunk));
+  at::parallel_for(0, extent(plan.held) / line.size * tiles, grain, [&](Index begin, Index end) {
+    for (Index task = begin; task < end; ++task) {
+      const Index within = task % tiles * plan.across, first = task / tiles * line.size + within;
+      const Index count = std::min(plan.across, line.size - within);
+      const C* origin = static_cast<const C*>(terms.data) + held.offset(first);
+      Total<C> totals[kSumWidth];
+      std::fill_n(totals, count, Total<C>{});
+      for (Index step = 0; step < plan.chunk; ++step) {
+        const C* from = origin + walked.offset(step);
+        for (Index i = 0; i < count; ++i) totals[i].add(from[i * stride]);
+      }
+      C values[kSumWidth];
+      for (Index i = 0; i < count; ++i) values[i] = totals[i].value();
+      output.scatter(first, count, values, call.dtype);
+    }
+  });
+}
+
+template <class C>
+void launch_as(const Call& call, const Plan& plan) {
+  if (call.program.pass == Pass::kSum) return sum<C>(call, plan);
+  for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
+    if (call.operands[i].role != Role::kMaskOut) continue;
+    std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
+  }
+  const Run run = run_for(call.program, call.dtype);
+  plan.held_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
+}
+
+void launch(const Call& call, const Plan& plan) {
+  call.dtype == DType::kFloat64 ? launch_as<double>(call, plan) : launch_as<float>(call, plan);
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default")))
+const Backend torchops_backend = {plan_cpu, launch};
+
+}  // namespace torchops::cpu

@@ -1,0 +1,61 @@
+// The inner loop, and the only CPU code that is compiled once per program.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/tuning.h"
+#include "cpu/vector.h"
+
+namespace torchops::cpu {
+
+// Applies a program to `count` contiguous elements, a multiple of kRunMultiple. Slot i is at
+// data[i]: of type T if full-size, bytes if a mask, else of the compute type. Side operands are
+// read from, and reduced outputs added to, position `i & wrap`. A null output is skipped.
+using Run = void (*)(void* const* data, const double* params, Index count, Index wrap);
+
+template <class Program, class T>
+__attribute__((flatten)) void run(void* const* data, const double* params, Index count,
+                                  Index wrap) {
+  using S = Step<T>;
+  using V = typename S::V;
+  using C = Compute<T>;
+  static_assert(kRunMultiple % S::kLanes == 0);
+
+  // A copy that no store can alias stays in registers.
+  void* at[Program::kSlots];
+  TORCHOPS_UNROLL
+  for (int slot = 0; slot < Program::kSlots; ++slot) at[slot] = data[slot];
+
+  Frame<V, Program::kSlots> frame(params);
+  for (size_t i = 0; i < static_cast<size_t>(count); i += S::kLanes) {
+    for_slots<Program, Role::kInput>(
+        [&](auto slot) { frame[slot] = S::load(static_cast<T*>(at[slot]) + i); });
+    for_slots<Program, Role::kSide>(
+        [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (i & wrap)); });
+    for_slots<Program, Role::kMaskIn>([&](auto slot) {
+      unsigned bits = 0;
+      std::memcpy(&bits, static_cast<char*>(at[slot]) + i / 8, S::kLanes / 8);
+      frame.mask = V::from_bits(bits);
+    });
+
+    Program::apply(frame);
+
+    for_slots<Program, Role::kOutput>([&](auto slot) {
+      if (at[slot]) S::store(static_cast<T*>(at[slot]) + i, frame[slot]);
+    });
+    for_slots<Program, Role::kReduced>([&](auto slot) {
+      if (!at[slot]) return;
+      C* sum = static_cast<C*>(at[slot]) + (i & wrap);
+      S::store(sum, S::load(sum) + frame[slot]);
+    });
+    for_slots<Program, Role::kMaskOut>([&](auto slot) {
+      if (!at[slot]) return;
+      const unsigned bits = V::to_bits(frame.mask);
+      std::memcpy(static_cast<char*>(at[slot]) + i / 8, &bits, S::kLanes / 8);
+    });
+  }
+}
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "masks are copied as integers");
+
+}  // namespace torchops::cpu

@@ -1,0 +1,17 @@
+// Sizes on which the CPU's selector and its loops agree.
+#pragma once
+
+#include "common.h"
+
+namespace torchops::cpu {
+
+// The most elements that one call of a program computes; their side operands stay in L1.
+constexpr Index kLongestRun = 4096;
+// The widest step of any instruction set. Every step divides it.
+constexpr Index kRunMultiple = 32;
+// The fewest elements that are worth a thread.
+constexpr Index kGrain = 32768;
+// The most totals that one task of Sum holds.
+constexpr Index kSumWidth = 256;
+
+}  // namespace torchops::cpu

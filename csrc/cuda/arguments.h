@@ -1,0 +1,83 @@
+// A call and its plan, as a kernel receives them.
+#pragma once
+
+#include "cuda/tuning.h"
+
+namespace torchops::cuda {
+
+// n / size as a multiplication and a shift, for n below 2^63 (Granlund and Montgomery, 1994).
+struct Divisor {
+  Index size;
+  unsigned long long multiplier;
+  int shift;
+};
+
+template <int kAxes>
+struct Argument {
+  void* data;
+  DType dtype;
+  // For the vector kernels: elements from one lane to the next, which is 1 or 0, and bytes (bits
+  // for a mask) from one of a thread's packets to the next.
+  int lane_stride, step;
+  Index split_stride;
+  Index stride[kAxes];
+};
+
+// The operands come last, so the arguments for any number of slots are a prefix of those for
+// kMaxSlots, and one launcher serves every program.
+template <int kSlots, int kAxes>
+struct Arguments {
+  Index held, walked, numel, chunk;
+  // A task's number is split * tiles + tile, or, where walking is fastest, tile * splits + split.
+  Divisor tasks_per_row;
+  int across;
+  bool held_is_fastest;
+  bool shares_mask_bytes;
+  bool steps_are_aligned;  // every packet of a thread is contiguous, and aligned if its first is
+  int walked_rank, rank;   // the walked axes come first
+  Divisor axes[kAxes];
+  double params[kMaxParams];
+  Argument<kAxes> operands[kSlots];
+};
+
+#ifdef __CUDACC__
+
+// Returns n / divisor, and leaves the remainder in n.
+TORCHOPS_INLINE Index divide(Index& n, const Divisor& divisor) {
+  const auto wide = static_cast<unsigned long long>(n);
+  const auto quotient =
+      static_cast<Index>((__umul64hi(wide, divisor.multiplier) + wide) >> divisor.shift);
+  n -= quotient * divisor.size;
+  return quotient;
+}
+
+// Calls body(axis, coordinate) for the held position `index`.
+template <class Args, class Body>
+TORCHOPS_INLINE void for_held_axes(const Args& args, Index index, const Body& body) {
+#pragma unroll 1
+  for (int axis = args.walked_rank; axis < args.rank; ++axis) {
+    Index coordinate = index;
+    if (axis + 1 < args.rank) index = divide(coordinate, args.axes[axis]);
+    body(axis, coordinate);
+  }
+}
+
+template <class Args>
+TORCHOPS_INLINE Index held_offset(const Args& args, int slot, Index index) {
+  Index offset = 0;
+  for_held_axes(args, index, [&](int axis, Index coordinate) {
+    offset += coordinate * args.operands[slot].stride[axis];
+  });
+  return offset;
+}
+
+template <class Program, class Body>
+TORCHOPS_INLINE void for_used_slots(const Body& body) {
+  for_slots<Program, Role::kInput, Role::kOutput>(body);
+  for_slots<Program, Role::kMaskIn, Role::kMaskOut>(body);
+  for_slots<Program, Role::kSide, Role::kReduced>(body);
+}
+
+#endif
+
+}  // namespace torchops::cuda

@@ -1,0 +1,128 @@
+#include "cuda/launch.h"
+
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/arguments.h"
+#include "cuda/kernels.h"
+
+namespace torchops::cuda {
+namespace {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  // Left in place, the error would be blamed on whoever checks next.
+  cudaGetLastError();
+  std::string message = std::string("CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion) {
+    message +=
+        ". This build has no code for this GPU (`python -m torchops` lists what it has). With "
+        "TORCH_CUDA_ARCH_LIST unset, rebuild on this machine: pip install --no-cache-dir "
+        "--force-reinstall --no-deps <torchops source>";
+  }
+  throw std::runtime_error(message);
+}
+
+Divisor divisor(Index size) {
+  int shift = 0;
+  while ((Index{1} << shift) < size) ++shift;
+  const auto excess = static_cast<unsigned __int128>((Index{1} << shift) - size);
+  return {size, static_cast<unsigned long long>((excess << 64) / size) + 1, shift};
+}
+
+template <int kAxes>
+void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& plan) {
+  const size_t rank = plan.walked.size() + plan.held.size();
+  if (rank > kAxes) {
+    throw std::runtime_error("on CUDA a call may have at most " + std::to_string(kAxes) +
+                             " axes that cannot be merged, but this one has " +
+                             std::to_string(rank));
+  }
+  args.held = extent(plan.held);
+  args.walked = extent(plan.walked);
+  args.numel = plan.numel;
+  args.chunk = plan.chunk;
+  args.tasks_per_row =
+      divisor(plan.held_is_fastest ? ceil_div(args.held, plan.across) : plan.splits());
+  args.across = static_cast<int>(plan.across);
+  args.held_is_fastest = plan.held_is_fastest;
+  args.shares_mask_bytes = plan.shares_mask_bytes;
+  args.walked_rank = static_cast<int>(plan.walked.size());
+  args.rank = 0;
+  for (const Axes* axes : {&plan.walked, &plan.held}) {
+    for (const Axis& axis : *axes) {
+      for (int i = 0; i < call.slots; ++i) args.operands[i].stride[args.rank] = axis.stride[i];
+      args.axes[args.rank++] = divisor(axis.size);
+    }
+  }
+  for (int i = 0; i < kMaxParams; ++i) args.params[i] = call.params[i];
+  for (int i = 0; i < call.slots; ++i) {
+    args.operands[i].data = call.operands[i].data;
+    args.operands[i].dtype = call.operands[i].dtype;
+    args.operands[i].split_stride = call.operands[i].split_stride;
+  }
+}
+
+// A thread's packets lie along the axis `lanes`, and `apart` positions of the walked axis apart.
+void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, const Plan& plan,
+                    const Axis& lanes, Index apart) {
+  args.steps_are_aligned = true;
+  for (int i = 0; i < call.slots; ++i) {
+    const Operand& operand = call.operands[i];
+    const Index step =
+        plan.walked[0].stride[i] * apart * (operand.is_full() ? size_of(call.dtype) : 1);
+    args.operands[i].lane_stride = static_cast<int>(lanes.stride[i]);
+    args.operands[i].step = static_cast<int>(step);
+    if (operand.data && !operand.is_side()) {
+      args.steps_are_aligned &=
+          lanes.stride[i] == 1 && step % (operand.is_full() ? kPacketBytes : 8) == 0;
+    }
+  }
+}
+
+void start(const void* kernel, Index blocks, dim3 block, void* args, cudaStream_t stream) {
+  if (blocks > std::numeric_limits<int>::max()) {
+    throw std::runtime_error("a call that needs " + std::to_string(blocks) +
+                             " blocks is too large for one CUDA launch");
+  }
+  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), block, &args, 0, stream));
+}
+
+}  // namespace
+
+int multiprocessors() {
+  int device, count;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  return count;
+}
+
+void launch(const Call& call, const Plan& plan, cudaStream_t stream) {
+  const Index tasks = ceil_div(extent(plan.held), plan.across) * plan.splits();
+  if (plan.loop == Loop::kStrided) {
+    Arguments<kMaxSlots, kStridedAxes> args;
+    describe(args, call, plan);
+    return start(strided_kernel_for(call.program, call.dtype), tasks, dim3(kBlock), &args, stream);
+  }
+
+  for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
+    if (call.operands[i].role != Role::kMaskOut) continue;
+    check(cudaMemsetAsync(call.operands[i].data, 0, round_up(plan.numel, 32) / 8, stream));
+  }
+  Arguments<kMaxSlots, kVectorAxes> args;
+  describe(args, call, plan);
+  const int lanes = kPacketBytes / size_of(call.dtype);
+  if (plan.loop == Loop::kRows) {
+    const dim3 block(args.across / lanes, kBlock * lanes / args.across);
+    describe_steps(args, call, plan, plan.held[0], block.y);
+    start(rows_kernel_for(call.program, call.dtype), tasks, block, &args, stream);
+  } else {
+    describe_steps(args, call, plan, plan.walked[0], kWarp * lanes);
+    start(planes_kernel_for(call.program, call.dtype), ceil_div(tasks, kWarps), dim3(kWarp, kWarps),
+          &args, stream);
+  }
+}
+
+}  // namespace torchops::cuda

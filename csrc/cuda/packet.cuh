@@ -1,0 +1,88 @@
+#pragma once
+
+#include "cuda/thread.cuh"
+
+namespace torchops::cuda {
+
+// What a thread loads or stores at once.
+template <DType kType>
+struct Packet {
+  static constexpr int kSize = kType == DType::kFloat32 ? 4 : 2;
+  static constexpr int kLanes = kPacketBytes / kSize;
+  using V = Lanes<Thread<float>, kLanes, kSize == 2>;
+
+  unsigned word[4];
+
+  static TORCHOPS_INLINE bool is_aligned(const char* address) {
+    return reinterpret_cast<unsigned long long>(address) % kPacketBytes == 0;
+  }
+
+  static TORCHOPS_INLINE Packet load(const char* from) {
+    const uint4 words = *reinterpret_cast<const uint4*>(from);
+    return {{words.x, words.y, words.z, words.w}};
+  }
+  TORCHOPS_INLINE void store(char* to) const {
+    *reinterpret_cast<uint4*>(to) = {word[0], word[1], word[2], word[3]};
+  }
+
+  // The first `lanes` elements, at any alignment. A stride of 0 repeats one.
+  static TORCHOPS_INLINE Packet load(const char* from, int lanes, int stride) {
+    if (lanes == kLanes && stride == 1 && is_aligned(from)) return load(from);
+    unsigned element[kLanes] = {};
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i >= lanes) continue;
+      element[i] = kSize == 4 ? reinterpret_cast<const unsigned*>(from)[i * stride]
+                              : reinterpret_cast<const unsigned short*>(from)[i * stride];
+    }
+    Packet packet;
+    TORCHOPS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kSize == 4) {
+        packet.word[i] = element[i];
+      } else {
+        packet.word[i] = element[2 * i] | element[2 * i + 1] << 16;
+      }
+    }
+    return packet;
+  }
+  TORCHOPS_INLINE void store(char* to, int lanes) const {
+    if (lanes == kLanes && is_aligned(to)) return store(to);
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i >= lanes) continue;
+      if constexpr (kSize == 4) {
+        reinterpret_cast<unsigned*>(to)[i] = word[i];
+      } else {
+        reinterpret_cast<unsigned short*>(to)[i] = word[i / 2] >> (i % 2 * 16);
+      }
+    }
+  }
+
+  TORCHOPS_INLINE V decode() const {
+    V values;
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if constexpr (kSize == 4) {
+        values.part[i] = __uint_as_float(word[i]);
+      } else {
+        values.part[i] = widen<kType>(word[i / 2], i % 2);
+      }
+    }
+    return values;
+  }
+  static TORCHOPS_INLINE Packet encode(const V& values) {
+    Packet packet;
+    TORCHOPS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kSize == 4) {
+        packet.word[i] = __float_as_uint(values.part[i]);
+      } else {
+        packet.word[i] = narrow<kType>(values.part[2 * i], values.part[2 * i + 1]);
+      }
+    }
+    return packet;
+  }
+};
+
+}  // namespace torchops::cuda

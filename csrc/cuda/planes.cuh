@@ -1,0 +1,66 @@
+// The planes loop: each warp walks one chunk of a plane, over which side operands are constant.
+// The flat loop is the same with a single plane.
+#pragma once
+
+#include "cuda/sweep.cuh"
+
+namespace torchops::cuda {
+
+template <class Program, DType kType>
+__global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
+    planes_kernel(const __grid_constant__ VectorArguments<Program> args) {
+  using S = Sweep<Program, kType>;
+  constexpr int kLanes = S::kLanes;
+  constexpr int kWidth = kWarp * kLanes;
+
+  Index split = static_cast<Index>(blockIdx.x) * kWarps + threadIdx.y;
+  const Index plane = divide(split, args.tasks_per_row);
+  if (plane >= args.held) return;
+
+  Index origin[Program::kSlots] = {};
+  for_held_axes(args, plane, [&](int axis, Index coordinate) {
+    for_used_slots<Program>(
+        [&](auto slot) { origin[slot] += coordinate * args.operands[slot].stride[axis]; });
+  });
+
+  S sweep(args);
+  for_slots<Program, Role::kSide>([&](auto slot) {
+    const auto& side = args.operands[slot];
+    sweep.frame[slot] = side.data ? load_side(side, origin[slot]) : -0.0f;
+  });
+
+  const int in_warp = threadIdx.x * kLanes;
+  const Index begin = split * args.chunk;
+  const int length = args.walked - begin < args.chunk ? args.walked - begin : args.chunk;
+  sweep.seek([&](auto slot) {
+    return origin[slot] + (begin + in_warp) * args.operands[slot].lane_stride;
+  });
+
+  // Planes of an odd size start inside a packet of a dense tensor. A short first part brings the
+  // rest into line.
+  int part = -static_cast<int>(plane * args.walked) & (kLanes - 1);
+#pragma unroll 1
+  for (int left = length; left > 0; left -= part, part = 0) {
+    part = part == 0 ? left : min(part, left);
+    const int steps = (part + kWidth - 1) / kWidth;
+    sweep.run(steps, kLanes, lanes_of<kLanes>(part - (steps - 1) * kWidth - in_warp));
+    sweep.skip(part);
+  }
+
+  for_slots<Program, Role::kReduced>([&](auto slot) {
+    const auto& output = args.operands[slot];
+    if (!output.data) return;
+    float sum = 0;
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) sum += sweep.sums[slot].part[i];
+    TORCHOPS_UNROLL
+    for (int apart = kWarp / 2; apart > 0; apart /= 2) {
+      sum += __shfl_down_sync(kWholeWarp, sum, apart);
+    }
+    if (threadIdx.x == 0) {
+      Element::store(output.data, output.dtype, origin[slot] + split * output.split_stride, sum);
+    }
+  });
+}
+
+}  // namespace torchops::cuda

@@ -1,0 +1,71 @@
+// The rows loop: each thread holds one packet's columns, with their side operands and sums in
+// registers, and walks down the rows.
+#pragma once
+
+#include "cuda/sweep.cuh"
+
+namespace torchops::cuda {
+
+template <class Program, DType kType>
+__global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
+    rows_kernel(const __grid_constant__ VectorArguments<Program> args) {
+  using S = Sweep<Program, kType>;
+  constexpr int kLanes = S::kLanes;
+  // One value per column passes through here, so that finding its address is done once per block.
+  __shared__ __align__(16) float exchange[kBlock * kLanes];
+
+  Index tile = blockIdx.x;
+  const Index split = divide(tile, args.tasks_per_row);
+  const Index first = tile * args.across;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int columns = args.held - first < args.across ? args.held - first : args.across;
+
+  S sweep(args);
+  for_slots<Program, Role::kSide>([&](auto slot) {
+    const auto& side = args.operands[slot];
+    sweep.frame[slot] = -0.0f;
+    if (!side.data) return;
+#pragma unroll 1
+    for (int i = thread; i < args.across; i += kBlock) {
+      exchange[i] = i < columns ? load_side(side, held_offset(args, slot, first + i)) : 0;
+    }
+    __syncthreads();
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) sweep.frame[slot].part[i] = exchange[threadIdx.x * kLanes + i];
+    __syncthreads();
+  });
+
+  const Index column = first + threadIdx.x * kLanes;
+  const Index top = split * args.chunk;
+  const int rows = args.walked - top < args.chunk ? args.walked - top : args.chunk;
+  const int down = blockDim.y;
+  const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
+  const Index row = top + threadIdx.y;
+  sweep.seek([&](auto slot) {
+    return column * args.operands[slot].lane_stride + row * args.operands[slot].stride[0];
+  });
+  if (steps > 0) {
+    const int lanes = lanes_of<kLanes>(args.held - column);
+    const Index last = (row + (steps - 1) * down) * args.held + column;
+    sweep.run(steps, lanes, min(lanes, lanes_of<kLanes>(args.numel - last)));
+  }
+
+  for_slots<Program, Role::kReduced>([&](auto slot) {
+    const auto& output = args.operands[slot];
+    if (!output.data) return;
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) exchange[thread * kLanes + i] = sweep.sums[slot].part[i];
+    __syncthreads();
+#pragma unroll 1
+    for (int i = thread; i < columns; i += kBlock) {
+      float sum = 0;
+      TORCHOPS_UNROLL
+      for (int y = 0; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;
+      const Index at = held_offset(args, slot, first + i) + split * output.split_stride;
+      Element::store(output.data, output.dtype, at, sum);
+    }
+    __syncthreads();
+  });
+}
+
+}  // namespace torchops::cuda

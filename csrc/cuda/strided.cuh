@@ -1,0 +1,150 @@
+// The strided loop: any strides and any mix of dtypes, element by element, sums included.
+#pragma once
+
+#include "cuda/arguments.h"
+#include "cuda/thread.cuh"
+
+namespace torchops::cuda {
+
+// A sum that carries its rounding errors along (Knuth's two-sum), so its length does not matter.
+template <class T>
+struct CompensatedSum {
+  T sum = 0, error = 0;
+
+  TORCHOPS_INLINE void add(T term) {
+    const T next = sum + term;
+    const T taken = next - sum;
+    error += (sum - (next - taken)) + (term - taken);
+    sum = next;
+  }
+  // An infinite sum has NaN for its error.
+  TORCHOPS_INLINE T total() const { return error == error ? sum + error : sum; }
+};
+
+// T is the compute type; see Lanes for kCoarse.
+template <class Program, class T, bool kCoarse>
+__global__ void __launch_bounds__(kBlock)
+    strided_kernel(const __grid_constant__ Arguments<Program::kSlots, kStridedAxes> args) {
+  constexpr int kLanes = kStridedLanes;
+  constexpr int kSlots = Program::kSlots;
+  using V = Lanes<Thread<T>, kLanes, kCoarse>;
+
+  // Both sides of the block are powers of two. Neighbouring threads differ along the faster one.
+  const int along = kBlock / args.across;
+  const int fast = args.held_is_fastest ? args.across : along;
+  const int near = threadIdx.x & (fast - 1), far = threadIdx.x >> (__ffs(fast) - 1);
+  Index minor = blockIdx.x;
+  const Index major = divide(minor, args.tasks_per_row);
+  const Index split = args.held_is_fastest ? major : minor;
+  const Index held = args.held_is_fastest ? minor * args.across + near : major * args.across + far;
+  const int walker = args.held_is_fastest ? far : near;
+
+  Index origin[kSlots] = {};
+  for_held_axes(args, held, [&](int axis, Index coordinate) {
+    for_used_slots<Program>(
+        [&](auto slot) { origin[slot] += coordinate * args.operands[slot].stride[axis]; });
+  });
+
+  Frame<V, kSlots> frame(args.params);
+  CompensatedSum<T> sums[kSlots];
+  const Index begin = split * args.chunk;
+  const int length = args.walked - begin < args.chunk ? args.walked - begin : args.chunk;
+#pragma unroll 1
+  for (int done = 0; done < length; done += along * kLanes) {
+    bool exists[kLanes];
+    Index index[kLanes], at[kLanes][kSlots];
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      const int position = done + i * along + walker;
+      exists[i] = position < length && held < args.held;
+      index[i] = begin + position;
+      for_used_slots<Program>([&](auto slot) { at[i][slot] = origin[slot]; });
+    }
+#pragma unroll 1
+    for (int axis = 0; axis < args.walked_rank; ++axis) {
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        Index coordinate = index[i];
+        if (axis + 1 < args.walked_rank) index[i] = divide(coordinate, args.axes[axis]);
+        for_used_slots<Program>(
+            [&](auto slot) { at[i][slot] += coordinate * args.operands[slot].stride[axis]; });
+      }
+    }
+
+    // A lane that does not exist reads an operand's first element, and its result is dropped.
+    Element elements[kSlots][kLanes];
+    for_slots<Program, Role::kInput, Role::kSide>([&](auto slot) {
+      const auto& input = args.operands[slot];
+      if (!input.data) return;
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        elements[slot][i] = Element::fetch(input.data, input.dtype, exists[i] ? at[i][slot] : 0);
+      }
+    });
+    for_slots<Program, Role::kMaskIn>([&](auto slot) {
+      const auto* bytes = static_cast<const unsigned char*>(args.operands[slot].data);
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        frame.mask.part[i] = bytes[exists[i] ? at[i][slot] >> 3 : 0] >> (at[i][slot] & 7) & 1;
+      }
+    });
+    for_slots<Program, Role::kInput, Role::kSide>([&](auto slot) {
+      const auto& input = args.operands[slot];
+      frame[slot] = T(-0.0);
+      if (!input.data) return;
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        frame[slot].part[i] = elements[slot][i].template decode<T>(input.dtype);
+      }
+    });
+
+    Program::apply(frame);
+
+    for_slots<Program, Role::kOutput>([&](auto slot) {
+      const auto& output = args.operands[slot];
+      if (!output.data) return;
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (exists[i]) Element::store(output.data, output.dtype, at[i][slot], frame[slot].part[i]);
+      }
+    });
+    for_slots<Program, Role::kReduced>([&](auto slot) {
+      if (!args.operands[slot].data) return;
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) sums[slot].add(exists[i] ? frame[slot].part[i] : 0);
+    });
+    // A program that writes a mask has no sums, so nothing is held and a warp has 32 elements in
+    // a row.
+    for_slots<Program, Role::kMaskOut>([&](auto slot) {
+      auto* bytes = static_cast<unsigned char*>(args.operands[slot].data);
+      if (!bytes) return;
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        const unsigned bits = __ballot_sync(kWholeWarp, exists[i] && frame.mask.part[i]);
+        if (exists[i] && threadIdx.x % 8 == 0)
+          bytes[at[i][slot] >> 3] = bits >> threadIdx.x % kWarp;
+      }
+    });
+  }
+
+  __shared__ T exchange[kBlock];
+  for_slots<Program, Role::kReduced>([&](auto slot) {
+    const auto& output = args.operands[slot];
+    if (!output.data) return;
+    const int spacing = args.held_is_fastest ? args.across : 1;
+    T sum = sums[slot].total();
+#pragma unroll 1
+    for (int half = along / 2; half > 0; half /= 2) {
+      // Each thread hands its sum over once, so no cell is written after it was read.
+      if (walker >= half && walker < 2 * half) exchange[threadIdx.x] = sum;
+      __syncthreads();
+      if (walker < half) sum += exchange[threadIdx.x + half * spacing];
+    }
+    if (walker == 0 && held < args.held) {
+      Element::store(output.data, output.dtype, origin[slot] + split * output.split_stride, sum);
+    }
+    __syncthreads();
+  });
+}
+
+}  // namespace torchops::cuda

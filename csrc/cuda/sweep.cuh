@@ -1,0 +1,199 @@
+// The inner loop of the vector kernels: a warp streams through evenly spaced packets.
+#pragma once
+
+#include "cuda/arguments.h"
+#include "cuda/packet.cuh"
+
+namespace torchops::cuda {
+
+template <class Program>
+using VectorArguments = Arguments<Program::kSlots, kVectorAxes>;
+
+template <class Program>
+struct SweepShape {
+  static constexpr int inputs = kSlotCount<Program, Role::kInput>;
+  // About four packets in flight per thread fill the memory pipeline.
+  static constexpr int batch = inputs == 1 ? 4 : inputs <= 3 ? 2 : 1;
+  // Resident blocks to ask for, which caps the registers where the compiler need not spill.
+  static constexpr int blocks = inputs > 3 ? 2 : kSlotCount<Program, Role::kReduced> ? 3 : 4;
+};
+
+// A kernel sets the side operands in `frame`, seeks each streamed operand, calls run(), and then
+// finds this thread's share of each reduced output in `sums`.
+template <class Program, DType kType>
+class Sweep {
+ public:
+  using P = Packet<kType>;
+  using V = typename P::V;
+  static constexpr int kLanes = P::kLanes;
+  static constexpr int kSlots = Program::kSlots;
+
+  Frame<V, kSlots> frame;
+  V sums[kSlots];
+
+  TORCHOPS_INLINE explicit Sweep(const VectorArguments<Program>& args)
+      : frame(args.params), args_(args) {
+    for_slots<Program, Role::kReduced>([&](auto slot) { sums[slot] = V(0); });
+  }
+
+  // This thread's first packet is at element offset(slot) of each operand.
+  template <class Offset>
+  TORCHOPS_INLINE void seek(const Offset& offset) {
+    for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) {
+      start_[slot] = static_cast<char*>(args_.operands[slot].data) + offset(slot) * P::kSize;
+    });
+    for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
+      start_[slot] = static_cast<char*>(args_.operands[slot].data) + (offset(slot) >> 3);
+      first_bit_ = offset(slot) & 7;
+    });
+  }
+
+  TORCHOPS_INLINE void skip(int elements) {
+    for_slots<Program, Role::kInput, Role::kOutput>(
+        [&](auto slot) { start_[slot] += elements * args_.operands[slot].lane_stride * P::kSize; });
+    for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
+      start_[slot] += (first_bit_ + elements) >> 3;
+      first_bit_ = (first_bit_ + elements) & 7;
+    });
+  }
+
+  // Takes `steps` packets, a number that is the same throughout the warp. This thread has `lanes`
+  // elements in each but the last, which has `last_lanes`.
+  TORCHOPS_INLINE void run(int steps, int lanes, int last_lanes) {
+    bool regular = args_.steps_are_aligned && lanes % kLanes == 0;
+    for_slots<Program, Role::kInput, Role::kOutput>(
+        [&](auto slot) { regular &= P::is_aligned(start_[slot]); });
+    for_slots<Program, Role::kMaskIn>([&](auto) { regular &= first_bit_ % kLanes == 0; });
+
+    int step = 0;
+    if (__all_sync(kWholeWarp, regular)) {
+      step = steps - __any_sync(kWholeWarp, last_lanes % kLanes != 0);
+      stream(step, lanes == 0 ? 0 : steps - (last_lanes < kLanes));
+    }
+#pragma unroll 1
+    for (; step < steps; ++step) guarded(step, step + 1 < steps ? lanes : last_lanes);
+  }
+
+ private:
+  static constexpr int kBatch = SweepShape<Program>::batch;
+
+  TORCHOPS_INLINE char* packet_at(int slot, int step) const {
+    return start_[slot] + static_cast<Index>(step) * args_.operands[slot].step;
+  }
+  // A mask's step is in bits; this is for one of whole bytes.
+  TORCHOPS_INLINE unsigned char* byte_at(int slot, int step) const {
+    return reinterpret_cast<unsigned char*>(start_[slot]) +
+           static_cast<Index>(step) * (args_.operands[slot].step >> 3);
+  }
+
+  // Whole aligned packets, of which the first `mine` exist for this thread. All loads of a batch
+  // go out before its first store, which the compiler cannot arrange, as an output may be an input.
+  TORCHOPS_INLINE void stream(int steps, int mine) {
+#pragma unroll 1
+    for (int first = 0; first < steps; first += kBatch) {
+      P packets[kBatch][kSlots];
+      unsigned bytes[kBatch];
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i >= mine) continue;
+        for_slots<Program, Role::kInput>(
+            [&](auto slot) { packets[i][slot] = P::load(packet_at(slot, first + i)); });
+        for_slots<Program, Role::kMaskIn>([&](auto slot) { bytes[i] = *byte_at(slot, first + i); });
+      }
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int step = first + i;
+        unsigned bits = 0;
+        if (step < mine) {
+          for_slots<Program, Role::kInput>(
+              [&](auto slot) { frame[slot] = packets[i][slot].decode(); });
+          for_slots<Program, Role::kMaskIn>([&](auto) {
+            frame.mask = V::from_bits(kLanes == 8 ? bytes[i] : bytes[i] >> first_bit_);
+          });
+          Program::apply(frame);
+          for_slots<Program, Role::kOutput>([&](auto slot) {
+            if (args_.operands[slot].data) P::encode(frame[slot]).store(packet_at(slot, step));
+          });
+          for_slots<Program, Role::kReduced>(
+              [&](auto slot) { sums[slot] = sums[slot] + frame[slot]; });
+          for_slots<Program, Role::kMaskOut>([&](auto) { bits = V::to_bits(frame.mask); });
+        }
+        for_slots<Program, Role::kMaskOut>([&](auto slot) {
+          if (!args_.operands[slot].data) return;
+          store_bits(byte_at(slot, step), first_bit_, bits, step < mine);
+        });
+      }
+    }
+  }
+
+  // One packet of any length and alignment.
+  TORCHOPS_INLINE void guarded(int step, int lanes) {
+    unsigned char* byte;
+    int bit;
+    for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
+      const Index bits = first_bit_ + static_cast<Index>(step) * args_.operands[slot].step;
+      byte = reinterpret_cast<unsigned char*>(start_[slot]) + (bits >> 3);
+      bit = bits & 7;
+    });
+
+    P packets[kSlots];
+    for_slots<Program, Role::kInput>([&](auto slot) {
+      packets[slot] = P::load(packet_at(slot, step), lanes, args_.operands[slot].lane_stride);
+    });
+    for_slots<Program, Role::kMaskIn>([&](auto) {
+      const unsigned low = lanes > 0 ? byte[0] : 0, high = bit + lanes > 8 ? byte[1] : 0;
+      frame.mask = V::from_bits((low | high << 8) >> bit);
+    });
+    for_slots<Program, Role::kInput>([&](auto slot) { frame[slot] = packets[slot].decode(); });
+
+    Program::apply(frame);
+
+    const unsigned present = (1u << lanes) - 1;
+    for_slots<Program, Role::kOutput>([&](auto slot) {
+      if (args_.operands[slot].data) P::encode(frame[slot]).store(packet_at(slot, step), lanes);
+    });
+    for_slots<Program, Role::kReduced>([&](auto slot) {
+      sums[slot] = sums[slot] + select(V::from_bits(present), frame[slot], V(0));
+    });
+    for_slots<Program, Role::kMaskOut>([&](auto slot) {
+      if (!args_.operands[slot].data) return;
+      store_bits(byte, bit, V::to_bits(frame.mask) & present, lanes > 0);
+    });
+  }
+
+  // Called by the whole warp: with four lanes, two threads fill a byte. Bits that do not exist
+  // are zero.
+  TORCHOPS_INLINE void store_bits(unsigned char* byte, int bit, unsigned bits, bool exists) const {
+    if (args_.shares_mask_bytes) {
+      const int in_word = reinterpret_cast<unsigned long long>(byte) & 3;
+      unsigned* word = reinterpret_cast<unsigned*>(byte - in_word);
+      const int shift = in_word * 8 + bit;
+      const unsigned low = bits << shift, high = __funnelshift_l(bits, 0, shift);
+      if (low) atomicOr(word, low);
+      if (high) atomicOr(word + 1, high);
+      return;
+    }
+    if constexpr (kLanes == 4) {
+      bits |= __shfl_down_sync(kWholeWarp, bits, 1) << 4;
+      exists &= bit == 0;
+    }
+    if (exists) *byte = static_cast<unsigned char>(bits);
+  }
+
+  const VectorArguments<Program>& args_;
+  char* start_[kSlots];
+  int first_bit_;  // of the mask, within its first byte
+};
+
+// How many of a packet's lanes exist, when `left` elements remain.
+template <int kLanes>
+TORCHOPS_INLINE int lanes_of(Index left) {
+  return left >= kLanes ? kLanes : left > 0 ? static_cast<int>(left) : 0;
+}
+
+template <class Operand>
+TORCHOPS_INLINE float load_side(const Operand& side, Index at) {
+  return Element::fetch(side.data, side.dtype, at).template decode<float>(side.dtype);
+}
+
+}  // namespace torchops::cuda

@@ -1,0 +1,144 @@
+// A GPU thread's arithmetic, and its conversions to and from the stored types.
+#pragma once
+
+#include "cuda/tuning.h"
+#include "functions/lanes.h"
+
+namespace torchops::cuda {
+
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+// The Unit of Lanes, for float or double.
+template <class T>
+struct Thread {
+  using Scalar = T;
+  using Value = T;
+  using Mask = bool;
+  static constexpr int kWidth = 1;
+  static constexpr bool kFloat = sizeof(T) == 4;
+
+  static TORCHOPS_INLINE T fma(T a, T b, T c) { return ::fma(a, b, c); }
+  static TORCHOPS_INLINE T fnma(T a, T b, T c) { return ::fma(-a, b, c); }
+  static TORCHOPS_INLINE T abs(T x) { return ::fabs(x); }
+  static TORCHOPS_INLINE T erfc(T x) { return ::erfc(x); }
+
+  // The special function unit is good to 1 ulp here and to 2 ulp for exp2.
+  static TORCHOPS_INLINE T reciprocal(T x) {
+    if constexpr (kFloat) {
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    } else {
+      return 1 / x;
+    }
+  }
+  template <bool>
+  static TORCHOPS_INLINE T exp2(T x) {
+    if constexpr (kFloat) {
+      asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+      return x;
+    } else {
+      return ::exp2(x);
+    }
+  }
+
+  static TORCHOPS_INLINE T at_most(T x, T limit) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (kFloat) {
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+      return x;
+    }
+#endif
+    return x > limit ? limit : x;
+  }
+  static TORCHOPS_INLINE T at_least(T x, T limit) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (kFloat) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+      return x;
+    }
+#endif
+    return x < limit ? limit : x;
+  }
+
+  static TORCHOPS_INLINE bool greater(T a, T b) { return a > b; }
+  static TORCHOPS_INLINE bool greater_or_nan(T a, T b) { return !(a <= b); }
+  static TORCHOPS_INLINE T select(bool mask, T yes, T no) { return mask ? yes : no; }
+  static TORCHOPS_INLINE bool from_bits(unsigned bits) { return bits & 1; }
+  static TORCHOPS_INLINE unsigned to_bits(bool mask) { return mask; }
+};
+
+// A 32-bit word holds two 16-bit values, the first in its low half.
+template <DType kType>
+TORCHOPS_INLINE float widen(unsigned word, int half) {
+  if constexpr (kType == DType::kBFloat16) {
+    return __uint_as_float(half ? word & 0xffff0000u : word << 16);
+  } else {
+    float value;
+    const auto bits = static_cast<unsigned short>(word >> (16 * half));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+}
+
+// Rounds to nearest even. Converting in pairs matters: it runs at a fraction of the FMA's rate.
+template <DType kType>
+TORCHOPS_INLINE unsigned narrow(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  unsigned word;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  }
+  return word;
+#else
+  const auto one = [](float value) -> unsigned {
+    if constexpr (kType == DType::kBFloat16) {
+      const unsigned bits = __float_as_uint(value);
+      return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    } else {
+      unsigned short bits;
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+      return bits;
+    }
+  };
+  return one(first) | one(second) << 16;
+#endif
+}
+
+// Elements whose dtype is known only at run time. Fetching is apart from decoding so that a thread
+// can issue all its loads before it waits for the first.
+struct Element {
+  unsigned low, high;
+
+  static TORCHOPS_INLINE Element fetch(const void* data, DType dtype, Index at) {
+    if (dtype == DType::kFloat32) return {static_cast<const unsigned*>(data)[at], 0};
+    if (dtype != DType::kFloat64) return {static_cast<const unsigned short*>(data)[at], 0};
+    const uint2 words = static_cast<const uint2*>(data)[at];
+    return {words.x, words.y};
+  }
+
+  template <class T>
+  TORCHOPS_INLINE T decode(DType dtype) const {
+    if (dtype == DType::kFloat64) return static_cast<T>(__hiloint2double(high, low));
+    return dtype == DType::kFloat32   ? __uint_as_float(low)
+           : dtype == DType::kFloat16 ? widen<DType::kFloat16>(low, 0)
+                                      : widen<DType::kBFloat16>(low, 0);
+  }
+
+  template <class T>
+  static TORCHOPS_INLINE void store(void* data, DType dtype, Index at, T value) {
+    const float single = static_cast<float>(value);
+    if (dtype == DType::kFloat64) {
+      static_cast<double*>(data)[at] = value;
+    } else if (dtype == DType::kFloat32) {
+      static_cast<float*>(data)[at] = single;
+    } else {
+      static_cast<unsigned short*>(data)[at] = dtype == DType::kFloat16
+                                                   ? narrow<DType::kFloat16>(single, 0)
+                                                   : narrow<DType::kBFloat16>(single, 0);
+    }
+  }
+};
+
+}  // namespace torchops::cuda

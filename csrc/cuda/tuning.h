@@ -1,0 +1,21 @@
+// Sizes on which the GPU's selector, its launcher and its kernels agree.
+#pragma once
+
+#include "common.h"
+
+namespace torchops::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kBlock = 256;
+constexpr int kWarps = kBlock / kWarp;
+// What a thread of a vector kernel loads at once.
+constexpr int kPacketBytes = 16;
+// The elements that a thread of the strided kernel has in flight.
+constexpr int kStridedLanes = 4;
+
+// The most axes in a plan, held and walked together. Collapsed axes have two elements or more, so
+// a call past the second limit has over 2^32 elements and no two axes that merge.
+constexpr int kVectorAxes = 5;
+constexpr int kStridedAxes = 32;
+
+}  // namespace torchops::cuda

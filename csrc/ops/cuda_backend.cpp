@@ -1,0 +1,15 @@
+// The entry to the CUDA library, and all that it knows of PyTorch.
+#include <c10/cuda/CUDAStream.h>
+
+#include "cuda/launch.h"
+
+namespace torchops {
+
+extern "C" __attribute__((visibility("default"))) const Backend torchops_backend = {
+    [](const Call& call) { return plan_cuda(call, cuda::multiprocessors()); },
+    [](const Call& call, const Plan& plan) {
+      cuda::launch(call, plan, c10::cuda::getCurrentCUDAStream());
+    },
+};
+
+}  // namespace torchops

@@ -1,0 +1,41 @@
+// From tensors to a Call, and from there to a device's library.
+#pragma once
+
+#include <ATen/core/DimVector.h>
+
+#include "ops/activation.h"
+#include "ops/terms.h"
+#include "plan/plan.h"
+
+namespace torchops {
+
+// Whether this build has kernels for the device.
+bool has_backend(c10::DeviceType device);
+
+// A tensor's axes from the slowest to the fastest.
+at::DimVector axis_order(const Tensor& tensor);
+
+// Operands must have been checked. One that is undefined, or that the program has no use for, is
+// absent.
+class Launch {
+ public:
+  // The loop covers the shape of `like` on its device, in the given order of axes.
+  Launch(const ProgramId& program, const Activation& act, const Tensor& like,
+         at::IntArrayRef order);
+
+  Launch& full(int slot, const Tensor& tensor);
+  Launch& side(int slot, const Tensor& tensor, std::optional<int64_t> dim);
+  Launch& mask(int slot, const Tensor& tensor);
+  void run();
+
+ private:
+  bool attach(int slot, const Tensor& tensor);
+  int64_t axis(size_t fastest_first) const { return order_[order_.size() - 1 - fastest_first]; }
+
+  Call call_;
+  const c10::Device device_;
+  const at::IntArrayRef order_;
+  at::ScalarType dtype_;
+};
+
+}  // namespace torchops

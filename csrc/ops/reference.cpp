@@ -1,0 +1,51 @@
+#include "ops/reference.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "ops/launch.h"
+
+namespace torchops {
+namespace {
+
+using c10::DispatchKey;
+
+// A list of what is known to be harmless, so that a key that PyTorch adds later is not ignored.
+bool is_plain(const Tensor& tensor) {
+  static const c10::DispatchKeySet kPlain{
+      DispatchKey::CPU,         DispatchKey::CUDA,         DispatchKey::ADInplaceOrView,
+      DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutocastCPU,
+      DispatchKey::AutocastCUDA};
+  return (tensor.key_set() | kPlain) == kPlain && !tensor._fw_grad(0).defined();
+}
+
+}  // namespace
+
+bool needs_reference(std::initializer_list<const Tensor*> tensors) {
+  // Inside torch.func, even on tensors that it has not wrapped, a C++ Function cannot run.
+  if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode)) {
+    return true;
+  }
+  for (const Tensor* tensor : tensors) {
+    if (!tensor->defined()) continue;
+    if (!is_plain(*tensor)) return true;
+    if (!has_backend(tensor->device().type())) {
+      TORCH_WARN_ONCE(
+          "torchops was built without CUDA, so CUDA tensors take stock PyTorch ops, which are "
+          "slower. `python -m torchops` says why. With an nvcc of torch's CUDA version on PATH, "
+          "rebuild: pip install --no-cache-dir --force-reinstall --no-deps <torchops source>");
+      return true;
+    }
+  }
+  return false;
+}
+
+Tensor reference(const Terms& terms, const Activation& act) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("torchops::_reference", "");
+  torch::jit::Stack stack{terms.x,         optional(terms.bias), optional(terms.residual),
+                          act.info().name, act.params().vec(),   terms.dim};
+  // Straight to the Python function, so that a tracer or a subclass sees only the stock ops.
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
+  return std::move(stack[0]).toTensor();
+}
+
+}  // namespace torchops

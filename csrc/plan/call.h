@@ -1,0 +1,64 @@
+// One pass over memory, described by pointers, sizes and strides.
+#pragma once
+
+#include <stddef.h>
+#include <array>
+#include <vector>
+
+#include "catalogue.h"
+
+namespace torchops {
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+constexpr int size_of(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
+constexpr DType compute_type(DType dtype) {
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+}
+
+struct Axis {
+  Index size;
+  std::array<Index, kMaxSlots> stride;  // in elements (bits for a mask); 0 for an absent operand
+};
+
+// Fastest first.
+using Axes = std::vector<Axis>;
+
+inline Index extent(const Axes& axes) {
+  Index product = 1;
+  for (const Axis& axis : axes) product *= axis.size;
+  return product;
+}
+
+struct Operand {
+  void* data = nullptr;  // null when absent
+  DType dtype = DType::kFloat32;
+  Role role = Role::kUnused;
+  Index split_stride = 0;  // for a reduced output, from one split's partial sums to the next's
+
+  bool is_full() const { return data && (role == Role::kInput || role == Role::kOutput); }
+  bool is_side() const { return data && (role == Role::kSide || role == Role::kReduced); }
+  bool is_mask() const { return data && (role == Role::kMaskIn || role == Role::kMaskOut); }
+};
+
+struct Call {
+  ProgramId program;
+  DType dtype;  // holds any value of any full-size operand; sets the precision of the arithmetic
+  int slots;
+  std::array<Operand, kMaxSlots> operands;
+  std::array<double, kMaxParams> params{};
+  Axes axes;
+
+  bool has(Role role) const {
+    for (int i = 0; i < slots; ++i) {
+      if (operands[i].data && operands[i].role == role) return true;
+    }
+    return false;
+  }
+};
+
+}  // namespace torchops

@@ -1,0 +1,65 @@
+#include <algorithm>
+
+#include "cpu/tuning.h"
+#include "plan/tables.h"
+
+namespace torchops {
+namespace {
+
+using namespace cpu;
+
+// Below this, setting up a stretch of memory costs as much as computing it.
+constexpr Index kShortestRun = 512;
+// Enough tasks for any number of threads, and few enough partial sums to add up at little cost.
+constexpr Index kMostTasks = 512;
+constexpr Index kFewestRows = 32;
+
+Plan plan_sum(const Call& call) {
+  Plan plan = as_strided(call);
+  plan.across = plan.held.empty() ? 1 : std::min(plan.held[0].size, kSumWidth);
+  plan.chunk = extent(plan.walked);
+  return plan;
+}
+
+Plan plan_planes(const Call& call, int axes) {
+  // A long first axis is a plane of its own, so that no run spans a gap between rows of a view.
+  Plan plan = as_planes(call, call.axes[0].size >= kShortestRun ? 1 : axes);
+  plan.chunk = even_chunk(extent(plan.walked), kLongestRun, kRunMultiple);
+  return plan;
+}
+
+Plan plan_rows(const Call& call) {
+  const int axes = period_axes(call);
+  const Index period = leading_extent(call, axes);
+  Index fold = 1;
+  if (period < kShortestRun) {
+    fold = fold_for(period, kRunMultiple);
+    fold *= ceil_div(kShortestRun, period * fold);
+  }
+  Plan plan = as_rows(call, axes, fold);
+  const Index width = extent(plan.held), rows = extent(plan.walked);
+  plan.across = even_chunk(width, kLongestRun, kRunMultiple);
+  const Index most = std::max({kFewestRows, ceil_div(kGrain, plan.across),
+                               ceil_div(rows * ceil_div(width, plan.across), kMostTasks)});
+  plan.chunk = even_chunk(rows, most, 1);
+  return plan;
+}
+
+}  // namespace
+
+Plan plan_cpu(const Call& call) {
+  if (call.program.pass == Pass::kSum) return plan_sum(call);
+
+  const int axes = constant_axes(call);
+  const bool planes = period_axes(call) == 0 || leading_extent(call, axes) >= kShortestRun;
+  Plan plan = planes ? plan_planes(call, axes) : plan_rows(call);
+  plan.shares_mask_bytes = splits_mask_bytes(call, plan);
+
+  // The strided loop is either of these with an operand that has to be gathered or scattered.
+  for (int i = 0; i < call.slots; ++i) {
+    if (call.operands[i].is_full() && call.axes[0].stride[i] != 1) plan.loop = Loop::kStrided;
+  }
+  return plan;
+}
+
+}  // namespace torchops

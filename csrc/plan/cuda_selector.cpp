@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <climits>
+#include <optional>
+
+#include "cuda/tuning.h"
+#include "plan/tables.h"
+
+namespace torchops {
+namespace {
+
+using namespace cuda;
+
+// With fewer rows than this, fetching a side operand and writing a partial sum for every column
+// costs as much as the rows themselves.
+constexpr Index kFewRows = 16;
+// Partial sums up to this many are still in the L2 cache when they are added up.
+constexpr Index kCachedTerms = Index{1} << 22;
+
+Index ceil_pow2(Index n) {
+  Index power = 1;
+  while (power < n) power *= 2;
+  return power;
+}
+
+// The number of fastest axes over which each full-size operand is one contiguous stretch or, if it
+// is only read, one value, as the gradient of a sum is. Zero if the vector kernels do not apply:
+// they are built for one dtype throughout, and not for float64.
+int contiguous_axes(const Call& call) {
+  if (call.dtype == DType::kFloat64 || call.program.pass == Pass::kSum) return 0;
+  int count = static_cast<int>(call.axes.size());
+  for (int i = 0; i < call.slots; ++i) {
+    if (!call.operands[i].is_full()) continue;
+    Index expected = call.axes[0].stride[i];
+    if (call.operands[i].dtype != call.dtype || expected > 1) return 0;
+    int axis = 0;
+    while (axis < count && call.axes[axis].stride[i] == expected) {
+      expected *= call.axes[axis++].size;
+    }
+    count = axis;
+  }
+  return count;
+}
+
+class Selector {
+ public:
+  Selector(const Call& call, int multiprocessors)
+      : call_(call),
+        multiprocessors_(multiprocessors),
+        rank_(static_cast<int>(call.axes.size())),
+        lanes_(kPacketBytes / size_of(call.dtype)),
+        warp_width_(kWarp * lanes_),
+        reduces_(call.has(Role::kReduced)) {}
+
+  Plan select() const {
+    const int contiguous = contiguous_axes(call_);
+    if (contiguous == 0) return strided();
+
+    const Index plane = constant_axes(call_) > 0 && rank_ <= kVectorAxes ? call_.axes[0].size : 0;
+    if (plane == extent(call_.axes)) return planes();
+    // A plane that starts inside a packet costs its warp two slow steps, so it must be longer.
+    if (plane >= (plane % 8 == 0 ? 4 : 32) * warp_width_) return planes();
+
+    std::optional<Plan> by_rows = rows(contiguous);
+    if (by_rows && extent(by_rows->walked) >= kFewRows) return *std::move(by_rows);
+    if (plane >= warp_width_ / 2) return planes();
+    return by_rows ? *std::move(by_rows) : strided();
+  }
+
+ private:
+  // How many packets a thread should take. Without a sum, few, for small blocks that drain evenly.
+  // With one, many, for few partial sums; but 4 per lane keeps a float32 sum to a few roundings.
+  // Either way a small call is spread over the whole GPU first.
+  Index steps(Index unreduced) const {
+    const Index spread =
+        ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * kBlock * lanes_);
+    return std::min(spread, reduces_ ? most_steps() : unreduced);
+  }
+  Index most_steps() const { return 4 * lanes_; }
+
+  Plan planes() const {
+    Plan plan = as_planes(call_, 1);
+    const Index most = steps(plan.held.empty() ? 4 : 16) * warp_width_;
+    plan.chunk = even_chunk(extent(plan.walked), most, warp_width_);
+    plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
+    return plan;
+  }
+
+  // See Note [Folded rows]. Whole warps are best and whole cache lines next, while that leaves many
+  // rows to share each partial sum. Whole bytes of a mask, and so whole packets, are a must.
+  Index fold(Index period) const {
+    const Index periods = extent(call_.axes) / period;
+    for (const Index multiple : {warp_width_, 8 * lanes_}) {
+      const Index fold = fold_for(period, multiple);
+      if (periods / fold >= kWarps * most_steps()) return fold;
+    }
+    return fold_for(period, 8);
+  }
+
+  std::optional<Plan> rows(int contiguous) const {
+    Plan plan;
+    if (contiguous == rank_) {
+      const int axes = period_axes(call_);
+      plan = as_rows(call_, axes, fold(leading_extent(call_, axes)));
+    } else if (contiguous == rank_ - 1 && period_axes(call_) <= contiguous &&
+               leading_extent(call_, contiguous) >= warp_width_ / 4) {
+      plan = as_rows(call_, contiguous, 1);  // a view, with a gap after each row
+    } else {
+      return std::nullopt;
+    }
+    if (plan.held.size() >= kVectorAxes) return std::nullopt;
+
+    // A block's warps lie one under another, or side by side when the rows are few.
+    const Index rows = extent(plan.walked);
+    const Index down = std::min<Index>(kWarps, ceil_pow2(ceil_div(rows, 4)));
+    for (int i = 0; i < call_.slots; ++i) {
+      // The kernel's steps are 32-bit.
+      if (plan.walked[0].stride[i] * down * size_of(call_.dtype) > INT_MAX) return std::nullopt;
+    }
+    plan.across = kWarps / down * warp_width_;
+    // One split saves the launch that adds up the partial sums.
+    const bool one_split = reduces_ && rows <= down * most_steps();
+    plan.chunk = one_split ? rows : even_chunk(rows, down * steps(8), down);
+    plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
+    return plan;
+  }
+
+  // A block is `across` threads along the held axes, by the rest along the walked ones.
+  Plan strided() const {
+    Plan plan = as_strided(call_);
+    if (!reduces_) {
+      plan.chunk = kBlock * kStridedLanes * 2;
+      return plan;
+    }
+    const Index held = extent(plan.held), walked = extent(plan.walked);
+    Index along = std::min<Index>(kBlock, ceil_pow2(ceil_div(walked, kStridedLanes)));
+    if (plan.held_is_fastest) {
+      // Neighbouring threads should read neighbours, unless the cache forgives it and the GPU
+      // would otherwise stand idle.
+      Index across = std::min<Index>(kWarp, ceil_pow2(held));
+      while (across > 1 && plan.numel <= kCachedTerms && held / across < multiprocessors_) {
+        across /= 2;
+      }
+      along = std::min(along, kBlock / across);
+    }
+    plan.across = kBlock / along;
+    plan.chunk = even_chunk(walked, along * 64, along);
+    return plan;
+  }
+
+  const Call& call_;
+  const int multiprocessors_;
+  const int rank_;
+  const Index lanes_;       // elements in a packet
+  const Index warp_width_;  // elements in a warp's packets
+  const bool reduces_;
+};
+
+}  // namespace
+
+Plan plan_cuda(const Call& call, int multiprocessors) {
+  return Selector(call, multiprocessors).select();
+}
+
+}  // namespace torchops

@@ -1,0 +1,57 @@
+#include "plan/plan.h"
+
+namespace torchops {
+
+void collapse(Call& call) {
+  Axes& axes = call.axes;
+  size_t count = 0;
+  for (const Axis& axis : axes) {
+    if (axis.size == 1) continue;
+    bool merges = count > 0;
+    for (int i = 0; merges && i < call.slots; ++i) {
+      merges = axis.stride[i] == axes[count - 1].stride[i] * axes[count - 1].size;
+    }
+    if (merges) {
+      axes[count - 1].size *= axis.size;
+    } else {
+      axes[count++] = axis;
+    }
+  }
+  axes.resize(count);
+  if (axes.empty()) {
+    Axis only{1, {}};
+    for (int i = 0; i < call.slots; ++i) {
+      only.stride[i] = call.operands[i].data && !call.operands[i].is_side();
+    }
+    axes.push_back(only);
+  }
+}
+
+bool sums_are_final(const Plan& plan, int slot) {
+  for (const Axis& axis : plan.held) {
+    if (axis.stride[slot] == 0) return false;
+  }
+  return plan.splits() == 1;
+}
+
+Call divert_sums(Call& call, Plan& plan, int slot, void* scratch) {
+  Operand& output = call.operands[slot];
+  Call sum;
+  sum.program = {Pass::kSum};
+  sum.dtype = compute_type(call.dtype);
+  sum.slots = Sum::kSlots;
+  sum.operands[Sum::kTerms] = {scratch, sum.dtype, Role::kInput};
+  sum.operands[Sum::kTotal] = {output.data, output.dtype, Role::kReduced};
+
+  Index dense = 1;
+  for (Axis& axis : plan.held) {
+    sum.axes.push_back({axis.size, {dense, axis.stride[slot]}});
+    axis.stride[slot] = dense;
+    dense *= axis.size;
+  }
+  sum.axes.push_back({plan.splits(), {dense, 0}});
+  output = {scratch, sum.dtype, Role::kReduced, dense};
+  return sum;
+}
+
+}  // namespace torchops

@@ -1,0 +1,90 @@
+#include "plan/tables.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace torchops {
+namespace {
+
+bool varies(const Call& call, const Axis& axis, Role role) {
+  for (int i = 0; i < call.slots; ++i) {
+    if (call.operands[i].role == role && axis.stride[i] != 0) return true;
+  }
+  return false;
+}
+
+bool side_varies(const Call& call, const Axis& axis) {
+  return varies(call, axis, Role::kSide) || varies(call, axis, Role::kReduced);
+}
+
+}  // namespace
+
+int constant_axes(const Call& call) {
+  size_t count = 0;
+  while (count < call.axes.size() && !side_varies(call, call.axes[count])) ++count;
+  return static_cast<int>(count);
+}
+
+int period_axes(const Call& call) {
+  int count = static_cast<int>(call.axes.size());
+  while (count > 0 && !side_varies(call, call.axes[count - 1])) --count;
+  return count;
+}
+
+Index leading_extent(const Call& call, int count) {
+  Index product = 1;
+  for (int i = 0; i < count; ++i) product *= call.axes[i].size;
+  return product;
+}
+
+Plan as_planes(const Call& call, int axes) {
+  Plan plan;
+  plan.walked.assign(call.axes.begin(), call.axes.begin() + axes);
+  plan.held.assign(call.axes.begin() + axes, call.axes.end());
+  plan.loop = plan.held.empty() ? Loop::kFlat : Loop::kPlanes;
+  plan.numel = extent(call.axes);
+  return plan;
+}
+
+Plan as_rows(const Call& call, int axes, Index fold) {
+  Plan plan;
+  plan.loop = Loop::kRows;
+  plan.held_is_fastest = true;
+  plan.numel = extent(call.axes);
+  plan.held.assign(call.axes.begin(), call.axes.begin() + axes);
+
+  Axis rows = axes < static_cast<int>(call.axes.size()) ? call.axes[axes] : Axis{};
+  rows.size = plan.numel / extent(plan.held);
+  fold = std::min(fold, rows.size);
+  if (fold > 1) {
+    plan.held.push_back({fold, rows.stride});
+    rows.size = ceil_div(rows.size, fold);
+    for (Index& stride : rows.stride) stride *= fold;
+  }
+  plan.walked = {rows};
+  return plan;
+}
+
+Index fold_for(Index period, Index multiple) { return multiple / std::gcd(period, multiple); }
+
+Plan as_strided(const Call& call) {
+  Plan plan;
+  plan.loop = Loop::kStrided;
+  plan.numel = extent(call.axes);
+  plan.held_is_fastest = varies(call, call.axes[0], Role::kReduced);
+  for (const Axis& axis : call.axes) {
+    (varies(call, axis, Role::kReduced) ? plan.held : plan.walked).push_back(axis);
+  }
+  return plan;
+}
+
+Index even_chunk(Index length, Index most, Index multiple) {
+  return round_up(ceil_div(length, ceil_div(length, most)), multiple);
+}
+
+bool splits_mask_bytes(const Call& call, const Plan& plan) {
+  const Index stretch = extent(plan.held_is_fastest ? plan.held : plan.walked);
+  return call.has(Role::kMaskOut) && stretch % 8 != 0 && stretch < plan.numel;
+}
+
+}  // namespace torchops

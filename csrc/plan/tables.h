@@ -1,0 +1,41 @@
+// The ways of seeing a call as a table, which the CPU's and the GPU's selector choose among.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace torchops {
+
+// The number of fastest axes along which no side operand varies: a plane.
+int constant_axes(const Call& call);
+
+// The fewest fastest axes that hold all variation of the side operands: a period.
+int period_axes(const Call& call);
+
+// The number of elements in the `count` fastest axes.
+Index leading_extent(const Call& call, int count);
+
+// Walks the `axes` fastest axes. The flat loop if they are all.
+Plan as_planes(const Call& call, int axes);
+
+// Note [Folded rows]
+// Side operands repeat with their period, so any whole number of periods can serve as a row. A row
+// of `fold` periods can be made a multiple of the vector width whatever the period: odd widths,
+// three channels and 7x7 planes all become wide, aligned rows. Only the last may be short.
+//
+// Holds the `axes` fastest axes, `fold` times. The walked axis has strides only if the call's
+// remaining axes are evenly spaced.
+Plan as_rows(const Call& call, int axes, Index fold);
+
+// The smallest fold that makes a row a multiple of `multiple`.
+Index fold_for(Index period, Index multiple);
+
+// Holds the axes along which a reduced output varies.
+Plan as_strided(const Call& call);
+
+// The chunk, a multiple of `multiple`, that cuts `length` evenly into pieces of about `most`.
+Index even_chunk(Index length, Index most, Index multiple);
+
+// Whether chunks along the walked axes of planes, or the rows, start inside a byte of a mask.
+bool splits_mask_bytes(const Call& call, const Plan& plan);
+
+}  // namespace torchops

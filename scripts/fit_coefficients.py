@@ -1,0 +1,87 @@
+"""Fit the polynomials of csrc/functions/coefficients.h, and print that file.
+
+    python scripts/fit_coefficients.py | clang-format > csrc/functions/coefficients.h
+
+Each is a weighted minimax fit, solved as a linear program over a dense grid. Needs SciPy.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize, special
+
+Array = NDArray[np.float64]
+
+
+def minimax(x: Array, y: Array, tolerance: Array, degree: int) -> tuple[list[np.float32], float]:
+    """Fit y by c1·x + ... + cn·xⁿ. Returns c1..cn and the worst error over the tolerance.
+
+    Coefficients are rounded to float32 one at a time, lowest first, and the rest fitted again,
+    so that later ones make up for the rounding of earlier ones.
+    """
+    fixed: list[np.float32] = []
+    rest = y / tolerance
+    for lowest in range(1, degree + 1):
+        basis = x[:, None] ** np.arange(lowest, degree + 1) / tolerance[:, None]
+        # The solver needs an orthogonal basis and a right-hand side near 1.
+        q, r = np.linalg.qr(basis)
+        guess = q.T @ rest
+        residue = rest - q @ guess
+        bound = -np.ones((len(x), 1))
+        solution = optimize.linprog(
+            c=[0] * q.shape[1] + [1],
+            A_ub=np.block([[q, bound], [-q, bound]]),
+            b_ub=np.concatenate([residue, -residue]),
+            bounds=(None, None),
+        )
+        fixed.append(np.float32(np.linalg.solve(r, guess + solution.x[:-1])[0]))
+        rest = rest - basis[:, 0] * float(fixed[-1])
+    return fixed, float(np.abs(rest).max())
+
+
+def exp2_fraction(degree: int) -> tuple[list[np.float32], str]:
+    x = np.linspace(-0.5, 0.5, 2000)
+    unit = 1e-8
+    coefficients, worst = minimax(x, np.exp2(x) - 1, unit * np.exp2(x), degree)
+    return [np.float32(1), *coefficients], f"relative error {worst * unit:.1e}"
+
+
+def log2_normal_tail(degree: int, unit: float) -> tuple[list[np.float32], str]:
+    """The error that counts is absolute, in the tail and in a times the tail."""
+    a = np.linspace(1e-3, 7, 4000)
+    tail = special.ndtr(-a)
+    tolerance = np.minimum(unit / (np.log(2) * tail * np.maximum(1, a)), 1)
+    coefficients, worst = minimax(a, np.log2(tail) + 1, tolerance, degree)
+    coefficients = [np.float32(-1), *coefficients]
+
+    # Callers do not clamp to the fitted range: beyond it the curve must keep falling.
+    far = np.polynomial.polynomial.polyval(np.linspace(7, 1000, 100_000), np.array(coefficients))
+    assert (np.diff(far) < 0).all(), f"degree {degree} turns upward"
+    return coefficients, f"absolute error {worst * unit:.1e} in max(1, a) * tail"
+
+
+def function(name: str, what: str, fit: tuple[list[np.float32], str]) -> Iterator[str]:
+    coefficients, error = fit
+    yield f"// {what}; {error}."
+    yield f"template <class V> TORCHOPS_INLINE V {name}(V x) {{"
+    yield f"return polynomial(x, {', '.join(f'{float(c):.9g}' for c in coefficients)});"
+    yield "}\n"
+
+
+def main() -> None:
+    print("// Written by scripts/fit_coefficients.py. Errors are those of exact arithmetic.")
+    print('#pragma once\n\n#include "functions/polynomial.h"\n\nnamespace torchops {\n')
+    exp2, tail = "2^x on [-1/2, 1/2]", "log2 P(N(0, 1) > a) for a >= 0"
+    for lines in (
+        function("exp2_fraction_coarse", exp2, exp2_fraction(4)),
+        function("exp2_fraction_fine", exp2, exp2_fraction(6)),
+        function("log2_normal_tail_coarse", tail, log2_normal_tail(5, 1e-6)),
+        function("log2_normal_tail_fine", tail, log2_normal_tail(8, 1e-8)),
+    ):
+        print(*lines, sep="\n")
+    print("}  // namespace torchops")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""The installed package. scripts/check_install.sh tries the ways of installing it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchops
+from torchops import _native
+
+ORDER = ["DEFAULT", "AVX2", "AVX512"]
+
+
+def python(*arguments, cwd=None, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+def copy_with(folder, **changes):
+    """A copy of the package in `folder`, which says that it was built differently."""
+    for source in (_native.folder, Path(torchops.__file__).parent):
+        shutil.copytree(source, folder / "torchops", dirs_exist_ok=True)
+    (folder / "torchops/build.json").write_text(json.dumps({**_native.build, **changes}))
+    return folder
+
+
+@pytest.mark.parametrize("name", ORDER[: ORDER.index(_native.instruction_set)])
+def test_kernels_on_each_older_instruction_set(name):
+    environment = {"ATEN_CPU_CAPABILITY": name.lower()}
+    assert f"{name} in use" in python("-m", "torchops", **environment).stdout
+    tests = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-m", "kernels and not gpu"]
+    result = python(*tests, Path(__file__).parent, **environment)
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_report_names_the_build():
+    report = python("-m", "torchops").stdout
+    for fact in (
+        torch.__version__,
+        f"{_native.instruction_set} in use",
+        *_native.build["cuda"].values(),
+    ):
+        assert fact in report
+
+
+def test_another_torch_is_refused_with_the_remedy(tmp_path):
+    error = python("-c", "import torchops", cwd=copy_with(tmp_path, torch="2.10.7")).stderr
+    assert f"built for torch 2.10.7, but torch {torch.__version__} is installed" in error
+    assert "pip install --no-cache-dir" in error
+
+
+def test_ops_need_no_compiler_and_import_no_dynamo():
+    code = """
+import sys, torch, torchops
+x = torch.tensor([-1.0, 2], device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+torchops.relu(x).sum().backward()
+print(x.grad.tolist(), "torch._dynamo" in sys.modules)
+"""
+    assert python("-c", code, PATH="").stdout == "[0.0, 1.0] False\n"
+
+
+@pytest.mark.gpu
+def test_a_cpu_build_warns_once_and_gives_right_results_on_cuda(tmp_path):
+    code = """
+import torch, torchops, warnings
+warnings.simplefilter("always")
+for _ in range(2):
+    print(torchops.relu(torch.tensor([-1.0, 2], device="cuda")).tolist())
+"""
+    result = python("-c", code, cwd=copy_with(tmp_path, cuda={"missing": "there is no nvcc"}))
+    assert result.stdout == "[0.0, 2.0]\n" * 2
+    assert result.stderr.count("torchops was built without CUDA") == 1
+    assert "pip install --no-cache-dir" in result.stderr

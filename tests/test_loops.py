@@ -1,0 +1,160 @@
+"""Shapes at the edges of each loop. scripts/sanitize.sh runs these under compute-sanitizer."""
+
+import pytest
+import torch
+from oracle import assert_same, check_call, launches, strided_like
+from table import GELU, IDENTITY, RELU, each_dtype, each_inplace, each_keep, each_row
+
+import torchops
+
+pytestmark = pytest.mark.kernels
+
+# name: shape, dim, and how x lies in memory
+AWKWARD = {
+    "one element": ((1,), 0, {}),
+    "flat with a tail": ((1, 70_003), 0, {}),
+    "wide rows": ((37, 8200), 1, {}),
+    "odd width": ((131, 1027), 1, {}),
+    "tall": ((65_537, 2), 1, {}),
+    "wide and short": ((2, 65_537), 1, {}),
+    "three channels": ((9, 33, 35, 3), 3, {}),
+    "many splits": ((2100, 72), 1, {}),
+    "small planes": ((21, 24, 7, 7), 1, {}),
+    "even planes": ((3, 5, 56, 56), 1, {}),
+    "odd planes": ((3, 5, 55, 55), 1, {}),
+    "half-packet planes": ((2, 3, 1028), 1, {}),
+    "long planes": ((2, 3, 20_011), 1, {}),
+    "channels last": ((3, 40, 9, 11), 1, {"permutation": [0, 2, 3, 1]}),
+    "HWCN": ((6, 10, 5, 7), 1, {"permutation": [2, 3, 1, 0]}),
+    "NDHWC": ((2, 6, 3, 5, 7), 1, {"permutation": [0, 2, 3, 4, 1]}),
+    "offset rows": ((70, 512), 1, {"offset": 1}),
+    "offset planes": ((2, 3, 2048), 1, {"offset": 3}),
+    "chunk": ((70, 640), 1, {"pads": [0, 640]}),
+    "odd chunk": ((70, 643), 1, {"pads": [0, 643], "offset": 643}),
+    "narrow chunk": ((700, 6), 1, {"pads": [0, 6]}),
+    "cropped planes": ((2, 3, 9, 601), 1, {"pads": [0, 0, 2, 7]}),
+    "every other": ((33, 5, 130), 1, {"steps": [1, 1, 2]}),
+    "every other, rows": ((330, 130), 1, {"steps": [1, 2]}),
+    "rank 12": ((2,) * 12, 5, {"pads": [1] * 12}),
+}
+each_awkward = pytest.mark.parametrize("name", AWKWARD)
+
+
+def operands(name, device, dtype):
+    shape, dim, layout = AWKWARD[name]
+    x = strided_like(torch.randn(shape).to(dtype), device, **layout)
+    return x, torch.randn(shape[dim], device=device), dim
+
+
+@each_awkward
+@each_dtype
+def test_awkward_shapes(device, name, dtype):
+    x, bias, dim = operands(name, device, dtype)
+    grad = torch.randn_like(x)
+    check_call(RELU, x, bias, dim, grad=grad)
+    check_call(GELU, x, bias, dim, residual=torch.randn_like(x), grad=grad, inplace=True)
+
+
+@each_awkward
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_mask_serves_a_backward_of_another_layout(device, name, dtype):
+    x, bias, dim = operands(name, device, dtype)
+    values = torch.randn(x.shape).to(dtype)
+    for grad in (
+        torch.ones((), dtype=dtype, device=device).expand(x.shape),
+        strided_like(values, device, permutation=list(reversed(range(x.dim())))),
+        strided_like(values, device, **{**AWKWARD[name][2], "offset": 1}),
+    ):
+        check_call(RELU, x, bias, dim, grad=grad)
+
+
+@each_row
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(67, 40), (2, 3, 1500)], ids=["rows", "planes"])
+def test_every_compiled_kernel(device, row, dtype, shape):
+    x, bias = torch.randn(shape).to(device, dtype), torch.randn(shape[1]).to(device, dtype)
+    check_call(row, x, bias, 1, keep="mask")
+    check_call(row, x, bias, 1, residual=torch.randn_like(x), keep="output")
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("shape", "bias_shape"),
+    [
+        ((3, 2, 9, 9, 16), (1, 2, 1, 1, 16)),  # channels in blocks of 16
+        ((4, 70, 48), (4, 1, 48)),
+        ((4, 6, 33, 33), (4, 6, 1, 1)),
+        ((3, 4, 5, 6, 7, 8), (3, 1, 5, 1, 7, 1)),
+        ((40, 700), (40, 700)),
+        ((40, 700), ()),
+    ],
+    ids=str,
+)
+def test_broadcast_biases(device, dtype, shape, bias_shape):
+    x, bias = torch.randn(shape).to(device, dtype), torch.randn(bias_shape, device=device)
+    for row in (IDENTITY, RELU, GELU):
+        check_call(row, x, bias)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "layout", "loop"),
+    [
+        ((64, 1024), None, {}, "flat"),
+        ((64, 1024), None, {"permutation": [1, 0]}, "flat"),
+        ((64, 1024), 1, {}, "rows"),
+        ((256, 1027), 1, {}, "rows"),
+        ((64, 1024), 1, {"pads": [0, 1024]}, "rows"),
+        ((64, 16, 7, 7), 1, {}, "rows"),
+        ((2, 16, 56, 56), 1, {"permutation": [0, 2, 3, 1]}, "rows"),
+        ((2, 16, 56, 56), 1, {}, "planes"),
+        ((64, 1024), 1, {"steps": [1, 2]}, "strided"),
+    ],
+    ids=str,
+)
+def test_selector(device, shape, dim, layout, loop):
+    x = strided_like(torch.randn(shape), device, **layout)
+    bias = None if dim is None else torch.randn(shape[dim], device=device)
+    assert launches(lambda: torchops.bias_act(x, bias, dim=dim))[0] == [loop]
+
+
+@each_row
+@each_keep
+@each_inplace
+@pytest.mark.parametrize("residual_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_one_pass_each_way_and_no_stock_op(device, row, keep, inplace, residual_dtype):
+    leaf = torch.randn(6, 20, 8).to(device, torch.bfloat16).requires_grad_()
+    x = leaf.permute(1, 2, 0) * 1
+    bias = torch.randn(8, device=device, requires_grad=True)
+    residual = torch.randn(20, 8, 6).to(device, residual_dtype).requires_grad_()
+    grad = torch.randn(x.shape).to(device, x.dtype if inplace else residual_dtype)
+    inputs = torch.autograd.graph.get_gradient_edge(x), bias, residual
+
+    def step():
+        out = torchops.bias_act(
+            x, bias, row.act, row.params, 1, residual=residual, keep=keep, inplace=inplace
+        )
+        torch.autograd.grad(out, inputs, grad)
+
+    loops, stock = launches(step)
+    assert len([loop for loop in loops if loop != "sum"]) == 2
+    allocation = {"empty", "empty_like", "empty_strided", "empty_permuted", "as_strided"}
+    assert {name.removeprefix("aten::") for name in stock} <= allocation
+
+
+def test_known_layouts(device):
+    halves = torch.tensor([[-1.0, 2, 9, 9], [3, -4, 9, 9]], device=device).chunk(2, dim=1)
+    assert_same(torchops.relu(halves[0]), [[0, 2], [3, 0]])
+
+    for dim, expected in ((-1, [12, 16]), (1, [6, 22])):
+        bias = torch.zeros(2, device=device, requires_grad=True)
+        out = torchops.add_bias(torch.zeros(1, 2, 2, 2, device=device), bias, dim)
+        out.backward(torch.arange(8.0, device=device).view(1, 2, 2, 2))
+        assert_same(bias.grad, expected)
+
+
+@each_row
+@each_inplace
+@pytest.mark.parametrize("shape", [(0, 4), (3, 4, 0), (3, 0)], ids=str)
+def test_empty(device, row, inplace, shape):
+    x, bias = torch.empty(shape, device=device), torch.randn(shape[1], device=device)
+    assert check_call(row, x, bias, 1, inplace=inplace).shape == shape

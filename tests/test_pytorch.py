@@ -1,0 +1,254 @@
+"""The ops among PyTorch's other features."""
+
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import assert_same, launches
+from table import each_inplace, each_keep, each_row
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import torchops
+
+ops = torch.ops.torchops
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv2d(3, 4, 1, bias=False)
+        self.first = torchops.nn.BiasAct(4, 1, "gelu")
+        self.second = torchops.nn.BiasAct(4, 1, "leaky_relu", 0.2)
+        self.rest = torch.nn.Sequential(
+            torchops.nn.AddBias(5, -1), torchops.nn.ReLU(inplace=True), torchops.nn.ReLU()
+        )
+        for parameter in self.parameters():
+            torch.nn.init.normal_(parameter)
+
+    def forward(self, x):
+        x = self.conv(x)
+        return self.rest(self.second(self.first(x), x))
+
+
+def output_and_gradients(model, x, parameters):
+    out = model(x)
+    return out, torch.autograd.grad(out.square().sum(), parameters)
+
+
+@each_inplace
+@pytest.mark.parametrize(
+    "call",
+    [
+        "relu",
+        "relu-output",
+        "add_bias",
+        "bias_act-relu",
+        "bias_act-leaky_relu",
+        "bias_act-identity",
+        "bias_act-gelu",
+        "bias_act-gelu_tanh",
+        "bias_act-silu",
+    ],
+)
+def test_opcheck(device, call, inplace):
+    name, _, variant = call.partition("-")
+    x = torch.randn(2, 5, 4, 3, device=device, requires_grad=True).permute(0, 3, 1, 2) * 1
+    bias = torch.randn(3, device=device, requires_grad=True)
+    residual = torch.randn(x.shape, device=device, requires_grad=True)
+    rest = {
+        "relu": (False, variant) if variant else (),
+        "add_bias": (bias, 1),
+        "bias_act": (bias, variant, [0.3] if variant == "leaky_relu" else None, 1, residual),
+    }[name]
+    results = torch.library.opcheck(getattr(ops, name + "_" * inplace).default, (x, *rest))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_helpers(device):
+    x, bias = torch.randn(5, 7, device=device), torch.randn(7, device=device)
+    mask = ops._bias_act(x, bias, None, "relu", [], None, True)[1]
+    wanted = [0, 1], [7], x.dtype, x.dtype, None
+    for op, args in [
+        (ops._bias_act, (x, bias, None, "relu", [], None, True)),
+        (ops._bias_act, (x, bias, x, "gelu", [], 1, False)),
+        (ops._bias_act_, (x, bias, None, "gelu", [], None, torch.zeros_like(x))),
+        (ops._bias_act_backward, (x, None, None, None, mask, "relu", [], None, *wanted)),
+        (ops._bias_act_backward, (x, x, bias, None, None, "silu", [], 1, *wanted)),
+        (ops._reference, (x, bias, None, "silu", [], 1)),
+    ]:
+        assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
+
+
+def test_helpers_refuse_to_be_differentiated():
+    out, _ = ops._bias_act(torch.randn(3, requires_grad=True), None, None, "relu", [], None, False)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
+def test_compile_fullgraph(device, backend, dynamic):
+    torch.compiler.reset()
+    model = Network().to(device, torch.float64)
+    compiled = torch.compile(model, fullgraph=True, backend=backend, dynamic=dynamic)
+    for batch in (2, 7) if dynamic else (2,):
+        x = torch.randn(batch, 3, 6, 5).to(device, torch.float64)
+        torch.testing.assert_close(
+            *(output_and_gradients(m, x, list(model.parameters())) for m in (compiled, model))
+        )
+    assert launches(lambda: compiled(x))[0] == []  # the compiler was given the formula
+
+
+def test_compile_still_checks_arguments():
+    torch.compiler.reset()
+    compiled = torch.compile(torchops.add_bias, backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="does not broadcast"):
+        compiled(torch.zeros(3), torch.zeros(2, 3))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_leaves_only_stock_ops(device, strict):
+    model, x = Network().to(device), torch.randn(2, 3, 6, 5, device=device)
+    batch = ({0: torch.export.Dim("batch", min=2, max=1000)},)
+    program = torch.export.export(model, (x,), dynamic_shapes=batch, strict=strict)
+    assert not [node for node in program.graph.nodes if "torchops" in str(node.target)]
+    x = torch.randn(5, 3, 6, 5, device=device)
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+def test_tracing_real_tensors_records_the_launches(device):
+    def function(x, bias):
+        return torchops.bias_act(torchops.relu(x * 2, inplace=True), bias, "silu")
+
+    traced = make_fx(function)(torch.randn(3, 4, device=device), torch.randn(4, device=device))
+    inputs = torch.randn(3, 4, device=device), torch.randn(4, device=device)
+    assert_same(traced(*inputs), function(*inputs))
+
+
+def test_transforms_of_relu(device):
+    x, tangent = torch.tensor([-1.0, 2], device=device), torch.tensor([3.0, 5], device=device)
+    assert_same(torch.func.grad(lambda x: torchops.relu(x).sum())(x), [0, 1])
+    assert_same(torch.func.jvp(torchops.relu, (x,), (tangent,))[1], [0, 5])
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop.*torchops")
+@each_row
+@each_inplace
+def test_transforms_match_stock_ops(device, row, inplace):
+    def results(function):
+        def loss(x, bias):
+            return function(x * 1, bias).square().sum()
+
+        return (
+            torch.func.vmap(torch.func.grad(loss, (0, 1)), (0, None))(x, bias),
+            torch.func.vmap(loss)(x, bias.expand(4, 3)),
+            torch.func.hessian(loss, 1)(x[0], bias),
+            torch.func.functionalize(loss)(x[0], bias),
+            torch.func.grad(lambda scale: scale * loss(x[0], weight))(bias[0]),
+        )
+
+    x, bias = (
+        torch.randn(4, 3, 2).to(device, torch.float64),
+        torch.randn(3).to(device, torch.float64),
+    )
+    weight = bias.clone().requires_grad_()
+    torch.testing.assert_close(
+        results(lambda x, b: torchops.bias_act(x, b, row.act, row.params, 0, inplace=inplace)),
+        results(lambda x, b: row.stock(x + b[:, None])),
+    )
+
+
+@each_keep
+def test_reference_relu_drops_nan_when_asked(device, keep):
+    def function(x):
+        return torchops.relu(x, propagate_nan=False, keep=keep)
+
+    x = torch.tensor([torch.nan, -1, 2], device=device)
+    out, tangent = torch.func.jvp(function, (x,), (torch.ones_like(x),))
+    assert_same(torch.stack([out, tangent]), [[0, 0, 2], [0, 0, 1]])
+
+
+def test_autocast_keeps_the_activation_in_16_bits(device):
+    linear = torch.nn.Linear(2, 2, bias=False, device=device)
+    torch.nn.init.eye_(linear.weight)
+    layer = torchops.nn.BiasAct(2, -1, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        out = layer(linear(torch.tensor([[-2.0, 2]], device=device)))
+    out.sum().backward()
+    assert_same(out.detach(), torch.tensor([[0, 2]], dtype=torch.bfloat16))
+    assert_same(layer.bias.grad, torch.tensor([0.0, 1]))
+
+
+def test_real_fake_and_meta_strides_agree(device):
+    def strides(device):
+        x = torch.empty(2, 3, 4, 5, device=device, memory_format=torch.channels_last)
+        return torchops.add_bias(x, torch.empty(3, device=device), 1).stride()
+
+    with FakeTensorMode():
+        fake = strides(device)
+    assert strides(device) == strides("meta") == fake == (60, 1, 15, 3)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(device, reentrant):
+    model = Network().to(device)
+    x = torch.randn(2, 3, 6, 5, device=device, requires_grad=True)
+    checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
+    torch.testing.assert_close(x.grad, output_and_gradients(model, x, x)[1][0])
+
+
+def test_inference_mode_takes_the_fused_kernels(device):
+    model, x = Network().to(device), torch.randn(2, 3, 6, 5, device=device)
+    expected = model(x)
+    with torch.inference_mode():
+        assert_same(model(x), expected.detach())
+        assert len(launches(lambda: model(x))[0]) == 5
+
+
+def test_a_lazily_negated_view_is_read_as_its_values(device):
+    x = torch.complex(torch.zeros(2), torch.tensor([-1.0, 2])).to(device).conj().imag
+    assert x.is_neg()
+    assert_same(torchops.relu(x), [1, 0])
+
+
+@each_inplace
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.uint8], ids=str)
+def test_relu_of_integers_is_pytorchs(device, dtype, inplace):
+    x = torch.tensor([-3, 0, 5], device=device).to(dtype)
+    assert_same(torchops.relu(x.clone(), inplace), torch.relu(x))
+
+
+PARTIAL_SUMS = """
+import sys, torch, torchops
+from torch.distributed import destroy_process_group, init_process_group
+from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+
+rank = int(sys.argv[2])
+init_process_group("gloo", init_method=sys.argv[1], rank=rank, world_size=2)
+x = DTensor.from_local(torch.tensor([[3.0], [-5.0]][rank]), init_device_mesh("cpu", (2,)), [Partial()])
+print(torchops.relu(x).full_tensor().item())
+destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+def test_partial_sums_are_added_before_relu(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, "-c", PARTIAL_SUMS, (tmp_path / "store").as_uri()]
+    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        assert [rank.communicate(timeout=120)[0].split()[-1] for rank in ranks] == ["0.0", "0.0"]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_pickled_network_gives_the_same_output():
+    model, x, file = Network(), torch.randn(2, 3, 6, 5), io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    assert_same(torch.load(file, weights_only=False)(x), model(x))

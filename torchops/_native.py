@@ -1,0 +1,42 @@
+"""Loads the compiled libraries, after checking that they were built for this torch."""
+
+import ctypes
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+REBUILD = "pip install --no-cache-dir --force-reinstall --no-deps <torchops source>"
+
+
+def _find_build() -> Path:
+    for folder in sys.modules["torchops"].__path__:
+        if Path(folder, "build.json").exists():
+            return Path(folder)
+    raise ImportError(f"torchops has not been built. Run: {REBUILD}")
+
+
+def _backend(name: str) -> ctypes.c_void_p:
+    library = ctypes.CDLL(str(folder / f"libtorchops_{name}.so"))
+    return ctypes.cast(library.torchops_backend, ctypes.c_void_p)
+
+
+folder = _find_build()
+build = json.loads((folder / "build.json").read_text())
+if build["torch"] != str(torch.__version__):
+    raise ImportError(
+        f"torchops was built for torch {build['torch']}, but torch {torch.__version__} is "
+        f"installed. Rebuild it: {REBUILD}"
+    )
+
+# PyTorch's own choice, which ATEN_CPU_CAPABILITY overrides.
+instruction_set = torch.backends.cpu.get_cpu_capability()
+if instruction_set not in build["instruction_sets"]:
+    instruction_set = "DEFAULT"
+
+ctypes.CDLL(str(folder / "libtorchops_core.so")).torchops_attach(
+    _backend(f"cpu_{instruction_set.lower()}"),
+    None if "missing" in build["cuda"] else _backend("cuda"),
+)
+ops = torch.ops.torchops
