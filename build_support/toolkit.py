@@ -62,7 +62,7 @@ def _search(pattern: str, *command: str) -> str:
 
 
 def _visible_architectures(nvcc: str) -> str:
-    """Those of this machine's GPUs; one that is newer than nvcc gets PTX for the newest it knows."""
+    """Those of this machine's GPUs; one newer than nvcc gets PTX for the newest it knows."""
     codes = re.findall(r"compute_(\d+)", _run(nvcc, "--list-gpu-arch"))
     newest = max(divmod(int(code), 10) for code in codes)
     gpus = range(torch.cuda.device_count())

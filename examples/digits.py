@@ -1,4 +1,4 @@
-"""Trains one small convolutional network twice from the same seed: with torch.nn, and with torchops.
+"""Trains a small convolutional network twice from one seed: with torch.nn, and with torchops.
 
 The data is scikit-learn's copy of the UCI handwritten digits (E. Alpaydin and C. Kaynak).
 """

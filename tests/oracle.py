@@ -58,7 +58,7 @@ class _AsIntermediate(torch.autograd.Function):
 
 
 def check_call(row, x, bias=None, dim=None, residual=None, grad=None, keep="mask", inplace=False):
-    """Runs bias_act forward and backward, and holds every result to its bound. Returns the output."""
+    """Runs bias_act forward and backward, holding each result to its bound. Returns the output."""
     result = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     compute = torch.promote_types(result, torch.float32)
     result = x.dtype if inplace else result

@@ -142,7 +142,7 @@ def test_differentiable_backward_keeps_mixed_dtypes(device, row):
 
 
 def test_a_gradient_that_nobody_needs_is_not_computed(device):
-    x, bias = leaves(device, (5000, 8), 8)
+    x, bias = (torch.randn(s, device=device, requires_grad=True) for s in ((5000, 512), 512))
     grad = torch.randn_like(x)
 
     def loops(out, inputs):

@@ -15,24 +15,48 @@ ops = torch.ops.torchops
 
 # Arguments of bias_act beside an x of shape [2, 3, 4]; a list is the shape of a tensor.
 BAD = [
-    ({"bias": [4], "dim": 1}, RuntimeError, "bias has 4 elements, but x of shape [2, 3, 4] has 3 along dim=1"),
-    ({"bias": [0], "dim": -1}, RuntimeError, "bias has 0 elements, but x of shape [2, 3, 4] has 4 along dim=-1"),
-    ({"bias": [2, 2], "dim": 2}, RuntimeError, "bias must be a vector (at most one extent above 1), but has shape [2, 2]"),
+    (
+        {"bias": [4], "dim": 1},
+        RuntimeError,
+        "bias has 4 elements, but x of shape [2, 3, 4] has 3 along dim=1",
+    ),
+    (
+        {"bias": [0], "dim": -1},
+        RuntimeError,
+        "bias has 0 elements, but x of shape [2, 3, 4] has 4 along dim=-1",
+    ),
+    (
+        {"bias": [2, 2], "dim": 2},
+        RuntimeError,
+        "bias must be a vector (at most one extent above 1), but has shape [2, 2]",
+    ),
     ({"bias": [3]}, RuntimeError, "bias of shape [3] does not broadcast to x of shape [2, 3, 4]"),
     ({"bias": [1, 2, 3, 4]}, RuntimeError, "bias of shape [1, 2, 3, 4] does not broadcast"),
     ({"bias": [4], "dim": 3}, IndexError, "dim=3 is out of range for x of shape [2, 3, 4]"),
     ({"dim": -4}, IndexError, "dim=-4 is out of range"),
-    ({"residual": [3, 4]}, RuntimeError, "residual has shape [3, 4], but must have the shape of x, [2, 3, 4]"),
+    (
+        {"residual": [3, 4]},
+        RuntimeError,
+        "residual has shape [3, 4], but must have the shape of x, [2, 3, 4]",
+    ),
     ({"act": "gelu-tanh"}, ValueError, "but is 'gelu-tanh'; did you mean 'gelu_tanh'?"),
     ({"act": "SiLU"}, ValueError, "did you mean 'silu'?"),
-    ({"act": ""}, ValueError, "act must be one of identity, relu, leaky_relu, gelu, gelu_tanh, silu"),
+    (
+        {"act": ""},
+        ValueError,
+        "act must be one of identity, relu, leaky_relu, gelu, gelu_tanh, silu",
+    ),
     ({"act": "x" + "é" * 10**6}, ValueError, "act must be one of"),
     ({"act": "_relu_dropping_nan"}, ValueError, "act must be one of"),
-    ({"act": "leaky_relu", "params": (1, 2)}, TypeError, "params has 2 values, but leaky_relu takes 1"),
+    (
+        {"act": "leaky_relu", "params": (1, 2)},
+        TypeError,
+        "params has 2 values, but leaky_relu takes 1",
+    ),
     ({"params": "0.1"}, TypeError, "params must be numbers, but holds a str"),
     ({"act": "leaky_relu", "params": [1]}, TypeError, "params must be numbers, but holds a Tensor"),
     ({"keep": "input"}, ValueError, "keep must be 'mask' or 'output', but is 'input'"),
-]  # fmt: skip
+]
 
 
 def refused(kind, message):

@@ -63,7 +63,8 @@ def test_another_torch_is_refused_with_the_remedy(tmp_path):
 def test_ops_need_no_compiler_and_import_no_dynamo():
     code = """
 import sys, torch, torchops
-x = torch.tensor([-1.0, 2], device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+x = torch.tensor([-1.0, 2], device=device, requires_grad=True)
 torchops.relu(x).sum().backward()
 print(x.grad.tolist(), "torch._dynamo" in sys.modules)
 """

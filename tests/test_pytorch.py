@@ -120,6 +120,12 @@ def test_export_leaves_only_stock_ops(device, strict):
     torch.testing.assert_close(program.module()(x), model(x))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_still_checks_arguments(strict):
+    with pytest.raises(RuntimeError, match="must broadcast" if strict else "bias has 3 elements"):
+        torch.export.export(torchops.nn.AddBias(3, 1), (torch.zeros(2, 1),), strict=strict)
+
+
 def test_tracing_real_tensors_records_the_launches(device):
     def function(x, bias):
         return torchops.bias_act(torchops.relu(x * 2, inplace=True), bias, "silu")
@@ -229,7 +235,8 @@ from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 
 rank = int(sys.argv[2])
 init_process_group("gloo", init_method=sys.argv[1], rank=rank, world_size=2)
-x = DTensor.from_local(torch.tensor([[3.0], [-5.0]][rank]), init_device_mesh("cpu", (2,)), [Partial()])
+piece = torch.tensor([-5.0 if rank else 3.0])
+x = DTensor.from_local(piece, init_device_mesh("cpu", (2,)), [Partial()])
 print(torchops.relu(x).full_tensor().item())
 destroy_process_group()
 """

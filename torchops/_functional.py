@@ -1,39 +1,24 @@
 """The Python functions. Argument checks, autograd and the choice of path are in csrc/ops/."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Literal
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-import torchops._reference  # noqa: F401  (registers itself for the ops to call)
+from torchops import _export
 from torchops._native import ops
 
 Keep = Literal["mask", "output"]
 Params = float | Sequence[float]
 
-_relu, _relu_ = ops.relu.default, ops.relu_.default
-_add_bias, _add_bias_ = ops.add_bias.default, ops.add_bias_.default
-_bias_act, _bias_act_ = ops.bias_act.default, ops.bias_act_.default
-
-
-def _decompose(name: str, *args: object) -> Tensor:
-    with torch._C.DisableTorchFunction():  # or export's own mode would turn this back into a call
-        result: Tensor = getattr(ops, name).default.decompose(*args)
-    return result
-
-
-def _call(op: OpOverload, *args: object) -> Tensor:
-    # Dynamo 2.11 takes is_exporting() to be true under torch.compile too, so read its flag.
-    if not torch.compiler._is_exporting_flag:
-        result: Tensor = op(*args)
-        return result
-    # torch.export would keep the op itself in its graph, which would then need torchops to load.
-    strict = torch.compiler.is_dynamo_compiling()
-    decompose = torch._dynamo.nonstrict_trace(_decompose) if strict else _decompose
-    return decompose(op._opname, *args)
+_relu: Callable[..., Tensor] = ops.relu.default
+_relu_: Callable[..., Tensor] = ops.relu_.default
+_add_bias: Callable[..., Tensor] = ops.add_bias.default
+_add_bias_: Callable[..., Tensor] = ops.add_bias_.default
+_bias_act: Callable[..., Tensor] = ops.bias_act.default
+_bias_act_: Callable[..., Tensor] = ops.bias_act_.default
 
 
 def as_numbers(op: str, params: Params) -> tuple[float, ...]:
@@ -57,10 +42,15 @@ def relu(
         propagate_nan: If false, a NaN gives 0, with gradient 0.
         keep: What to hold for the backward: a `"mask"` of one bit per element, or the `"output"`.
     """
+    if _export.is_active():
+        _export.check(_relu, input, propagate_nan, keep)
+        return _export.bias_act(
+            inplace, input, None, "relu" if propagate_nan else "_relu_dropping_nan"
+        )
     op = _relu_ if inplace else _relu
     if propagate_nan and keep == "mask":  # each argument that is passed costs time
-        return _call(op, input)
-    return _call(op, input, propagate_nan, keep)
+        return op(input)
+    return op(input, propagate_nan, keep)
 
 
 def add_bias(x: Tensor, bias: Tensor, dim: int | None = None, *, inplace: bool = False) -> Tensor:
@@ -71,7 +61,10 @@ def add_bias(x: Tensor, bias: Tensor, dim: int | None = None, *, inplace: bool =
         dim: 1 for NCHW, -1 for NHWC and for the output of a Linear.
         inplace: Write the result over `x`.
     """
-    return _call(_add_bias_ if inplace else _add_bias, x, bias, dim)
+    if _export.is_active():
+        _export.check(_add_bias, x, bias, dim)
+        return _export.bias_act(inplace, x, bias, "identity", dim=dim)
+    return (_add_bias_ if inplace else _add_bias)(x, bias, dim)
 
 
 def bias_act(
@@ -97,9 +90,12 @@ def bias_act(
             the `"output"`. The others hold their inputs.
         inplace: Write the result over `x`.
     """
-    op = _bias_act_ if inplace else _bias_act
     no_params = isinstance(params, tuple) and not params
     numbers = None if no_params else as_numbers("torchops.bias_act", params)
+    if _export.is_active():
+        _export.check(_bias_act, x, bias, act, numbers, dim, residual, keep)
+        return _export.bias_act(inplace, x, bias, act, numbers, dim, residual)
+    op = _bias_act_ if inplace else _bias_act
     if residual is None and keep == "mask":  # each argument that is passed costs time
-        return _call(op, x, bias, act, numbers, dim)
-    return _call(op, x, bias, act, numbers, dim, residual, keep)
+        return op(x, bias, act, numbers, dim)
+    return op(x, bias, act, numbers, dim, residual, keep)

@@ -21,6 +21,9 @@ struct Masks {
   using Value = at::vec::Vectorized<T>;
   using Mask = std::conditional_t<sizeof(T) == 4, __mmask16, __mmask8>;
 
+  static __m512 native(at::vec::Vectorized<float> value) { return value; }
+  static __m512d native(at::vec::Vectorized<double> value) { return value; }
+
   template <int kPredicate>
   static Mask compare(Value a, Value b) {
     if constexpr (sizeof(T) == 4)
@@ -30,7 +33,10 @@ struct Masks {
   }
   static Mask greater(Value a, Value b) { return compare<_CMP_GT_OQ>(a, b); }
   static Mask greater_or_nan(Value a, Value b) { return compare<_CMP_NLE_UQ>(a, b); }
-  static Value select(Mask mask, Value yes, Value no) {
+  static Value select(Mask mask, Value value, Value no) {
+    // Pinned to a register, or the compiler makes a masked load of it, which streams far slower.
+    auto yes = native(value);
+    asm("" : "+v"(yes));
     if constexpr (sizeof(T) == 4)
       return _mm512_mask_blend_ps(mask, no, yes);
     else

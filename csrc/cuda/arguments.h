@@ -34,6 +34,7 @@ struct Arguments {
   bool held_is_fastest;
   bool shares_mask_bytes;
   bool steps_are_aligned;  // every packet of a thread is contiguous, and aligned if its first is
+  bool writes;             // some full-size output is present
   int walked_rank, rank;   // the walked axes come first
   Divisor axes[kAxes];
   double params[kMaxParams];

@@ -14,7 +14,7 @@ void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   // Left in place, the error would be blamed on whoever checks next.
   cudaGetLastError();
-  std::string message = std::string("CUDA error: ") + cudaGetErrorString(status);
+  std::string message = std::string("torchops: CUDA error: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
       status == cudaErrorUnsupportedPtxVersion) {
     message +=
@@ -36,7 +36,7 @@ template <int kAxes>
 void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& plan) {
   const size_t rank = plan.walked.size() + plan.held.size();
   if (rank > kAxes) {
-    throw std::runtime_error("on CUDA a call may have at most " + std::to_string(kAxes) +
+    throw std::runtime_error("torchops: on CUDA a call may have at most " + std::to_string(kAxes) +
                              " axes that cannot be merged, but this one has " +
                              std::to_string(rank));
   }
@@ -68,6 +68,7 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
 // A thread's packets lie along the axis `lanes`, and `apart` positions of the walked axis apart.
 void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, const Plan& plan,
                     const Axis& lanes, Index apart) {
+  args.writes = call.has(Role::kOutput);
   args.steps_are_aligned = true;
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
@@ -84,7 +85,7 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
 
 void start(const void* kernel, Index blocks, dim3 block, void* args, cudaStream_t stream) {
   if (blocks > std::numeric_limits<int>::max()) {
-    throw std::runtime_error("a call that needs " + std::to_string(blocks) +
+    throw std::runtime_error("torchops: a call that needs " + std::to_string(blocks) +
                              " blocks is too large for one CUDA launch");
   }
   check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), block, &args, 0, stream));

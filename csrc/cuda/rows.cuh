@@ -21,6 +21,21 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   const int columns = args.held - first < args.across ? args.held - first : args.across;
 
   S sweep(args);
+  const Index column = first + threadIdx.x * kLanes;
+  const Index top = split * args.chunk;
+  const int rows = args.walked - top < args.chunk ? args.walked - top : args.chunk;
+  const int down = blockDim.y;
+  const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
+  const Index row = top + threadIdx.y;
+  sweep.seek([&](auto slot) {
+    return column * args.operands[slot].lane_stride + row * args.operands[slot].stride[0];
+  });
+  const int lanes = lanes_of<kLanes>(args.held - column);
+  const Index last = (row + (steps - 1) * down) * args.held + column;
+  const int last_lanes = min(lanes, lanes_of<kLanes>(args.numel - last));
+  // Memory is kept busy while the side operands arrive.
+  sweep.prefetch(0, lanes == 0 ? 0 : steps - (last_lanes == 0));
+
   for_slots<Program, Role::kSide>([&](auto slot) {
     const auto& side = args.operands[slot];
     sweep.frame[slot] = -0.0f;
@@ -35,20 +50,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     __syncthreads();
   });
 
-  const Index column = first + threadIdx.x * kLanes;
-  const Index top = split * args.chunk;
-  const int rows = args.walked - top < args.chunk ? args.walked - top : args.chunk;
-  const int down = blockDim.y;
-  const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
-  const Index row = top + threadIdx.y;
-  sweep.seek([&](auto slot) {
-    return column * args.operands[slot].lane_stride + row * args.operands[slot].stride[0];
-  });
-  if (steps > 0) {
-    const int lanes = lanes_of<kLanes>(args.held - column);
-    const Index last = (row + (steps - 1) * down) * args.held + column;
-    sweep.run(steps, lanes, min(lanes, lanes_of<kLanes>(args.numel - last)));
-  }
+  if (steps > 0) sweep.run(steps, lanes, last_lanes);
 
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];

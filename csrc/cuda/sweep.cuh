@@ -57,6 +57,17 @@ class Sweep {
     });
   }
 
+  // Starts a batch on its way to the L2 cache, which takes no registers.
+  TORCHOPS_INLINE void prefetch(int first, int end) const {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= end) continue;
+      for_slots<Program, Role::kInput>([&](auto slot) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(packet_at(slot, first + i)));
+      });
+    }
+  }
+
   // Takes `steps` packets, a number that is the same throughout the warp. This thread has `lanes`
   // elements in each but the last, which has `last_lanes`.
   TORCHOPS_INLINE void run(int steps, int lanes, int last_lanes) {
@@ -68,7 +79,7 @@ class Sweep {
     int step = 0;
     if (__all_sync(kWholeWarp, regular)) {
       step = steps - __any_sync(kWholeWarp, last_lanes % kLanes != 0);
-      stream(step, lanes == 0 ? 0 : steps - (last_lanes < kLanes));
+      stream(step, lanes == 0 ? 0 : min(step, steps - (last_lanes < kLanes)));
     }
 #pragma unroll 1
     for (; step < steps; ++step) guarded(step, step + 1 < steps ? lanes : last_lanes);
@@ -100,6 +111,8 @@ class Sweep {
             [&](auto slot) { packets[i][slot] = P::load(packet_at(slot, first + i)); });
         for_slots<Program, Role::kMaskIn>([&](auto slot) { bytes[i] = *byte_at(slot, first + i); });
       }
+      // A pass that only reads is back for its next batch at once, and gains nothing.
+      if (args_.writes) prefetch(first + kBatch, mine);
       TORCHOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int step = first + i;

@@ -79,7 +79,7 @@ class Selector {
 
   Plan planes() const {
     Plan plan = as_planes(call_, 1);
-    const Index most = steps(plan.held.empty() ? 4 : 16) * warp_width_;
+    const Index most = steps(plan.held.empty() ? 4 : 8) * warp_width_;
     plan.chunk = even_chunk(extent(plan.walked), most, warp_width_);
     plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
     return plan;
@@ -119,7 +119,7 @@ class Selector {
     plan.across = kWarps / down * warp_width_;
     // One split saves the launch that adds up the partial sums.
     const bool one_split = reduces_ && rows <= down * most_steps();
-    plan.chunk = one_split ? rows : even_chunk(rows, down * steps(8), down);
+    plan.chunk = one_split ? rows : even_chunk(rows, down * steps(4), down);
     plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
     return plan;
   }
