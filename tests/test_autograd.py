@@ -5,6 +5,7 @@ import torch
 from oracle import assert_same, launches
 from table import each_inplace, each_keep, each_row
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
 
@@ -209,6 +210,28 @@ def test_a_later_write_is_seen_unless_a_mask_was_held(device, inplace):
         torchops.relu(x * 1, inplace, keep="output").neg_().sum().backward()
     torchops.relu(x * 1, inplace).neg_().sum().backward()
     assert_same(x.grad, -(x > 0).double())
+
+
+@each_row
+@each_inplace
+def test_a_node_called_outside_the_engine(device, row, inplace):
+    x, grad = leaves(device, 4, 4)
+    out = torchops.bias_act(x * 1, None, row.act, row.params, inplace=inplace)
+    torch.testing.assert_close(out.grad_fn(grad), torch.autograd.grad(row.stock(x), x, grad)[0])
+
+
+@each_row
+def test_gradcheck_in_place_under_a_dispatch_mode(device, row):
+    def function(x, bias):
+        base = x * 1
+        left, right = base[:, :2], base[:, 2:]
+        with FlopCounterMode(display=False):
+            torchops.bias_act(left, bias, row.act, row.params, residual=right, inplace=True)
+        return base
+
+    inputs = leaves(device, (2, 4), (2,))
+    assert gradcheck(function, inputs)
+    assert gradgradcheck(function, inputs)
 
 
 def test_hooks_run_once_in_a_differentiable_backward(device):

@@ -79,9 +79,35 @@ def test_a_bias_never_enlarges_x(device):
         torchops.add_bias(torch.ones(2, 1, device=device), torch.ones(3, device=device))
 
 
-def test_add_bias_needs_a_bias():
-    with pytest.raises((TypeError, RuntimeError), match="bias"):
-        torchops.add_bias(torch.ones(2), None)
+def test_none_for_a_tensor():
+    for name, call in [
+        ("input", lambda: torchops.relu(None)),
+        ("x", lambda: torchops.bias_act(None, None)),
+        ("bias", lambda: torchops.add_bias(torch.ones(2), None)),
+    ]:
+        with refused(TypeError, f"{name} must be a tensor, but is None"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["x", "bias", "residual"])
+def test_other_layouts(name):
+    dense = torch.ones(2, 3)
+    arguments = dict.fromkeys(["x", "bias", "residual"], dense)
+    for tensor in (dense.to_sparse(), dense.to_sparse_csr(), torch.nested.nested_tensor([*dense])):
+        with refused(RuntimeError, f"{name} must be dense or jagged"):
+            torchops.bias_act(**{**arguments, name: tensor})
+
+
+@each_inplace
+@pytest.mark.parametrize("name", ["bias", "residual"])
+def test_an_inference_tensor_is_not_held(device, name, inplace):
+    x = torch.ones(3, device=device, requires_grad=True) * 1
+    with torch.inference_mode():
+        arguments = {"bias": None, name: torch.ones(3, device=device), "inplace": inplace}
+    with refused(RuntimeError, f"{name} must be held for the backward"):
+        torchops.bias_act(x, act="gelu", **arguments)
+    assert (x == 1).all()
+    assert_same(torchops.bias_act(x, act="relu", **arguments).detach(), [2, 2, 2])
 
 
 @pytest.mark.parametrize("name", ["x", "bias", "residual"])
@@ -181,7 +207,3 @@ def test_helper_ops_check_their_arguments(device):
     ]:
         with refused(RuntimeError, message):
             ops._bias_act_backward(**{**good, **change})
-    with refused(RuntimeError, "kept has shape [9]"):
-        ops._bias_act_(x, None, None, "gelu", [], None, x[0])
-    with refused(RuntimeError, "kept must have a storage of its own"):
-        ops._bias_act_(x, None, None, "gelu", [], None, x)

@@ -1,5 +1,6 @@
 """The ops among PyTorch's other features."""
 
+import functools
 import io
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from oracle import assert_same, launches
 from table import each_inplace, each_keep, each_row
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchops
 
@@ -76,7 +77,6 @@ def test_opcheck_helpers(device):
     for op, args in [
         (ops._bias_act, (x, bias, None, "relu", [], None, True)),
         (ops._bias_act, (x, bias, x, "gelu", [], 1, False)),
-        (ops._bias_act_, (x, bias, None, "gelu", [], None, torch.zeros_like(x))),
         (ops._bias_act_backward, (x, None, None, None, mask, "relu", [], None, *wanted)),
         (ops._bias_act_backward, (x, x, bias, None, None, "silu", [], 1, *wanted)),
         (ops._reference, (x, bias, None, "silu", [], 1)),
@@ -126,13 +126,35 @@ def test_export_still_checks_arguments(strict):
         torch.export.export(torchops.nn.AddBias(3, 1), (torch.zeros(2, 1),), strict=strict)
 
 
-def test_tracing_real_tensors_records_the_launches(device):
-    def function(x, bias):
-        return torchops.bias_act(torchops.relu(x * 2, inplace=True), bias, "silu")
+def test_a_graph_traced_on_real_tensors_can_be_differentiated(device):
+    def function(x):
+        return torchops.bias_act(torchops.relu(x * 2, inplace=True), x[0], "silu")
 
-    traced = make_fx(function)(torch.randn(3, 4, device=device), torch.randn(4, device=device))
-    inputs = torch.randn(3, 4, device=device), torch.randn(4, device=device)
-    assert_same(traced(*inputs), function(*inputs))
+    traced = make_fx(function)(torch.randn(3, 4, device=device))
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    torch.testing.assert_close(*(output_and_gradients(f, x, x) for f in (traced, function)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_sizes_that_depend_on_data(strict):
+    class Selected(torch.nn.Module):
+        def forward(self, x):
+            x = x[x[:, 0] > 0]
+            x = torchops.add_bias(x, x.sum(1), 0)
+            return torchops.bias_act(x, x.sum(1, keepdim=True), residual=x)
+
+    program = torch.export.export(Selected(), (torch.randn(9, 3),), strict=strict)
+    x = torch.randn(9, 3)
+    torch.testing.assert_close(program.module()(x), Selected()(x))
+
+
+def test_torchscript_takes_the_dispatcher_ops_and_traced_modules():
+    def function(x, bias):
+        return torch.ops.torchops.bias_act(x, bias, "silu")
+
+    model, x, bias = Network(), torch.randn(2, 3, 6, 5), torch.randn(5)
+    assert_same(torch.jit.script(function)(x, bias), function(x, bias))
+    assert_same(torch.jit.trace(model, torch.randn_like(x))(x), model(x))
 
 
 def test_transforms_of_relu(device):
@@ -199,12 +221,57 @@ def test_real_fake_and_meta_strides_agree(device):
     assert strides(device) == strides("meta") == fake == (60, 1, 15, 3)
 
 
+def test_an_expanded_x_still_decides_the_order_of_axes(device):
+    def strides(device):
+        x, other = torch.empty(5, device=device).expand(4, 5), torch.empty(5, 4, device=device).t()
+        return torchops.bias_act(x, other, residual=other).stride()
+
+    assert strides(device) == strides("meta") == (5, 1)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(device, reentrant):
     model = Network().to(device)
     x = torch.randn(2, 3, 6, 5, device=device, requires_grad=True)
     checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
     torch.testing.assert_close(x.grad, output_and_gradients(model, x, x)[1][0])
+
+
+@each_row
+@each_keep
+@each_inplace
+@pytest.mark.parametrize("cached", ["mm", "torchops"])
+def test_selective_checkpointing(device, row, keep, inplace, cached):
+    def function(x):
+        h = x @ weight * 2
+        out = torchops.bias_act(h, bias, row.act, row.params, keep=keep, inplace=inplace)
+        return (h if inplace else out) @ weight
+
+    def policy(context, op, *args, **kwargs):
+        return cached in str(op)
+
+    x, weight, bias = leaves = [
+        torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 8), (8, 8), 8)
+    ]
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    wrapped = functools.partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(*(output_and_gradients(f, x, leaves) for f in (wrapped, function)))
+
+
+@each_row
+@each_keep
+def test_in_place_where_saved_tensors_may_be_mutated(device, row, keep):
+    def function(x, act):
+        h = x * 1
+        return h.sin() + act(h)
+
+    def fused(h):
+        return torchops.bias_act(h, None, row.act, row.params, keep=keep, inplace=True)
+
+    x = torch.randn(9, device=device, requires_grad=True)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        found = output_and_gradients(lambda x: function(x, fused), x, x)
+    torch.testing.assert_close(found, output_and_gradients(lambda x: function(x, row.stock), x, x))
 
 
 def test_inference_mode_takes_the_fused_kernels(device):

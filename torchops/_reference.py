@@ -35,7 +35,8 @@ def bias_act(
 
     result = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     compute = torch.promote_types(result, torch.float32)
-    total = x.to(compute)
+    # An expanded x would leave the order of the result's axes to the other terms.
+    total = x.to(compute, copy=0 in x.stride())
     if bias is not None:
         if dim is not None:
             bias = bias.reshape(bias.numel(), *[1] * (x.dim() - 1 - dim))

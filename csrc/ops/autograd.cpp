@@ -2,7 +2,6 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty_like.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -39,7 +38,6 @@ Saved choose_saved(const Terms& terms, const Activation& act, Keep keep, at::Sca
 struct Record {
   Activation act;
   Saved saved;
-  bool in_place;
   std::optional<int64_t> dim;
   at::DimVector order;
   Wanted terms;  // the dtype of each term that is present
@@ -50,8 +48,8 @@ struct Record {
     c10::List<int64_t> list;
     list.reserve(kFixed + order.size() + terms.bias_shape.size());
     for (const int64_t value : std::initializer_list<int64_t>{
-             act.function, int64_t(saved), in_place, dim.value_or(-1), code(terms.x),
-             code(terms.bias), code(terms.residual), int64_t(order.size())}) {
+             act.function, int64_t(saved), dim.value_or(-1), code(terms.x), code(terms.bias),
+             code(terms.residual), int64_t(order.size())}) {
       list.push_back(value);
     }
     for (const int64_t axis : order) list.push_back(axis);
@@ -65,20 +63,19 @@ struct Record {
     const auto type = [](int64_t code) {
       return code < 0 ? std::nullopt : std::optional(at::ScalarType(code));
     };
-    const auto order = list.begin() + kFixed, shape = order + list[7];
+    const auto order = list.begin() + kFixed, shape = order + list[6];
     Record record{{int(list[0])},
                   Saved(list[1]),
-                  list[2] != 0,
-                  list[3] < 0 ? std::nullopt : std::optional(list[3]),
+                  list[2] < 0 ? std::nullopt : std::optional(list[2]),
                   at::DimVector(order, shape),
-                  {type(list[4]), type(list[5]), type(list[6]), at::DimVector(shape, list.end())}};
+                  {type(list[3]), type(list[4]), type(list[5]), at::DimVector(shape, list.end())}};
     for (size_t i = 0; i < record.act.params().size(); ++i) {
       record.act.values[i] = ctx.saved_data.at("params").toListRef()[i].toDouble();
     }
     return record;
   }
 
-  static constexpr int kFixed = 8;
+  static constexpr int kFixed = 7;
 };
 
 Terms backward_fused(const Tensor& grad, const Terms& saved, const Tensor& mask,
@@ -118,25 +115,17 @@ Tensor signs_of(const Tensor& mask, const Tensor& like, at::IntArrayRef order) {
   return set.to(like.scalar_type()).mul(2).sub(1);
 }
 
-// A mask, and the copy that an in-place op keeps, have no history. Giving them the one they stand
-// for lets the next order of derivative reach the op's inputs.
-void restore_history(Tensor& stand_in, bool for_output) {
-  auto node = autograd::get_current_node();
-  if (auto* view = dynamic_cast<autograd::CopySlices*>(node.get())) node = view->fn;
-  const autograd::Edge edge = for_output ? autograd::Edge(node, 0) : node->next_edge(0);
-  if (!edge.is_valid()) return;
-  stand_in = stand_in.detach();
-  autograd::impl::set_gradient_edge(stand_in, edge);
-}
-
 // Lets autograd differentiate the reference formula, so that the result can be differentiated,
 // batched or traced in turn. The engine casts each gradient to its term's dtype.
 Terms backward_by_reference(const Tensor& grad, Terms saved, const Tensor& mask,
-                            const Record& record, const Wanted& wanted) {
+                            const Record& record, const Wanted& wanted, autograd::Edge output) {
   const bool create_graph = at::GradMode::is_enabled();
-  if (record.saved == Saved::kMask) saved.x = signs_of(mask, grad, record.order);
-  if (create_graph && (mask.defined() || (record.in_place && record.saved == Saved::kInputs))) {
-    restore_history(saved.x, /*for_output=*/mask.defined());
+  if (record.saved == Saved::kMask) {
+    saved.x = signs_of(mask, grad, record.order);
+    // The next derivative is zero, but as with stock ops it must find the inputs in the graph.
+    if (create_graph && output.is_valid()) {
+      autograd::impl::set_gradient_edge(saved.x, std::move(output));
+    }
   }
 
   const at::ScalarType compute = c10::promoteTypes(grad.scalar_type(), at::kFloat);
@@ -178,9 +167,11 @@ struct BiasAct : autograd::Function<BiasAct> {
         choose_saved(terms, act, keep, in_place ? x.scalar_type() : terms.result_type());
     Tensor out, kept;
     if (in_place) {
-      if (saved == Saved::kMask) kept = empty_mask(x);
-      if (saved == Saved::kInputs) kept = at::empty_like(x);
-      fused_forward_(terms, act, kept);
+      kept = fused_forward_(terms, act, saved == Saved::kMask || saved == Saved::kInputs);
+      // With x's history, the copy lets the next order of derivative reach what x came from.
+      if (saved == Saved::kInputs && x.requires_grad()) {
+        autograd::impl::set_gradient_edge(kept, autograd::impl::gradient_edge(x));
+      }
       out = x.tensor_data();  // see Note [In place]
     } else {
       std::tie(out, kept) = fused_forward(terms, act, saved == Saved::kMask);
@@ -191,7 +182,7 @@ struct BiasAct : autograd::Function<BiasAct> {
     if (saved == Saved::kInputs) {
       ctx->save_for_backward({in_place ? kept : x, terms.bias, terms.residual});
     }
-    Record record{act, saved, in_place, terms.dim, axis_order(out), {x.scalar_type()}};
+    Record record{act, saved, terms.dim, axis_order(out), {x.scalar_type()}};
     if (bias) {
       record.terms.bias = bias->scalar_type();
       record.terms.bias_shape = bias->sizes();
@@ -218,9 +209,18 @@ struct BiasAct : autograd::Function<BiasAct> {
     const Tensor& grad = incoming[0];
     const bool fused = !at::GradMode::is_enabled() &&
                        !needs_reference({&grad, &tensors[0], &tensors[1], &tensors[2]});
-    const Terms grads = fused ? backward_fused(grad, saved, mask, record, wanted)
-                              : backward_by_reference(grad, saved, mask, record, wanted);
+    const Terms grads =
+        fused ? backward_fused(grad, saved, mask, record, wanted)
+              : backward_by_reference(grad, saved, mask, record, wanted, output_edge(ctx));
     return {grads.x, grads.bias, grads.residual, Tensor(), Tensor(), Tensor(), Tensor()};
+  }
+
+  // The edge to the node that owns `ctx`; none if someone other than the engine has called it.
+  static autograd::Edge output_edge(const autograd::AutogradContext* ctx) {
+    auto node = autograd::get_current_node();
+    if (auto* view = dynamic_cast<autograd::CopySlices*>(node.get())) node = view->fn;
+    const auto* own = dynamic_cast<autograd::CppNode<BiasAct>*>(node.get());
+    return own && &own->ctx_ == ctx ? autograd::Edge(node, 0) : autograd::Edge();
   }
 };
 
@@ -233,17 +233,11 @@ Tensor record_bias_act(const Terms& terms, const Activation& act, Keep keep) {
 // mark_dirty would overwrite a leaf before it raised, and fails under compiled autograd. So x is
 // checked first, the Function returns an alias that shares x's memory and version counter, and x
 // then takes over the alias's history.
-void record_bias_act_(const char* op, Terms terms, const Activation& act, Keep keep) {
+void record_bias_act_(const char* op, const Terms& terms, const Activation& act, Keep keep) {
   try {
     autograd::check_inplace(terms.x, true);
   } catch (const c10::Error& error) {
     TORCH_CHECK(false, op, ": ", error.what_without_backtrace());
-  }
-  // A saved view of x's storage would be stale, or look it, once x is written.
-  for (Tensor* term : {&terms.bias, &terms.residual}) {
-    if (act.info().form == Derivative::kSmooth && term->defined() && term->is_alias_of(terms.x)) {
-      *term = term->clone();
-    }
   }
   const Tensor alias = BiasAct::apply(terms.x, optional(terms.bias), optional(terms.residual),
                                       terms, act, keep, /*in_place=*/true);

@@ -27,11 +27,12 @@ void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
               mask.scalar_type(), " of shape ", mask.sym_sizes());
 }
 
-// The other half of empty_mask.
-bool fills_whole_words(const Tensor& mask) {
-  return mask.storage_offset() == 0 &&
-         Index(mask.storage().nbytes()) >= round_up(mask.numel(), 4) &&
-         reinterpret_cast<uintptr_t>(mask.const_data_ptr()) % 4 == 0;
+// A GPU writes some masks a word at a time, so the storage is rounded up.
+Tensor empty_mask(const Tensor& x) {
+  const c10::SymInt bytes = mask_bytes(x);
+  const at::TensorOptions options = x.options().dtype(at::kByte);
+  if (x.is_meta() || bytes % 4 == 0) return at::empty_symint({bytes}, options);
+  return at::empty_symint({(bytes + 3) / 4 * 4}, options).resize__symint({bytes});
 }
 
 void launch_forward(const Terms& terms, const Activation& act, const Tensor& out,
@@ -62,31 +63,6 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
   const Tensor mask = with_mask ? empty_mask(x) : Tensor();
   launch_forward(terms, act, out, mask);
   return {std::move(out), optional(mask)};
-}
-
-void forward_(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
-              std::string_view name, at::ArrayRef<double> params, std::optional<int64_t> dim,
-              const MaybeTensor& maybe_kept) {
-  const char* op = "torchops._bias_act_";
-  const Activation act = Activation::find(op, name, params);
-  const Terms terms = Terms::checked(op, x, bias, residual, dim);
-  const Tensor kept = maybe_kept.value_or(Tensor());
-  const bool is_mask = act.info().form != Derivative::kSmooth;
-  if (kept.defined()) is_mask ? check_mask(op, kept, x) : check_full(op, "kept", kept, x);
-  if (x.is_meta()) return;
-
-  terms.check_writable(op);
-  if (kept.defined() && has_work(x)) {
-    TORCH_CHECK(is_mask ? fills_whole_words(kept) : kept.is_non_overlapping_and_dense(), op,
-                ": kept must be dense and, if a mask, start a storage of whole 32-bit words");
-    for (const Tensor* term : {&terms.x, &terms.bias, &terms.residual}) {
-      TORCH_CHECK(!term->defined() || !kept.is_alias_of(*term), op,
-                  ": kept must have a storage of its own");
-    }
-  }
-  // Before the write, as this refuses an inference tensor outside inference mode.
-  x.unsafeGetTensorImpl()->bump_version();
-  launch_forward(terms, act, x, kept);
 }
 
 void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
@@ -157,14 +133,6 @@ auto dispatch(const char* name, const Arguments&... arguments) {
 
 }  // namespace
 
-// A GPU writes some masks a word at a time, so the storage is rounded up.
-Tensor empty_mask(const Tensor& x) {
-  const c10::SymInt bytes = mask_bytes(x);
-  const at::TensorOptions options = x.options().dtype(at::kByte);
-  if (x.is_meta() || bytes % 4 == 0) return at::empty_symint({bytes}, options);
-  return at::empty_symint({(bytes + 3) / 4 * 4}, options).resize__symint({bytes});
-}
-
 std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask) {
   auto [out, bits] =
       dispatch<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
@@ -172,10 +140,15 @@ std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& ac
   return {std::move(out), bits.value_or(Tensor())};
 }
 
-void fused_forward_(const Terms& terms, const Activation& act, const Tensor& kept) {
-  dispatch<forward_>("torchops::_bias_act_", terms.x, optional(terms.bias),
-                     optional(terms.residual), act.info().name, act.params(), terms.dim,
-                     optional(kept));
+Tensor fused_forward_(const Terms& terms, const Activation& act, bool keep) {
+  Tensor kept;
+  if (keep) {
+    kept = act.info().form == Derivative::kSmooth ? at::empty_like(terms.x) : empty_mask(terms.x);
+  }
+  // Before the write, as this refuses an inference tensor outside inference mode.
+  terms.x.unsafeGetTensorImpl()->bump_version();
+  launch_forward(terms, act, terms.x, kept);
+  return kept;
 }
 
 Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
@@ -201,10 +174,6 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
          "(Tensor x, Tensor? bias, Tensor? residual, str act, float[] params, int? dim, bool mask)"
          " -> (Tensor, Tensor?)",
          TORCH_FN(forward));
-  define("_bias_act_",
-         "(Tensor(a!) x, Tensor? bias, Tensor? residual, str act, float[] params, int? dim,"
-         " Tensor(b!)? kept) -> ()",
-         TORCH_FN(forward_));
   define("_bias_act_backward",
          "(Tensor grad, Tensor? x, Tensor? bias, Tensor? residual, Tensor? mask, str act,"
          " float[] params, int? dim, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"

@@ -1,5 +1,5 @@
-// The helper ops, which run the fused loops and know nothing of autograd. These functions reach
-// them through the dispatcher, so that dispatch modes and the profiler see every launch.
+// The helper ops, which run the fused loops and know nothing of autograd. They are reached through
+// the dispatcher, so that dispatch modes see them.
 #pragma once
 
 #include "ops/activation.h"
@@ -10,10 +10,9 @@ namespace torchops {
 // Returns the result, and its mask if asked.
 std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask);
 
-// Writes the result over x. `kept`, if defined, receives the mask or, for a smooth function, x.
-void fused_forward_(const Terms& terms, const Activation& act, const Tensor& kept);
-
-Tensor empty_mask(const Tensor& x);
+// Writes the result over a writable x. If asked, returns the mask or, for a smooth function, the
+// old x. This one is no op, and must not run under a dispatch mode: see Note [Writes under a mode].
+Tensor fused_forward_(const Terms& terms, const Activation& act, bool keep);
 
 // The gradients to compute, by their dtypes.
 struct Wanted {

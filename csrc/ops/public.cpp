@@ -1,6 +1,7 @@
 // The public ops. Each is a composite: it checks its arguments, then takes the fused kernels or
 // the reference path. Tracers therefore see one or the other, never the public op.
 #include <ATen/core/grad_mode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
 #include "ops/autograd.h"
@@ -24,6 +25,16 @@ bool needs_gradient(const Terms& terms) {
          (needs(terms.x) || needs(terms.bias) || needs(terms.residual));
 }
 
+// A backward must not hold a view of x's storage: it would be stale, or look it, once x is written.
+void clone_if_alias(Tensor& term, const Tensor& x) {
+  if (term.defined() && term.is_alias_of(x)) term = term.clone();
+}
+
+// Note [Writes under a mode]
+// A dispatch mode may answer an op without running it, as selective checkpointing does from its
+// cache. A write of ours could then be lost unnoticed, whereas modes know what to do with copy_.
+bool under_a_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
+
 template <bool kInPlace>
 Tensor apply(const char* op, Terms terms, const Activation& act, Keep keep) {
   const Tensor x = terms.x;
@@ -34,15 +45,26 @@ Tensor apply(const char* op, Terms terms, const Activation& act, Keep keep) {
     if (!terms.bias.defined() && !terms.residual.defined()) terms.x = x.clone();
     return x.copy_(reference(terms, act));
   }
+  const bool record = needs_gradient(terms);
+  const bool holds_terms = record && act.info().form == Derivative::kSmooth;
+  if (holds_terms) terms.check_holdable(op);
   if (!kInPlace) {
-    return needs_gradient(terms) ? record_bias_act(terms, act, keep)
-                                 : fused_forward(terms, act, false).first;
+    return record ? record_bias_act(terms, act, keep) : fused_forward(terms, act, false).first;
   }
+
   terms.check_writable(op);
-  if (needs_gradient(terms)) {
-    record_bias_act_(op, std::move(terms), act, keep);
+  if (holds_terms) {
+    clone_if_alias(terms.bias, x);
+    clone_if_alias(terms.residual, x);
+  }
+  if (under_a_mode()) {
+    if (holds_terms) terms.x = x.clone();
+    return x.copy_(apply<false>(op, std::move(terms), act, keep));
+  }
+  if (record) {
+    record_bias_act_(op, terms, act, keep);
   } else {
-    fused_forward_(terms, act, Tensor());
+    fused_forward_(terms, act, false);
   }
   return x;
 }
@@ -50,6 +72,7 @@ Tensor apply(const char* op, Terms terms, const Activation& act, Keep keep) {
 template <bool kInPlace>
 Tensor relu(const Tensor& input, bool propagate_nan, std::string_view keep) {
   const char* op = kInPlace ? "torchops.relu_" : "torchops.relu";
+  check_present(op, "input", input);
   const Activation act = Activation::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name);
   return apply<kInPlace>(op, {input}, act, find_keep(op, keep));
 }
@@ -57,7 +80,7 @@ Tensor relu(const Tensor& input, bool propagate_nan, std::string_view keep) {
 template <bool kInPlace>
 Tensor add_bias(const Tensor& x, const Tensor& bias, std::optional<int64_t> dim) {
   const char* op = kInPlace ? "torchops.add_bias_" : "torchops.add_bias";
-  TORCH_CHECK_TYPE(bias.defined(), op, ": bias must be a tensor, but is None");
+  check_present(op, "bias", bias);
   return apply<kInPlace>(op, Terms::checked(op, x, bias, std::nullopt, dim),
                          Activation::find(op, Identity::name), Keep::kMask);
 }

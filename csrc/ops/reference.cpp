@@ -1,6 +1,7 @@
 #include "ops/reference.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "ops/launch.h"
 
@@ -25,6 +26,9 @@ bool needs_reference(std::initializer_list<const Tensor*> tensors) {
   if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode)) {
     return true;
   }
+  // make_fx on real tensors: a graph of helper ops could not be differentiated.
+  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY))
+    return true;
   for (const Tensor* tensor : tensors) {
     if (!tensor->defined()) continue;
     if (!is_plain(*tensor)) return true;

@@ -29,11 +29,30 @@ void check_apart(const char* op, const char* name, const Tensor& term, const Ten
               x.strides(), "), which is written in place; pass a clone of ", name);
 }
 
+void check_dense(const char* op, const char* name, const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  const c10::Layout layout = tensor.layout();
+  if (layout == at::kJagged) return;
+  TORCH_CHECK(layout == at::kStrided && !tensor.is_nested(), op, ": ", name,
+              " must be dense or jagged, but is ", tensor.is_nested() ? "nested and " : "", layout);
+}
+
+// A size that depends on data is taken not to be 1, and a match is then checked when the graph
+// runs.
+bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
+bool match(const c10::SymInt& a, const c10::SymInt& b) {
+  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+}
+
 }  // namespace
 
 bool is_float(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf ||
          dtype == at::kDouble;
+}
+
+void check_present(const char* op, const char* name, const Tensor& tensor) {
+  TORCH_CHECK_TYPE(tensor.defined(), op, ": ", name, " must be a tensor, but is None");
 }
 
 void check_float(const char* op, const char* name, at::ScalarType dtype) {
@@ -50,8 +69,9 @@ void check_device(const char* op, const char* name, const Tensor& tensor, const 
 void check_full(const char* op, const char* name, const Tensor& tensor, const Tensor& x) {
   check_float(op, name, tensor.scalar_type());
   check_device(op, name, tensor, x);
-  TORCH_CHECK(tensor.sym_sizes() == x.sym_sizes(), op, ": ", name, " has shape ",
-              tensor.sym_sizes(), ", but must have the shape of x, ", x.sym_sizes());
+  const c10::SymIntArrayRef shape = tensor.sym_sizes(), full = x.sym_sizes();
+  TORCH_CHECK(std::equal(shape.begin(), shape.end(), full.begin(), full.end(), match), op, ": ",
+              name, " has shape ", shape, ", but must have the shape of x, ", full);
 }
 
 void check_side_shape(const char* op, c10::SymIntArrayRef shape, const Tensor& x,
@@ -61,7 +81,7 @@ void check_side_shape(const char* op, c10::SymIntArrayRef shape, const Tensor& x
     bool fits = shape.size() <= full.size();
     for (size_t i = 1; fits && i <= shape.size(); ++i) {
       const c10::SymInt& size = shape[shape.size() - i];
-      fits = size == 1 || size == full[full.size() - i];
+      fits = is_one(size) || match(size, full[full.size() - i]);
     }
     TORCH_CHECK(fits, op, ": bias of shape ", shape, " does not broadcast to x of shape ", full,
                 "; to lay a vector along one axis, pass dim");
@@ -69,20 +89,26 @@ void check_side_shape(const char* op, c10::SymIntArrayRef shape, const Tensor& x
   }
   const c10::SymInt* length = nullptr;
   for (const c10::SymInt& size : shape) {
-    if (size == 1) continue;
+    if (is_one(size)) continue;
     TORCH_CHECK(!length, op, ": with dim=", *dim,
                 ", bias must be a vector (at most one extent above 1), but has shape ", shape);
     length = &size;
   }
   const c10::SymInt& wanted = full[*dim < 0 ? *dim + x.dim() : *dim];
-  TORCH_CHECK(!length || *length == wanted, op, ": bias has ", *length,
+  TORCH_CHECK(!length || match(*length, wanted), op, ": bias has ", *length,
               " elements, but x of shape ", full, " has ", wanted, " along dim=", *dim);
 }
 
 Terms Terms::checked(const char* op, const Tensor& x, const std::optional<Tensor>& bias,
                      const std::optional<Tensor>& residual, std::optional<int64_t> dim) {
   Terms terms{x, bias.value_or(Tensor()), residual.value_or(Tensor()), dim};
+  check_present(op, "x", x);
   check_float(op, "x", x.scalar_type());
+  if (terms.bias.defined() || terms.residual.defined()) {
+    check_dense(op, "x", x);
+    check_dense(op, "bias", terms.bias);
+    check_dense(op, "residual", terms.residual);
+  }
   if (dim) {
     TORCH_CHECK_INDEX(*dim >= -x.dim() && *dim < x.dim(), op, ": dim=", *dim,
                       " is out of range for x of shape ", x.sym_sizes(), ", which has ", x.dim(),
@@ -111,6 +137,13 @@ void Terms::check_writable(const char* op) const {
   if (residual.defined() &&
       !is_exact_alias(residual, x, [&](int64_t axis) { return residual.stride(axis); })) {
     check_apart(op, "residual", residual, x);
+  }
+}
+
+void Terms::check_holdable(const char* op) const {
+  for (const auto& [name, term] : {std::pair{"x", &x}, {"bias", &bias}, {"residual", &residual}}) {
+    TORCH_CHECK(!term->defined() || !term->is_inference(), op, ": ", name,
+                " must be held for the backward, but was made in inference mode; pass a clone");
   }
 }
 

@@ -28,9 +28,13 @@ struct Terms {
 
   // Refuses an x that overlaps itself, or that overlaps another term without being that term.
   void check_writable(const char* op) const;
+
+  // Refuses a term that a backward may not hold.
+  void check_holdable(const char* op) const;
 };
 
 bool is_float(at::ScalarType dtype);
+void check_present(const char* op, const char* name, const Tensor& tensor);
 void check_float(const char* op, const char* name, at::ScalarType dtype);
 void check_device(const char* op, const char* name, const Tensor& tensor, const Tensor& x);
 // That `tensor` is a float tensor of x's shape, on x's device.
