@@ -288,6 +288,21 @@ def test_a_lazily_negated_view_is_read_as_its_values(device):
     assert_same(torchops.relu(x), [1, 0])
 
 
+def test_jagged_tensors(device):
+    values = torch.randn(8, 4, device=device, requires_grad=True)
+    bias = torch.randn(4, device=device, requires_grad=True)
+
+    def jagged(values):
+        x = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 3, 8], device=device))
+        return torchops.bias_act(x, bias, "gelu").values()
+
+    def dense(values):
+        return torchops.bias_act(values, bias, "gelu")
+
+    results = (output_and_gradients(f, values, (values, bias)) for f in (jagged, dense))
+    torch.testing.assert_close(*results)
+
+
 @each_inplace
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.uint8], ids=str)
 def test_relu_of_integers_is_pytorchs(device, dtype, inplace):
