@@ -38,28 +38,35 @@ def fused_network() -> nn.Module:
     )
 
 
-def initialise(network: nn.Module) -> None:
-    for name, parameter in network.named_parameters():
-        (nn.init.zeros_ if name.endswith("bias") else nn.init.kaiming_uniform_)(parameter)
+class Run:
+    """One network in training, with the loss and the seconds of each step."""
 
+    def __init__(self, network: nn.Module, device: str) -> None:
+        torch.manual_seed(0)
+        for name, parameter in network.named_parameters():
+            (nn.init.zeros_ if name.endswith("bias") else nn.init.kaiming_uniform_)(parameter)
+        self.network = network.to(device)
+        self.optimizer = torch.optim.Adam(network.parameters(), lr=2e-3)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, EPOCHS)
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
 
-def train(network: nn.Module, images: Tensor, labels: Tensor) -> tuple[float, float]:
-    """Returns the mean loss over the last epoch, and the median seconds per step."""
-    optimizer = torch.optim.Adam(network.parameters(), lr=2e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
-    seconds = []
-    for _ in range(EPOCHS):
-        losses = []
-        for batch in torch.randperm(len(images)).to(images.device).split(BATCH):
-            start = time.perf_counter()
-            optimizer.zero_grad()
-            loss = F.cross_entropy(network(images[batch]), labels[batch])
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())  # which waits for the GPU
-            seconds.append(time.perf_counter() - start)
-        schedule.step()
-    return statistics.mean(losses), statistics.median(seconds)
+    def step(self, images: Tensor, labels: Tensor) -> None:
+        start = time.perf_counter()
+        self.optimizer.zero_grad()
+        loss = F.cross_entropy(self.network(images), labels)
+        loss.backward()
+        self.optimizer.step()
+        self.losses.append(loss.item())  # which waits for the GPU
+        self.seconds.append(time.perf_counter() - start)
+
+    @torch.no_grad()
+    def report(self, images: Tensor, labels: Tensor) -> str:
+        """The last epoch's mean loss, the accuracy on these images, and the median step."""
+        loss = statistics.mean(self.losses[-len(self.losses) // EPOCHS :])
+        accuracy = (self.network(images).argmax(1) == labels).float().mean().item()
+        milliseconds = 1e3 * statistics.median(self.seconds)
+        return f"loss {loss:.5f}  test accuracy {accuracy:.1%}  {milliseconds:.2f} ms a step"
 
 
 def main() -> None:
@@ -70,15 +77,16 @@ def main() -> None:
     images, test_images, labels, test_labels = (torch.tensor(part, device=device) for part in split)
 
     print(f"{EPOCHS} epochs on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
-    for name, network in (("torch.nn", stock_network()), ("torchops", fused_network())):
-        torch.manual_seed(0)
-        initialise(network)
-        loss, seconds = train(network.to(device), images, labels)
-        with torch.no_grad():
-            accuracy = (network(test_images).argmax(1) == test_labels).float().mean().item()
-        print(
-            f"{name}  loss {loss:.5f}  test accuracy {accuracy:.1%}  {seconds * 1e3:.2f} ms a step"
-        )
+    runs = {"torch.nn": Run(stock_network(), device), "torchops": Run(fused_network(), device)}
+    for _ in range(EPOCHS):
+        # The two take turns, so that a drift in the machine's speed hits both alike.
+        for batch in torch.randperm(len(images)).to(device).split(BATCH):
+            for run in runs.values():
+                run.step(images[batch], labels[batch])
+        for run in runs.values():
+            run.schedule.step()
+    for name, run in runs.items():
+        print(f"{name}  {run.report(test_images, test_labels)}")
 
 
 if __name__ == "__main__":
