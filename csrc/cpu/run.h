@@ -1,6 +1,7 @@
 // The inner loop, and the only CPU code that is compiled once per program.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 
 #include "cpu/tuning.h"
@@ -12,6 +13,16 @@ namespace torchops::cpu {
 // data[i]: of type T if full-size, bytes if a mask, else of the compute type. Side operands are
 // read from, and reduced outputs added to, position `i & wrap`. A null output is skipped.
 using Run = void (*)(void* const* data, const double* params, Index count, Index wrap);
+
+// Asks for the memory of a later step. That may lie past the operand's end: a prefetch cannot
+// fault.
+template <bool kForWriting, class T>
+__attribute__((always_inline)) inline void prefetch(const T* step) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(step) + kPrefetchDistance;
+  for (size_t byte = 0; byte < Step<T>::kLanes * sizeof(T); byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), kForWriting);
+  }
+}
 
 template <class Program, class T>
 __attribute__((flatten)) void run(void* const* data, const double* params, Index count,
@@ -28,8 +39,11 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
 
   Frame<V, Program::kSlots> frame(params);
   for (size_t i = 0; i < static_cast<size_t>(count); i += S::kLanes) {
-    for_slots<Program, Role::kInput>(
-        [&](auto slot) { frame[slot] = S::load(static_cast<T*>(at[slot]) + i); });
+    for_slots<Program, Role::kInput>([&](auto slot) {
+      const T* from = static_cast<T*>(at[slot]) + i;
+      prefetch<false>(from);
+      frame[slot] = S::load(from);
+    });
     for_slots<Program, Role::kSide>(
         [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (i & wrap)); });
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
@@ -41,7 +55,10 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     Program::apply(frame);
 
     for_slots<Program, Role::kOutput>([&](auto slot) {
-      if (at[slot]) S::store(static_cast<T*>(at[slot]) + i, frame[slot]);
+      if (!at[slot]) return;
+      T* to = static_cast<T*>(at[slot]) + i;
+      prefetch<true>(to);
+      S::store(to, frame[slot]);
     });
     for_slots<Program, Role::kReduced>([&](auto slot) {
       if (!at[slot]) return;

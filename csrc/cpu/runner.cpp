@@ -3,11 +3,6 @@
 #include <cstring>
 
 namespace torchops::cpu {
-namespace {
-
-constexpr Index kCacheLine = 64;
-
-}  // namespace
 
 Runner::Runner(const Call& call, const Plan& plan, Run run, Index room)
     : call_(call),
