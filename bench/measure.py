@@ -63,6 +63,8 @@ def measure(
     peers: dict[str, Function] = {"torchops": workload.fused, "eager": workload.stock}
     if with_compile:
         torch.compiler.reset()
+        # Else the cache on disk may answer with code for another instruction set, which crashes.
+        torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
         peers["compile"] = torch.compile(workload.stock, dynamic=False)
 
     wide = {name: tensor.double() for name, tensor in operands.items()}

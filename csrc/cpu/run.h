@@ -30,7 +30,7 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
   using S = Step<T>;
   using V = typename S::V;
   using C = Compute<T>;
-  static_assert(kRunMultiple % S::kLanes == 0);
+  static_assert(kRunMultiple % S::kLanes == 0 && S::kLanes % 8 == 0);
 
   // A copy that no store can alias stays in registers.
   void* at[Program::kSlots];
@@ -47,7 +47,7 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     for_slots<Program, Role::kSide>(
         [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (i & wrap)); });
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
-      unsigned bits = 0;
+      uint64_t bits = 0;
       std::memcpy(&bits, static_cast<char*>(at[slot]) + i / 8, S::kLanes / 8);
       frame.mask = V::from_bits(bits);
     });
@@ -67,7 +67,7 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     });
     for_slots<Program, Role::kMaskOut>([&](auto slot) {
       if (!at[slot]) return;
-      const unsigned bits = V::to_bits(frame.mask);
+      const uint64_t bits = V::template to_bits<uint64_t>(frame.mask);
       std::memcpy(static_cast<char*>(at[slot]) + i / 8, &bits, S::kLanes / 8);
     });
   }

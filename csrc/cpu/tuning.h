@@ -11,7 +11,7 @@ constexpr Index kPrefetchDistance = 4096;
 // The most elements that one call of a program computes; their side operands stay in L1.
 constexpr Index kLongestRun = 4096;
 // The widest step of any instruction set. Every step divides it.
-constexpr Index kRunMultiple = 32;
+constexpr Index kRunMultiple = 64;
 // The fewest elements that are worth a thread.
 constexpr Index kGrain = 32768;
 // The most totals that one task of Sum holds.

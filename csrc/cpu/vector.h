@@ -4,7 +4,6 @@
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
-#include <algorithm>
 #include <type_traits>
 
 #include "functions/coefficients.h"
@@ -12,7 +11,42 @@
 
 namespace torchops::cpu {
 
+using Floats = at::vec::Vectorized<float>;
+
+// Rounds two registers into one of a 16-bit type.
+template <class Stored>
+void store_pair(Stored* to, Floats low, Floats high) {
+  at::vec::convert_from_float<Stored>(low, high).store(to);
+}
+
 #ifdef CPU_CAPABILITY_AVX512
+
+// The same bits in fewer instructions: a carry rounds each float's upper half, to even on a tie,
+// and one shuffle collects these halves.
+inline void store_pair(at::BFloat16* to, Floats low, Floats high) {
+  const auto rounded = [](__m512 value) {
+    const __m512i bits = _mm512_castps_si512(value);
+    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    const __m512i half =
+        _mm512_mask_blend_epi32(odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+    const __mmask16 is_number = _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q);
+    return _mm512_mask_add_epi32(_mm512_set1_epi32(-1), is_number, bits, half);
+  };
+  const __m512i upper_halves =
+      _mm512_set_epi16(63, 61, 59, 57, 55, 53, 51, 49, 47, 45, 43, 41, 39, 37, 35, 33, 31, 29, 27,
+                       25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
+  _mm512_storeu_si512(to, _mm512_permutex2var_epi16(rounded(low), upper_halves, rounded(high)));
+}
+
+// 2^n * power(x - n), for the integer n that is nearest to x.
+template <class Power>
+Floats exp2_from(Floats x, const Power& power) {
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  // Lanes that would underflow are left out, as that is slow on some CPUs.
+  const __mmask16 normal = _mm512_cmp_ps_mask(x, Floats(-126), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(normal, power(_mm512_reduce_ps(x, kNearest)),
+                                _mm512_roundscale_ps(x, kNearest));
+}
 
 // at::vec widens every comparison into a vector; AVX-512's mask registers already are a mask's
 // bits.
@@ -47,6 +81,17 @@ struct Masks {
 };
 
 #else
+
+template <class Power>
+Floats exp2_from(Floats x, const Power& power) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's
+  // bias. n = -127 then makes the scale zero.
+  const Floats shifter(0x1.8p23f + 127);
+  x = at::vec::clamp_min(x, Floats(-127));
+  const Floats shifted = x + shifter;
+  const auto scale = at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23);
+  return power(x - (shifted - shifter)) * at::vec::cast<float>(scale);
+}
 
 // A mask is a vector whose lanes are all ones or all zeros.
 template <class T>
@@ -98,23 +143,17 @@ struct Vector : Masks<T> {
   static Value at_most(Value x, Value limit) { return at::vec::clamp_max(x, limit); }
   static Value at_least(Value x, Value limit) { return at::vec::clamp_min(x, limit); }
 
-  // 2^x = 2^n * 2^(x - n) for the nearest integer n. at::vec's own is a call into Sleef, or,
-  // as exp_u20, turns NaN into inf.
+  // For float, at::vec's own is a call into Sleef, or, as exp_u20, turns NaN into inf.
   template <bool kCoarse>
   static Value exp2(Value x) {
     if constexpr (sizeof(T) == 8) {
       return x.exp2();
     } else {
-      // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the
-      // exponent's bias. n = -127 then makes the scale zero.
-      const Value shifter(0x1.8p23f + 127);
-      x = at_least(x, Value(-127));
-      const Value shifted = x + shifter;
-      Lanes<Vector, 1, kCoarse> fraction;
-      fraction.part[0] = x - (shifted - shifter);
-      const auto power = kCoarse ? exp2_fraction_coarse(fraction) : exp2_fraction_fine(fraction);
-      const auto scale = at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23);
-      return power.part[0] * at::vec::cast<float>(scale);
+      return exp2_from(x, [](Value fraction) {
+        Lanes<Vector, 1, kCoarse> lanes;
+        lanes.part[0] = fraction;
+        return (kCoarse ? exp2_fraction_coarse(lanes) : exp2_fraction_fine(lanes)).part[0];
+      });
     }
   }
 };
@@ -122,12 +161,12 @@ struct Vector : Masks<T> {
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// One step of a loop over stored type T: at least two registers, which is one of a 16-bit type and
-// gives the CPU independent work, and at least a byte of a mask.
+// One step of a loop over stored type T: four registers, which hide the latency of a polynomial,
+// and make at least a byte of a mask.
 template <class T>
 struct Step {
   using Unit = Vector<Compute<T>>;
-  static constexpr int kParts = std::max(2, 8 / Unit::kWidth);
+  static constexpr int kParts = 4;
   static constexpr int kLanes = kParts * Unit::kWidth;
   using V = Lanes<Unit, kParts, sizeof(T) == 2>;
 
@@ -149,8 +188,10 @@ struct Step {
   template <class Stored>
   static void store(Stored* to, const V& values) {
     if constexpr (sizeof(Stored) == 2) {
-      static_assert(kParts == 2);
-      at::vec::convert_from_float<Stored>(values.part[0], values.part[1]).store(to);
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kParts; i += 2) {
+        store_pair(to + i * Unit::kWidth, values.part[i], values.part[i + 1]);
+      }
     } else {
       TORCHOPS_UNROLL
       for (int i = 0; i < kParts; ++i) values.part[i].store(to + i * Unit::kWidth);

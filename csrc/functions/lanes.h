@@ -76,14 +76,16 @@ struct Lanes {
     TORCHOPS_LANEWISE(Lanes, Unit::select(mask.part[i], yes.part[i], no.part[i])) }
 
   // The first element is the lowest bit.
-  static TORCHOPS_INLINE Mask from_bits(unsigned bits) {
-    TORCHOPS_LANEWISE(Mask, Unit::from_bits(bits >> (i * Unit::kWidth))) }
+  template <class Bits>
+  static TORCHOPS_INLINE Mask from_bits(Bits bits) {
+    TORCHOPS_LANEWISE(Mask, Unit::from_bits(unsigned(bits >> (i * Unit::kWidth)))) }
   // clang-format on
 
-  static TORCHOPS_INLINE unsigned to_bits(const Mask& mask) {
-    unsigned bits = 0;
+  template <class Bits = unsigned>
+  static TORCHOPS_INLINE Bits to_bits(const Mask& mask) {
+    Bits bits = 0;
     TORCHOPS_UNROLL
-    for (int i = 0; i < N; ++i) bits |= Unit::to_bits(mask.part[i]) << (i * Unit::kWidth);
+    for (int i = 0; i < N; ++i) bits |= Bits(Unit::to_bits(mask.part[i])) << (i * Unit::kWidth);
     return bits;
   }
 };
