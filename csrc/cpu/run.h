@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cpu/step.h"
 #include "cpu/tuning.h"
-#include "cpu/vector.h"
 
 namespace torchops::cpu {
 

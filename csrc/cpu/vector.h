@@ -1,4 +1,4 @@
-// A CPU's arithmetic on at::vec, for the instruction set that this file is being built for.
+// The Unit of Lanes on at::vec: AVX-512, AVX2 or NEON.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
@@ -6,8 +6,7 @@
 
 #include <type_traits>
 
-#include "functions/coefficients.h"
-#include "functions/lanes.h"
+#include "cpu/exp2.h"
 
 namespace torchops::cpu {
 
@@ -38,14 +37,13 @@ inline void store_pair(at::BFloat16* to, Floats low, Floats high) {
   _mm512_storeu_si512(to, _mm512_permutex2var_epi16(rounded(low), upper_halves, rounded(high)));
 }
 
-// 2^n * power(x - n), for the integer n that is nearest to x.
-template <class Power>
-Floats exp2_from(Floats x, const Power& power) {
+template <class Unit, bool kCoarse>
+Floats exp2_by_scaling(Floats x) {
   constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
   // Lanes that would underflow are left out, as that is slow on some CPUs.
   const __mmask16 normal = _mm512_cmp_ps_mask(x, Floats(-126), _CMP_NLT_UQ);
-  return _mm512_maskz_scalef_ps(normal, power(_mm512_reduce_ps(x, kNearest)),
-                                _mm512_roundscale_ps(x, kNearest));
+  const Floats power = exp2_fraction<Unit, kCoarse>(Floats(_mm512_reduce_ps(x, kNearest)));
+  return _mm512_maskz_scalef_ps(normal, power, _mm512_roundscale_ps(x, kNearest));
 }
 
 // at::vec widens every comparison into a vector; AVX-512's mask registers already are a mask's
@@ -82,17 +80,6 @@ struct Masks {
 
 #else
 
-template <class Power>
-Floats exp2_from(Floats x, const Power& power) {
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's
-  // bias. n = -127 then makes the scale zero.
-  const Floats shifter(0x1.8p23f + 127);
-  x = at::vec::clamp_min(x, Floats(-127));
-  const Floats shifted = x + shifter;
-  const auto scale = at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23);
-  return power(x - (shifted - shifter)) * at::vec::cast<float>(scale);
-}
-
 // A mask is a vector whose lanes are all ones or all zeros.
 template <class T>
 struct Masks {
@@ -128,7 +115,6 @@ struct Masks {
 
 #endif
 
-// The Unit of Lanes, for float or double.
 template <class T>
 struct Vector : Masks<T> {
   using Scalar = T;
@@ -143,58 +129,40 @@ struct Vector : Masks<T> {
   static Value at_most(Value x, Value limit) { return at::vec::clamp_max(x, limit); }
   static Value at_least(Value x, Value limit) { return at::vec::clamp_min(x, limit); }
 
+  static Value low_bits_to_exponent(Value x) {
+    return at::vec::cast<T>(at::vec::cast<int32_t>(x) << at::vec::Vectorized<int32_t>(23));
+  }
   // For float, at::vec's own is a call into Sleef, or, as exp_u20, turns NaN into inf.
   template <bool kCoarse>
   static Value exp2(Value x) {
     if constexpr (sizeof(T) == 8) {
       return x.exp2();
     } else {
-      return exp2_from(x, [](Value fraction) {
-        Lanes<Vector, 1, kCoarse> lanes;
-        lanes.part[0] = fraction;
-        return (kCoarse ? exp2_fraction_coarse(lanes) : exp2_fraction_fine(lanes)).part[0];
-      });
+#ifdef CPU_CAPABILITY_AVX512
+      return exp2_by_scaling<Vector, kCoarse>(x);
+#else
+      return exp2_by_shifting<Vector, kCoarse>(x);
+#endif
     }
-  }
-};
-
-template <class T>
-using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
-// One step of a loop over stored type T: four registers, which hide the latency of a polynomial,
-// and make at least a byte of a mask.
-template <class T>
-struct Step {
-  using Unit = Vector<Compute<T>>;
-  static constexpr int kParts = 4;
-  static constexpr int kLanes = kParts * Unit::kWidth;
-  using V = Lanes<Unit, kParts, sizeof(T) == 2>;
-
-  // From T or from its compute type.
-  template <class Stored>
-  static V load(const Stored* from) {
-    V values;
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kParts; ++i) {
-      if constexpr (sizeof(Stored) == 2) {
-        at::vec::load_to_float(from + i * Unit::kWidth, values.part[i]);
-      } else {
-        values.part[i] = Unit::Value::loadu(from + i * Unit::kWidth);
-      }
-    }
-    return values;
   }
 
   template <class Stored>
-  static void store(Stored* to, const V& values) {
+  static Value load(const Stored* from) {
     if constexpr (sizeof(Stored) == 2) {
-      TORCHOPS_UNROLL
-      for (int i = 0; i < kParts; i += 2) {
-        store_pair(to + i * Unit::kWidth, values.part[i], values.part[i + 1]);
-      }
+      Value value;
+      at::vec::load_to_float(from, value);
+      return value;
     } else {
-      TORCHOPS_UNROLL
-      for (int i = 0; i < kParts; ++i) values.part[i].store(to + i * Unit::kWidth);
+      return Value::loadu(from);
+    }
+  }
+  template <class Stored>
+  static void store(Stored* to, Value low, Value high) {
+    if constexpr (sizeof(Stored) == 2) {
+      store_pair(to, low, high);
+    } else {
+      low.store(to);
+      high.store(to + kWidth);
     }
   }
 };
