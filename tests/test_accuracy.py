@@ -134,6 +134,14 @@ def test_16_bit_types_are_rounded_once(device):
     assert_same(torchops.bias_act(one, half_ulp, "identity", residual=half_ulp), [1 + 2**-10] * 9)
 
 
+@pytest.mark.parametrize(("dtype", "tie"), [(torch.bfloat16, 0x8000), (torch.float16, 0x1000)])
+def test_the_cpu_rounds_to_16_bits_as_a_cast_does(dtype, tie):
+    # Every upper half of a float32, NaNs and overflows included, at and around each kind of tie.
+    lower = torch.tensor([0, 1, tie - 1, tie, tie + 1, 3 * tie & 0xFFFF, 0xFFFF])
+    bias = (torch.arange(2**16)[:, None] << 16 | lower).flatten().int().view(torch.float32)
+    assert_same(torchops.add_bias(torch.zeros_like(bias, dtype=dtype), bias), bias.to(dtype))
+
+
 @each_keep
 def test_a_positive_sum_that_rounds_to_zero_keeps_its_gradient(device, keep):
     x = torch.zeros(3, dtype=torch.float16, device=device, requires_grad=True)
