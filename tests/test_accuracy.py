@@ -78,12 +78,13 @@ def test_infinities_give_the_limits(device, row, dtype, keep):
 @each_row
 @each_dtype
 @each_keep
-def test_nan_is_treated_as_pytorch_treats_it_in_body_and_tail(device, row, dtype, keep):
+@pytest.mark.parametrize("count", [33, 65])  # one past a step of AVX2, and of AVX-512
+def test_nan_is_treated_as_pytorch_treats_it_in_body_and_tail(device, row, dtype, keep, count):
     one = torch.tensor([math.nan], dtype=torch.float64, requires_grad=True)
     row.stock(one).backward()
-    value, derivative = value_and_derivative(row, one.to(device, dtype).repeat(33), keep)
+    value, derivative = value_and_derivative(row, one.to(device, dtype).repeat(count), keep)
     assert value.isnan().all()
-    assert_same(derivative, one.grad.to(dtype).repeat(33))
+    assert_same(derivative, one.grad.to(dtype).repeat(count))
 
 
 @each_row
