@@ -27,7 +27,7 @@ lint: $(VENV)/tools.done
 	$(BIN)/mypy
 
 clean:
-	rm -rf build torchops.egg-info torchops/build.json torchops/*.so $(VENV)/torchops.done
+	rm -rf build torchops.egg-info torchops/build.json torchops/include torchops/*.so $(VENV)/torchops.done
 
 $(VENV)/tools.done: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

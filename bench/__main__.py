@@ -48,6 +48,8 @@ def hardware(device: str) -> str:
 def table(rows: list[dict[str, Any]]) -> str:
     """In Markdown. A peer's time over torchops' is its speed-up."""
     lines = [["Workload", "µs", "× floor", "Speed-up: eager", "Speed-up: compile", "Held, × eager"]]
+    with_built_in = any("built_in" in row["us"] for row in rows)
+    lines[0] += ["× built-in"] * with_built_in
     for row in rows:
         us, held = row["us"], row["held_bytes"]
         lines.append(
@@ -59,6 +61,8 @@ def table(rows: list[dict[str, Any]]) -> str:
                 f"{held['torchops'] / held['eager']:.2f}" if held["eager"] else "",
             ]
         )
+        if with_built_in:
+            lines[-1].append(f"{us['torchops'] / us['built_in']:.2f}" if "built_in" in us else "")
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
     cells = ([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])] for name, *rest in lines)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+import torchops
 from bench import timing
+from bench.formulas import Formula
 from bench.workloads import Workload
 
 Function = Callable[..., Tensor]
@@ -43,7 +45,7 @@ def _held_bytes(function: Function, operands: dict[str, Tensor]) -> int:
     return sum(held.values())
 
 
-def _floor_timer(workload: Workload, x: Tensor) -> timing.Timer:
+def _floor_timer(workload: Workload | Formula, x: Tensor) -> timing.Timer:
     """On a GPU, the fewest bytes at the rate of a large `neg`. On a CPU, two `neg`s of x."""
     source = torch.randn(2**27, device="cuda") if x.is_cuda else x
     stream = functools.partial(torch.neg, source, out=torch.empty_like(source))
@@ -55,12 +57,14 @@ def _floor_timer(workload: Workload, x: Tensor) -> timing.Timer:
 
 
 def measure(
-    workload: Workload, device: str, *, with_compile: bool
+    workload: Workload | Formula, device: str, *, with_compile: bool
 ) -> tuple[dict[str, float], dict[str, int]]:
     """Microseconds per call, and bytes held, by peer."""
     torch.manual_seed(0)
     operands, grad = workload.inputs(device)
     peers: dict[str, Function] = {"torchops": workload.fused, "eager": workload.stock}
+    if isinstance(workload, Formula) and workload.built_in:
+        peers["built_in"] = functools.partial(torchops.bias_act, bias=None, act=workload.built_in)
     if with_compile:
         torch.compiler.reset()
         # Else the cache on disk may answer with code for another instruction set, which crashes.

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchops
+from bench.formulas import FORMULAS
 
 STOCK: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -114,6 +115,7 @@ WORKLOADS = {
         Workload("gelu", (16384, 4099)),
         Workload("relu", MATRIX, offset=1),
         *SMALL_CALLS,
+        *FORMULAS["cuda"],
     ],
     "cpu": [
         *(
@@ -127,5 +129,6 @@ WORKLOADS = {
             for act in ("relu", "gelu", "silu")
         ),
         *SMALL_CALLS,
+        *FORMULAS["cpu"],
     ],
 }

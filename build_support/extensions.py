@@ -43,7 +43,10 @@ def _instruction_sets() -> dict[str, list[str]]:
         sets["AVX2"] = ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]
         sets["AVX512"] = [*sets["AVX2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
         sets["AVX512"].append("-Wno-maybe-uninitialized")  # GCC 12 warns of its own intrinsics
-    return sets
+    return {
+        name: [*flags, f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
+        for name, flags in sets.items()
+    }
 
 
 def _library(name: str, sources: list[Path], flags: list[str], *, cuda: bool = False) -> Extension:
@@ -67,8 +70,7 @@ def libraries() -> list[Extension]:
     # at::parallel_for is inline, and runs on one thread without this.
     threads = ["-fopenmp"] if torch.backends.openmp.is_available() else []
     for name, flags in _instruction_sets().items():
-        macros = [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
-        found.append(_library(f"cpu_{name.lower()}", cpu, [*flags, *macros, *threads]))
+        found.append(_library(f"cpu_{name.lower()}", cpu, [*flags, *threads]))
 
     if _toolkit:
         cuda = [*CSRC.glob("cuda/*.cu"), *CSRC.glob("cuda/*.cpp"), cuda_entry]
@@ -89,14 +91,18 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
 
         build = {
             "torch": torch.__version__,
-            "instruction_sets": list(_instruction_sets()),
+            "instruction_sets": {
+                name: [*HOST_FLAGS, *flags] for name, flags in _instruction_sets().items()
+            },
             "cuda": _cuda,
         }
         beside_libraries = Path(self.get_ext_fullpath(self.extensions[0].name)).parent
         (beside_libraries / "build.json").write_text(json.dumps(build, indent=2) + "\n")
         # The loops are templates, for kernels that are compiled after the install.
+        include = beside_libraries / "include"
+        shutil.rmtree(include, ignore_errors=True)
         for header in [*CSRC.rglob("*.h"), *CSRC.rglob("*.cuh")]:
-            target = package / "include" / header.relative_to(CSRC)
+            target = include / header.relative_to(CSRC)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(header, target)
 

@@ -7,11 +7,6 @@
 
 namespace torchops {
 
-template <class T>
-struct Tag {
-  using type = T;
-};
-
 struct FunctionInfo {
   const char* name;  // one that starts with _ is not for users
   Derivative form;
@@ -35,7 +30,8 @@ struct FunctionList {
 
 using Catalogue = FunctionList<Identity, Relu, ReluDroppingNan, LeakyRelu, Gelu, GeluTanh, Silu>;
 
-enum class Pass { kForward, kBackward, kSum };
+// A generated program is a user's formula, or its backward, which is compiled at run time.
+enum class Pass { kForward, kBackward, kSum, kGenerated };
 
 struct ProgramId {
   Pass pass;

@@ -4,9 +4,11 @@
 
 #ifdef __CUDACC__
 #define TORCHOPS_INLINE __device__ __forceinline__
+#define TORCHOPS_OUTLINE __device__ __noinline__
 #define TORCHOPS_UNROLL _Pragma("unroll")
 #else
 #define TORCHOPS_INLINE inline __attribute__((always_inline))
+#define TORCHOPS_OUTLINE __attribute__((noinline, flatten))
 #define TORCHOPS_UNROLL _Pragma("GCC unroll 16")
 #endif
 
@@ -16,9 +18,13 @@ using Index = long long;
 
 // The backward of a formula with 8 inputs and 4 outputs reads 12 tensors and writes 8.
 constexpr int kMaxSlots = 20;
-constexpr int kMaxParams = 2;
+constexpr int kMaxParams = 16;
 
 enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+constexpr int size_of(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
 
 // What a loop does with the operand in one of a program's slots.
 enum class Role : int {
@@ -34,6 +40,11 @@ enum class Role : int {
 // Note [Mask layout]
 // Element i, counted in the order of the loop's axes, is bit i % 8 of byte i / 8. That depends on
 // neither the loop nor the device, so a backward is free to take another loop than its forward.
+
+template <class T>
+struct Tag {
+  using type = T;
+};
 
 template <int kValue>
 struct Slot {

@@ -5,7 +5,7 @@
 Each is a weighted minimax fit, solved as a linear program over a dense grid. Needs SciPy.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +61,23 @@ def log2_normal_tail(degree: int, unit: float) -> tuple[list[np.float32], str]:
     return coefficients, f"absolute error {worst * unit:.1e} in max(1, a) * tail"
 
 
+def even(
+    function: Callable[[Array], Array], end: float, degree: int, *, relative: bool = True
+) -> tuple[list[np.float32], str]:
+    """An even function on [-end, end], as a polynomial in the square of its argument."""
+    x = np.linspace(1e-3, end, 2000)
+    unit, y = 1e-8, function(x)
+    at_zero = np.float32(function(np.array(1e-20)))
+    tolerance = unit * (y if relative else np.ones_like(y))
+    coefficients, worst = minimax(x * x, y - float(at_zero), tolerance, degree)
+    kind = "relative" if relative else "absolute"
+    return [at_zero, *coefficients], f"{kind} error {worst * unit:.1e}"
+
+
+def over_x(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda x: function(x) / x
+
+
 def function(name: str, what: str, fit: tuple[list[np.float32], str]) -> Iterator[str]:
     coefficients, error = fit
     yield f"// {what}; {error}."
@@ -73,11 +90,28 @@ def main() -> None:
     print("// Written by scripts/fit_coefficients.py. Errors are those of exact arithmetic.")
     print('#pragma once\n\n#include "functions/polynomial.h"\n\nnamespace torchops {\n')
     exp2, tail = "2^x on [-1/2, 1/2]", "log2 P(N(0, 1) > a) for a >= 0"
+    # Rounding can leave a reduced angle a little past a quarter turn.
+    sine, angle = "sin(t) / t at x = t^2, for t up to 1.59", 1.59
     for lines in (
         function("exp2_fraction_coarse", exp2, exp2_fraction(4)),
         function("exp2_fraction_fine", exp2, exp2_fraction(6)),
         function("log2_normal_tail_coarse", tail, log2_normal_tail(5, 1e-6)),
         function("log2_normal_tail_fine", tail, log2_normal_tail(8, 1e-8)),
+        function("sin_over_x_coarse", sine, even(over_x(np.sin), angle, 3)),
+        function("sin_over_x_fine", sine, even(over_x(np.sin), angle, 4)),
+        function(
+            "cos_coarse",
+            "cos(t) at x = t^2, for t up to 1.59",
+            even(np.cos, angle, 4, relative=False),
+        ),
+        function(
+            "tanh_over_x",
+            "tanh(t) / t at x = t^2, for t up to 0.625",
+            even(over_x(np.tanh), 0.625, 5),
+        ),
+        function(
+            "erf_over_x", "erf(t) / t at x = t^2, for t up to 1", even(over_x(special.erf), 1, 6)
+        ),
     ):
         print(*lines, sep="\n")
     print("}  // namespace torchops")

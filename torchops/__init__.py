@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from torchops import nn
+from torchops._elementwise.op import elementwise
 from torchops._functional import add_bias, bias_act, relu
 
-__all__ = ["add_bias", "bias_act", "nn", "relu"]
+__all__ = ["add_bias", "bias_act", "elementwise", "nn", "relu"]

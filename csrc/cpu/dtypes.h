@@ -3,9 +3,15 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
-#include "plan/call.h"
+#include <tuple>
+
+#include "common.h"
 
 namespace torchops::cpu {
+
+template <DType kType>
+using TypeOf = std::tuple_element_t<static_cast<int>(kType),
+                                    std::tuple<c10::Half, c10::BFloat16, float, double>>;
 
 // Returns visitor(Tag<the C++ type of dtype>).
 template <class Visitor>

@@ -80,12 +80,14 @@ void planes(const Call& call, const Plan& plan, Run run) {
 
 template <class C>
 void rows(const Call& call, const Plan& plan, Run run) {
-  const Index width = extent(plan.held), height = extent(plan.walked);
+  const Index width = plan.width, height = extent(plan.walked);
+  const Index blocks = extent(plan.held) / width;
   const Index tiles = ceil_div(width, plan.across);
   const Sides inputs = sides(call, plan, Role::kSide), outputs = sides(call, plan, Role::kReduced);
   const auto task = [&](const Runner& runner, Index number) {
-    const Index split = number / tiles, first = number % tiles * plan.across;
-    const Index columns = std::min(plan.across, width - first);
+    const Index split = number / tiles % plan.splits(), block = number / tiles / plan.splits();
+    const Index left = number % tiles * plan.across, first = block * width + left;
+    const Index columns = std::min(plan.across, width - left);
     for (const Side& input : inputs) {
       input.view.gather(first, columns, runner.side<C>(input.slot), compute_type(call.dtype));
     }
@@ -95,7 +97,7 @@ void rows(const Call& call, const Plan& plan, Run run) {
     for (Index top = split * plan.chunk; top < bottom; top += kChain) {
       for (const Side& output : outputs) std::fill_n(runner.side<C>(output.slot), columns, C(0));
       for (Index row = top; row < std::min(bottom, top + kChain); ++row) {
-        const Index position = row * width + first;
+        const Index position = (block * height + row) * width + left;
         if (position < plan.numel) runner(position, std::min(columns, plan.numel - position), -1);
       }
       Total<C>* total = totals.data();
@@ -113,8 +115,8 @@ void rows(const Call& call, const Plan& plan, Run run) {
                           split * output.split_stride);
     }
   };
-  for_tasks<C>(call, plan, run, tiles * plan.splits(), plan.across * plan.chunk, plan.across,
-               plan.across, task);
+  for_tasks<C>(call, plan, run, blocks * plan.splits() * tiles, plan.across * plan.chunk,
+               plan.across, plan.across, task);
 }
 
 // Sum, in one split: a task adds up everything for a few neighbours along the first held axis.
@@ -152,7 +154,8 @@ void launch_as(const Call& call, const Plan& plan) {
     if (call.operands[i].role != Role::kMaskOut) continue;
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
-  const Run run = run_for(call.program, call.dtype);
+  const Run run =
+      call.kernel ? reinterpret_cast<Run>(call.kernel) : run_for(call.program, call.dtype);
   plan.held_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
 }
 

@@ -8,6 +8,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "cpu/dtypes.h"
 #include "cpu/exp2.h"
 
 namespace torchops::cpu {
@@ -32,6 +33,7 @@ struct Vector {
   using Raw = typename Register<T>::Raw;
   using Mask = typename Register<T>::Mask;  // each lane is all ones or all zeros
   static constexpr int kWidth = sizeof(Raw) / sizeof(T);
+  static constexpr bool kFusesMultiplyAdd = false;
 
   struct Value {
     Raw raw;
@@ -41,6 +43,8 @@ struct Vector {
     friend Value operator+(Value a, Value b) { return a.raw + b.raw; }
     friend Value operator-(Value a, Value b) { return a.raw - b.raw; }
     friend Value operator*(Value a, Value b) { return a.raw * b.raw; }
+    friend Value operator/(Value a, Value b) { return a.raw / b.raw; }
+    friend Value operator-(Value x) { return -x.raw; }
   };
 
   template <class Result = Raw, class Lane>
@@ -52,6 +56,8 @@ struct Vector {
   }
 
   static Mask greater(Value a, Value b) { return Mask(a.raw > b.raw); }
+  static Mask greater_or_equal(Value a, Value b) { return Mask(a.raw >= b.raw); }
+  static Mask equal(Value a, Value b) { return Mask(a.raw == b.raw); }
   static Mask greater_or_nan(Value a, Value b) { return ~Mask(a.raw <= b.raw); }
   static Value select(Mask mask, Value yes, Value no) {
     return Raw((mask & Mask(yes.raw)) | (~mask & Mask(no.raw)));
@@ -74,11 +80,30 @@ struct Vector {
   static Value fnma(Value a, Value b, Value c) { return c - a * b; }
   static Value abs(Value x) { return Raw(Mask(x.raw) & std::numeric_limits<Int>::max()); }
   static Value reciprocal(Value x) { return T(1) / x.raw; }
-  static Value erfc(Value x) {
-    return from_lanes([&](int i) { return std::erfc(x.raw[i]); });
+  static Value copysign(Value size, Value sign) {
+    return select(Mask{} + std::numeric_limits<Int>::min(), sign, size);
+  }
+  static Value nearest(Value x) {
+    return from_lanes([&](int i) { return std::nearbyint(x.raw[i]); });
+  }
+  template <DType kType>
+  static Value rounded(Value x) {
+    return from_lanes([&](int i) { return static_cast<T>(static_cast<TypeOf<kType>>(x.raw[i])); });
   }
   static Value at_most(Value x, Value limit) { return select(greater(x, limit), limit, x); }
   static Value at_least(Value x, Value limit) { return select(greater(limit, x), limit, x); }
+
+#define TORCHOPS_UNARY(name)                                       \
+  static Value library_##name(Value x) {                           \
+    return from_lanes([&](int i) { return std::name(x.raw[i]); }); \
+  }
+#define TORCHOPS_BINARY(name)                                                \
+  static Value library_##name(Value a, Value b) {                            \
+    return from_lanes([&](int i) { return std::name(a.raw[i], b.raw[i]); }); \
+  }
+  TORCHOPS_LIBRARY(TORCHOPS_UNARY, TORCHOPS_BINARY)
+#undef TORCHOPS_UNARY
+#undef TORCHOPS_BINARY
 
   static Value low_bits_to_exponent(Value x) {
     typedef uint32_t Bits __attribute__((vector_size(16)));
@@ -87,7 +112,7 @@ struct Vector {
   template <bool kCoarse>
   static Value exp2(Value x) {
     if constexpr (sizeof(T) == 8) {
-      return from_lanes([&](int i) { return std::exp2(x.raw[i]); });
+      return library_exp2(x);
     } else {
       return exp2_by_shifting<Vector, kCoarse>(x);
     }

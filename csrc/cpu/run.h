@@ -6,20 +6,22 @@
 
 #include "cpu/step.h"
 #include "cpu/tuning.h"
+#include "functions/frame.h"
 
 namespace torchops::cpu {
 
 // Applies a program to `count` contiguous elements, a multiple of kRunMultiple. Slot i is at
 // data[i]: of type T if full-size, bytes if a mask, else of the compute type. Side operands are
-// read from, and reduced outputs added to, position `i & wrap`. A null output is skipped.
+// read from, and reduced outputs added to, position `i & wrap`; unless `wrap` is -1, each side
+// operand has one value throughout. A null output is skipped.
 using Run = void (*)(void* const* data, const double* params, Index count, Index wrap);
 
 // Asks for the memory of a later step. That may lie past the operand's end: a prefetch cannot
 // fault.
-template <bool kForWriting, class T>
+template <bool kForWriting, int kLanes, class T>
 __attribute__((always_inline)) inline void prefetch(const T* step) {
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(step) + kPrefetchDistance;
-  for (size_t byte = 0; byte < Step<T>::kLanes * sizeof(T); byte += kCacheLine) {
+  for (size_t byte = 0; byte < kLanes * sizeof(T); byte += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), kForWriting);
   }
 }
@@ -27,7 +29,7 @@ __attribute__((always_inline)) inline void prefetch(const T* step) {
 template <class Program, class T>
 __attribute__((flatten)) void run(void* const* data, const double* params, Index count,
                                   Index wrap) {
-  using S = Step<T>;
+  using S = Step<T, Program::kApproximates>;
   using V = typename S::V;
   using C = Compute<T>;
   static_assert(kRunMultiple % S::kLanes == 0 && S::kLanes % 8 == 0);
@@ -37,15 +39,18 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
   TORCHOPS_UNROLL
   for (int slot = 0; slot < Program::kSlots; ++slot) at[slot] = data[slot];
 
-  Frame<V, Program::kSlots> frame(params);
+  FrameOf<Program, V> frame(params);
   for (size_t i = 0; i < static_cast<size_t>(count); i += S::kLanes) {
     for_slots<Program, Role::kInput>([&](auto slot) {
       const T* from = static_cast<T*>(at[slot]) + i;
-      prefetch<false>(from);
+      prefetch<false, S::kLanes>(from);
       frame[slot] = S::load(from);
     });
-    for_slots<Program, Role::kSide>(
-        [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (i & wrap)); });
+    if (Program::kHeld == 0 || wrap == -1 || i == 0) {
+      for_slots<Program, Role::kSide>(
+          [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (i & wrap)); });
+      Program::prepare(frame);
+    }
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
       uint64_t bits = 0;
       std::memcpy(&bits, static_cast<char*>(at[slot]) + i / 8, S::kLanes / 8);
@@ -57,7 +62,7 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     for_slots<Program, Role::kOutput>([&](auto slot) {
       if (!at[slot]) return;
       T* to = static_cast<T*>(at[slot]) + i;
-      prefetch<true>(to);
+      prefetch<true, S::kLanes>(to);
       S::store(to, frame[slot]);
     });
     for_slots<Program, Role::kReduced>([&](auto slot) {

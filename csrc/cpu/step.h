@@ -16,12 +16,12 @@ using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // One step of a loop over stored type T: four registers, which hide the latency of a polynomial,
 // and make at least a byte of a mask.
-template <class T>
+template <class T, bool kApproximates>
 struct Step {
   using Unit = Vector<Compute<T>>;
   static constexpr int kParts = 4;
   static constexpr int kLanes = kParts * Unit::kWidth;
-  using V = Lanes<Unit, kParts, sizeof(T) == 2>;
+  using V = Lanes<Unit, kParts, sizeof(T) == 2 && kApproximates>;
 
   // From T or from its compute type.
   template <class Stored>

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "cpu/dtypes.h"
 #include "cpu/exp2.h"
 
 namespace torchops::cpu {
@@ -64,6 +65,8 @@ struct Masks {
       return _mm512_cmp_pd_mask(a, b, kPredicate);
   }
   static Mask greater(Value a, Value b) { return compare<_CMP_GT_OQ>(a, b); }
+  static Mask greater_or_equal(Value a, Value b) { return compare<_CMP_GE_OQ>(a, b); }
+  static Mask equal(Value a, Value b) { return compare<_CMP_EQ_OQ>(a, b); }
   static Mask greater_or_nan(Value a, Value b) { return compare<_CMP_NLE_UQ>(a, b); }
   static Value select(Mask mask, Value value, Value no) {
     // Pinned to a register, or the compiler makes a masked load of it, which streams far slower.
@@ -89,6 +92,8 @@ struct Masks {
   using Ints = at::vec::Vectorized<Int>;
 
   static Mask greater(Value a, Value b) { return a > b; }
+  static Mask greater_or_equal(Value a, Value b) { return a >= b; }
+  static Mask equal(Value a, Value b) { return a == b; }
   static Mask greater_or_nan(Value a, Value b) { return (a <= b) ^ at::vec::cast<T>(Ints(-1)); }
   static Value select(Mask mask, Value yes, Value no) { return Value::blendv(no, yes, mask); }
   static Mask from_bits(unsigned bits) {
@@ -120,17 +125,38 @@ struct Vector : Masks<T> {
   using Scalar = T;
   using Value = at::vec::Vectorized<T>;
   static constexpr int kWidth = Value::size();
+  static constexpr bool kFusesMultiplyAdd = true;
 
   static Value fma(Value a, Value b, Value c) { return at::vec::fmadd(a, b, c); }
   static Value fnma(Value a, Value b, Value c) { return at::vec::fnmadd(a, b, c); }
   static Value abs(Value x) { return x.abs(); }
   static Value reciprocal(Value x) { return Value(1) / x; }
-  static Value erfc(Value x) { return x.erfc(); }
+  static Value copysign(Value size, Value sign) { return size.abs() | (sign & Value(-0.0)); }
+  static Value nearest(Value x) { return x.round(); }
   static Value at_most(Value x, Value limit) { return at::vec::clamp_max(x, limit); }
   static Value at_least(Value x, Value limit) { return at::vec::clamp_min(x, limit); }
 
-  static Value low_bits_to_exponent(Value x) {
-    return at::vec::cast<T>(at::vec::cast<int32_t>(x) << at::vec::Vectorized<int32_t>(23));
+#define TORCHOPS_UNARY(name) \
+  static Value library_##name(Value x) { return x.name(); }
+#define TORCHOPS_BINARY(name) \
+  static Value library_##name(Value a, Value b) { return a.name(b); }
+  TORCHOPS_LIBRARY(TORCHOPS_UNARY, TORCHOPS_BINARY)
+#undef TORCHOPS_UNARY
+#undef TORCHOPS_BINARY
+
+  static Value shifted_left(Value x, int bits) {
+    return at::vec::cast<T>(at::vec::cast<int32_t>(x) << at::vec::Vectorized<int32_t>(bits));
+  }
+  static Value low_bits_to_exponent(Value x) { return shifted_left(x, 23); }
+  static Value negated_if_odd(Value x, Value bits) { return x ^ shifted_left(bits, 31); }
+  static Value scaled(Value x, Value n) {
+#ifdef CPU_CAPABILITY_AVX512
+    return _mm512_scalef_ps(x, n);
+#else
+    // In two halves, each of which is a normal number.
+    const Value shifter(0x1.8p23f + 127), half = fma(n, Value(0.5), shifter);
+    return x * low_bits_to_exponent(half) * low_bits_to_exponent(n - (half - shifter) + shifter);
+#endif
   }
   // For float, at::vec's own is a call into Sleef, or, as exp_u20, turns NaN into inf.
   template <bool kCoarse>
@@ -163,6 +189,20 @@ struct Vector : Masks<T> {
     } else {
       low.store(to);
       high.store(to + kWidth);
+    }
+  }
+
+  template <DType kType>
+  static Value rounded(Value x) {
+    if constexpr (sizeof(T) == 4) {
+      TypeOf<kType> stored[2 * kWidth];
+      store(stored, x, x);
+      return load(stored);
+    } else {
+      T lanes[kWidth];
+      x.store(lanes);
+      for (T& lane : lanes) lane = static_cast<T>(static_cast<TypeOf<kType>>(lane));
+      return load(lanes);
     }
   }
 };

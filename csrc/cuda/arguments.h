@@ -32,6 +32,7 @@ struct Arguments {
   Divisor tasks_per_row;
   int across;
   bool held_is_fastest;
+  bool has_blocks;  // see Note [Blocks of rows]
   bool shares_mask_bytes;
   bool steps_are_aligned;  // every packet of a thread is contiguous, and aligned if its first is
   bool writes;             // some full-size output is present

@@ -48,6 +48,7 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
       divisor(plan.held_is_fastest ? ceil_div(args.held, plan.across) : plan.splits());
   args.across = static_cast<int>(plan.across);
   args.held_is_fastest = plan.held_is_fastest;
+  args.has_blocks = plan.width != args.held;
   args.shares_mask_bytes = plan.shares_mask_bytes;
   args.walked_rank = static_cast<int>(plan.walked.size());
   args.rank = 0;
@@ -72,13 +73,13 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
   args.steps_are_aligned = true;
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
-    const Index step =
-        plan.walked[0].stride[i] * apart * (operand.is_full() ? size_of(call.dtype) : 1);
+    const int size = operand.is_full() ? size_of(operand.dtype) : 1;
+    const int packet = operand.is_full() ? kPacketBytes / size_of(call.dtype) * size : 8;
+    const Index step = plan.walked[0].stride[i] * apart * size;
     args.operands[i].lane_stride = static_cast<int>(lanes.stride[i]);
     args.operands[i].step = static_cast<int>(step);
     if (operand.data && !operand.is_side()) {
-      args.steps_are_aligned &=
-          lanes.stride[i] == 1 && step % (operand.is_full() ? kPacketBytes : 8) == 0;
+      args.steps_are_aligned &= lanes.stride[i] == 1 && step % packet == 0;
     }
   }
 }
@@ -102,10 +103,13 @@ int multiprocessors() {
 
 void launch(const Call& call, const Plan& plan, cudaStream_t stream) {
   const Index tasks = ceil_div(extent(plan.held), plan.across) * plan.splits();
+  const auto kernel = [&](auto built_in) {
+    return call.kernel ? call.kernel : built_in(call.program, call.dtype);
+  };
   if (plan.loop == Loop::kStrided) {
     Arguments<kMaxSlots, kStridedAxes> args;
     describe(args, call, plan);
-    return start(strided_kernel_for(call.program, call.dtype), tasks, dim3(kBlock), &args, stream);
+    return start(kernel(strided_kernel_for), tasks, dim3(kBlock), &args, stream);
   }
 
   for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
@@ -118,11 +122,10 @@ void launch(const Call& call, const Plan& plan, cudaStream_t stream) {
   if (plan.loop == Loop::kRows) {
     const dim3 block(args.across / lanes, kBlock * lanes / args.across);
     describe_steps(args, call, plan, plan.held[0], block.y);
-    start(rows_kernel_for(call.program, call.dtype), tasks, block, &args, stream);
+    start(kernel(rows_kernel_for), tasks, block, &args, stream);
   } else {
     describe_steps(args, call, plan, plan.walked[0], kWarp * lanes);
-    start(planes_kernel_for(call.program, call.dtype), ceil_div(tasks, kWarps), dim3(kWarp, kWarps),
-          &args, stream);
+    start(kernel(planes_kernel_for), ceil_div(tasks, kWarps), dim3(kWarp, kWarps), &args, stream);
   }
 }
 

@@ -28,6 +28,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     const auto& side = args.operands[slot];
     sweep.frame[slot] = side.data ? load_side(side, origin[slot]) : -0.0f;
   });
+  Program::prepare(sweep.frame);
 
   const int in_warp = threadIdx.x * kLanes;
   const Index begin = split * args.chunk;

@@ -28,7 +28,9 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
   const Index row = top + threadIdx.y;
   sweep.seek([&](auto slot) {
-    return column * args.operands[slot].lane_stride + row * args.operands[slot].stride[0];
+    const auto& operand = args.operands[slot];
+    return row * operand.stride[0] +
+           (args.has_blocks ? held_offset(args, slot, column) : column * operand.lane_stride);
   });
   const int lanes = lanes_of<kLanes>(args.held - column);
   const Index last = (row + (steps - 1) * down) * args.held + column;
@@ -49,6 +51,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     for (int i = 0; i < kLanes; ++i) sweep.frame[slot].part[i] = exchange[threadIdx.x * kLanes + i];
     __syncthreads();
   });
+  Program::prepare(sweep.frame);
 
   if (steps > 0) sweep.run(steps, lanes, last_lanes);
 

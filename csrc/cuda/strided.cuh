@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kBlock)
         [&](auto slot) { origin[slot] += coordinate * args.operands[slot].stride[axis]; });
   });
 
-  Frame<V, kSlots> frame(args.params);
+  FrameOf<Program, V> frame(args.params);
   CompensatedSum<T> sums[kSlots];
   const Index begin = split * args.chunk;
   const int length = args.walked - begin < args.chunk ? args.walked - begin : args.chunk;
@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kBlock)
       }
     });
 
+    Program::prepare(frame);
     Program::apply(frame);
 
     for_slots<Program, Role::kOutput>([&](auto slot) {

@@ -13,22 +13,23 @@ template <class Program>
 struct SweepShape {
   static constexpr int inputs = kSlotCount<Program, Role::kInput>;
   // About four packets in flight per thread fill the memory pipeline.
-  static constexpr int batch = inputs == 1 ? 4 : inputs <= 3 ? 2 : 1;
+  static constexpr int batch = Program::kLong ? 1 : inputs == 1 ? 4 : inputs <= 3 ? 2 : 1;
   // Resident blocks to ask for, which caps the registers where the compiler need not spill.
-  static constexpr int blocks = inputs > 3 ? 2 : kSlotCount<Program, Role::kReduced> ? 3 : 4;
+  static constexpr int sums = kSlotCount<Program, Role::kReduced>;
+  static constexpr int held = kSlotCount<Program, Role::kSide> + Program::kHeld + sums;
+  static constexpr int blocks = inputs > 3 || held > 4 ? 2 : sums > 0 || held > 2 ? 3 : 4;
 };
 
-// A kernel sets the side operands in `frame`, seeks each streamed operand, calls run(), and then
-// finds this thread's share of each reduced output in `sums`.
+// A kernel sets the side operands in `frame` and prepares it, seeks each streamed operand, calls
+// run(), and then finds this thread's share of each reduced output in `sums`.
 template <class Program, DType kType>
 class Sweep {
  public:
-  using P = Packet<kType>;
-  using V = typename P::V;
-  static constexpr int kLanes = P::kLanes;
+  static constexpr int kLanes = kPacketBytes / (kType == DType::kFloat32 ? 4 : 2);
   static constexpr int kSlots = Program::kSlots;
+  using V = Lanes<Thread<float>, kLanes, kType != DType::kFloat32 && Program::kApproximates>;
 
-  Frame<V, kSlots> frame;
+  FrameOf<Program, V> frame;
   V sums[kSlots];
 
   TORCHOPS_INLINE explicit Sweep(const VectorArguments<Program>& args)
@@ -40,7 +41,8 @@ class Sweep {
   template <class Offset>
   TORCHOPS_INLINE void seek(const Offset& offset) {
     for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) {
-      start_[slot] = static_cast<char*>(args_.operands[slot].data) + offset(slot) * P::kSize;
+      start_[slot] =
+          static_cast<char*>(args_.operands[slot].data) + offset(slot) * format(slot).kSize;
     });
     for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
       start_[slot] = static_cast<char*>(args_.operands[slot].data) + (offset(slot) >> 3);
@@ -49,8 +51,9 @@ class Sweep {
   }
 
   TORCHOPS_INLINE void skip(int elements) {
-    for_slots<Program, Role::kInput, Role::kOutput>(
-        [&](auto slot) { start_[slot] += elements * args_.operands[slot].lane_stride * P::kSize; });
+    for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) {
+      start_[slot] += elements * args_.operands[slot].lane_stride * format(slot).kSize;
+    });
     for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
       start_[slot] += (first_bit_ + elements) >> 3;
       first_bit_ = (first_bit_ + elements) & 7;
@@ -73,7 +76,7 @@ class Sweep {
   TORCHOPS_INLINE void run(int steps, int lanes, int last_lanes) {
     bool regular = args_.steps_are_aligned && lanes % kLanes == 0;
     for_slots<Program, Role::kInput, Role::kOutput>(
-        [&](auto slot) { regular &= P::is_aligned(start_[slot]); });
+        [&](auto slot) { regular &= format(slot).is_aligned(start_[slot]); });
     for_slots<Program, Role::kMaskIn>([&](auto) { regular &= first_bit_ % kLanes == 0; });
 
     int step = 0;
@@ -87,6 +90,12 @@ class Sweep {
 
  private:
   static constexpr int kBatch = SweepShape<Program>::batch;
+
+  template <int kSlot>
+  static TORCHOPS_INLINE Format<Program::template kStored<kSlot, kType>, kLanes> format(
+      Slot<kSlot>) {
+    return {};
+  }
 
   TORCHOPS_INLINE char* packet_at(int slot, int step) const {
     return start_[slot] + static_cast<Index>(step) * args_.operands[slot].step;
@@ -102,13 +111,13 @@ class Sweep {
   TORCHOPS_INLINE void stream(int steps, int mine) {
 #pragma unroll 1
     for (int first = 0; first < steps; first += kBatch) {
-      P packets[kBatch][kSlots];
+      Packet packets[kBatch][kSlots];
       unsigned bytes[kBatch];
       TORCHOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + i >= mine) continue;
         for_slots<Program, Role::kInput>(
-            [&](auto slot) { packets[i][slot] = P::load(packet_at(slot, first + i)); });
+            [&](auto slot) { packets[i][slot] = format(slot).load(packet_at(slot, first + i)); });
         for_slots<Program, Role::kMaskIn>([&](auto slot) { bytes[i] = *byte_at(slot, first + i); });
       }
       // A pass that only reads is back for its next batch at once, and gains nothing.
@@ -119,13 +128,14 @@ class Sweep {
         unsigned bits = 0;
         if (step < mine) {
           for_slots<Program, Role::kInput>(
-              [&](auto slot) { frame[slot] = packets[i][slot].decode(); });
+              [&](auto slot) { format(slot).decode(packets[i][slot], frame[slot]); });
           for_slots<Program, Role::kMaskIn>([&](auto) {
             frame.mask = V::from_bits(kLanes == 8 ? bytes[i] : bytes[i] >> first_bit_);
           });
           Program::apply(frame);
           for_slots<Program, Role::kOutput>([&](auto slot) {
-            if (args_.operands[slot].data) P::encode(frame[slot]).store(packet_at(slot, step));
+            if (!args_.operands[slot].data) return;
+            format(slot).store(packet_at(slot, step), format(slot).encode(frame[slot]));
           });
           for_slots<Program, Role::kReduced>(
               [&](auto slot) { sums[slot] = sums[slot] + frame[slot]; });
@@ -149,21 +159,24 @@ class Sweep {
       bit = bits & 7;
     });
 
-    P packets[kSlots];
+    Packet packets[kSlots];
     for_slots<Program, Role::kInput>([&](auto slot) {
-      packets[slot] = P::load(packet_at(slot, step), lanes, args_.operands[slot].lane_stride);
+      packets[slot] =
+          format(slot).load(packet_at(slot, step), lanes, args_.operands[slot].lane_stride);
     });
     for_slots<Program, Role::kMaskIn>([&](auto) {
       const unsigned low = lanes > 0 ? byte[0] : 0, high = bit + lanes > 8 ? byte[1] : 0;
       frame.mask = V::from_bits((low | high << 8) >> bit);
     });
-    for_slots<Program, Role::kInput>([&](auto slot) { frame[slot] = packets[slot].decode(); });
+    for_slots<Program, Role::kInput>(
+        [&](auto slot) { format(slot).decode(packets[slot], frame[slot]); });
 
     Program::apply(frame);
 
     const unsigned present = (1u << lanes) - 1;
     for_slots<Program, Role::kOutput>([&](auto slot) {
-      if (args_.operands[slot].data) P::encode(frame[slot]).store(packet_at(slot, step), lanes);
+      if (!args_.operands[slot].data) return;
+      format(slot).store(packet_at(slot, step), format(slot).encode(frame[slot]), lanes);
     });
     for_slots<Program, Role::kReduced>([&](auto slot) {
       sums[slot] = sums[slot] + select(V::from_bits(present), frame[slot], V(0));

@@ -2,11 +2,50 @@
 #pragma once
 
 #include "cuda/tuning.h"
-#include "functions/lanes.h"
+#include "functions/frame.h"
 
 namespace torchops::cuda {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
+
+// A 32-bit word holds two 16-bit values, the first in its low half.
+template <DType kType>
+TORCHOPS_INLINE float widen(unsigned word, int half) {
+  if constexpr (kType == DType::kBFloat16) {
+    return __uint_as_float(half ? word & 0xffff0000u : word << 16);
+  } else {
+    float value;
+    const auto bits = static_cast<unsigned short>(word >> (16 * half));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+}
+
+// Rounds to nearest even. Converting in pairs matters: it runs at a fraction of the FMA's rate.
+template <DType kType>
+TORCHOPS_INLINE unsigned narrow(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+  unsigned word;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  }
+  return word;
+#else
+  const auto one = [](float value) -> unsigned {
+    if constexpr (kType == DType::kBFloat16) {
+      const unsigned bits = __float_as_uint(value);
+      return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    } else {
+      unsigned short bits;
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+      return bits;
+    }
+  };
+  return one(first) | one(second) << 16;
+#endif
+}
 
 // The Unit of Lanes, for float or double.
 template <class T>
@@ -16,11 +55,33 @@ struct Thread {
   using Mask = bool;
   static constexpr int kWidth = 1;
   static constexpr bool kFloat = sizeof(T) == 4;
+  static constexpr bool kFusesMultiplyAdd = true;
 
   static TORCHOPS_INLINE T fma(T a, T b, T c) { return ::fma(a, b, c); }
   static TORCHOPS_INLINE T fnma(T a, T b, T c) { return ::fma(-a, b, c); }
   static TORCHOPS_INLINE T abs(T x) { return ::fabs(x); }
-  static TORCHOPS_INLINE T erfc(T x) { return ::erfc(x); }
+  static TORCHOPS_INLINE T copysign(T size, T sign) { return ::copysign(size, sign); }
+  static TORCHOPS_INLINE T negated_if_odd(T x, T bits) {
+    return __uint_as_float(__float_as_uint(x) ^ __float_as_uint(bits) << 31);
+  }
+  static TORCHOPS_INLINE T nearest(T x) { return ::rint(x); }
+  template <DType kType>
+  static TORCHOPS_INLINE T rounded(T x) {
+    const float single = static_cast<float>(x);
+    if constexpr (kType == DType::kFloat32) {
+      return single;
+    } else {
+      return widen<kType>(narrow<kType>(single, 0), 0);
+    }
+  }
+
+#define TORCHOPS_UNARY(name) \
+  static TORCHOPS_INLINE T library_##name(T x) { return ::name(x); }
+#define TORCHOPS_BINARY(name) \
+  static TORCHOPS_INLINE T library_##name(T a, T b) { return ::name(a, b); }
+  TORCHOPS_LIBRARY(TORCHOPS_UNARY, TORCHOPS_BINARY)
+#undef TORCHOPS_UNARY
+#undef TORCHOPS_BINARY
 
   // The special function unit is good to 1 ulp here and to 2 ulp for exp2.
   static TORCHOPS_INLINE T reciprocal(T x) {
@@ -61,50 +122,13 @@ struct Thread {
   }
 
   static TORCHOPS_INLINE bool greater(T a, T b) { return a > b; }
+  static TORCHOPS_INLINE bool greater_or_equal(T a, T b) { return a >= b; }
+  static TORCHOPS_INLINE bool equal(T a, T b) { return a == b; }
   static TORCHOPS_INLINE bool greater_or_nan(T a, T b) { return !(a <= b); }
   static TORCHOPS_INLINE T select(bool mask, T yes, T no) { return mask ? yes : no; }
   static TORCHOPS_INLINE bool from_bits(unsigned bits) { return bits & 1; }
   static TORCHOPS_INLINE unsigned to_bits(bool mask) { return mask; }
 };
-
-// A 32-bit word holds two 16-bit values, the first in its low half.
-template <DType kType>
-TORCHOPS_INLINE float widen(unsigned word, int half) {
-  if constexpr (kType == DType::kBFloat16) {
-    return __uint_as_float(half ? word & 0xffff0000u : word << 16);
-  } else {
-    float value;
-    const auto bits = static_cast<unsigned short>(word >> (16 * half));
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-  }
-}
-
-// Rounds to nearest even. Converting in pairs matters: it runs at a fraction of the FMA's rate.
-template <DType kType>
-TORCHOPS_INLINE unsigned narrow(float first, float second) {
-#if __CUDA_ARCH__ >= 800
-  unsigned word;
-  if constexpr (kType == DType::kBFloat16) {
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
-  }
-  return word;
-#else
-  const auto one = [](float value) -> unsigned {
-    if constexpr (kType == DType::kBFloat16) {
-      const unsigned bits = __float_as_uint(value);
-      return value != value ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
-    } else {
-      unsigned short bits;
-      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-      return bits;
-    }
-  };
-  return one(first) | one(second) << 16;
-#endif
-}
 
 // Elements whose dtype is known only at run time. Fetching is apart from decoding so that a thread
 // can issue all its loads before it waits for the first.

@@ -31,4 +31,35 @@ TORCHOPS_INLINE V log2_normal_tail_fine(V x) {
                     -0.000161559699, 3.37883794e-05, -2.33880587e-06);
 }
 
+// sin(t) / t at x = t^2, for t up to 1.59; relative error 1.2e-06.
+template <class V>
+TORCHOPS_INLINE V sin_over_x_coarse(V x) {
+  return polynomial(x, 1, -0.166657895, 0.00831330474, -0.000185101104);
+}
+
+// sin(t) / t at x = t^2, for t up to 1.59; relative error 7.5e-09.
+template <class V>
+TORCHOPS_INLINE V sin_over_x_fine(V x) {
+  return polynomial(x, 1, -0.166666582, 0.00833303016, -0.000198068505, 2.59951821e-06);
+}
+
+// cos(t) at x = t^2, for t up to 1.59; absolute error 6.0e-08.
+template <class V>
+TORCHOPS_INLINE V cos_coarse(V x) {
+  return polynomial(x, 1, -0.499999255, 0.041663792, -0.00138543348, 2.31563954e-05);
+}
+
+// tanh(t) / t at x = t^2, for t up to 0.625; relative error 4.5e-09.
+template <class V>
+TORCHOPS_INLINE V tanh_over_x(V x) {
+  return polynomial(x, 1, -0.333332807, 0.133314058, -0.0537365153, 0.0206281673, -0.00569229666);
+}
+
+// erf(t) / t at x = t^2, for t up to 1; relative error 5.2e-08.
+template <class V>
+TORCHOPS_INLINE V erf_over_x(V x) {
+  return polynomial(x, 1.12837923, -0.376130342, 0.11288169, -0.0270439349, 0.0055471356,
+                    -0.00111453375, 0.000181596275);
+}
+
 }  // namespace torchops

@@ -20,7 +20,7 @@ struct Normal {
     constexpr double kLog2Peak = -1.3257480647361595;  // log2(1 / sqrt(2 pi))
     const V density = exp2(fma(a * a, V(-kLog2e / 2), V(kLog2Peak)));
     if constexpr (V::kDouble) {
-      return {V(0.5) * erfc(a * V(0.7071067811865476)), density};
+      return {V(0.5) * library_erfc(a * V(0.7071067811865476)), density};
     } else if constexpr (V::kCoarse) {
       return {exp2(log2_normal_tail_coarse(a)), density};
     } else {

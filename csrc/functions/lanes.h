@@ -11,12 +11,23 @@ namespace torchops {
   for (int i = 0; i < N; ++i) result.part[i] = expression; \
   return result;
 
+// What each Unit takes from its platform's maths library. Lanes has them as library_exp and so on.
+// clang-format off
+#define TORCHOPS_LIBRARY(unary, binary)                                                        \
+  unary(sqrt) unary(floor) unary(ceil) unary(trunc) unary(exp) unary(exp2) unary(expm1)        \
+  unary(log) unary(log2) unary(log10) unary(log1p) unary(sin) unary(cos) unary(tan)            \
+  unary(asin) unary(acos) unary(atan) unary(sinh) unary(cosh) unary(tanh) unary(asinh)         \
+  unary(acosh) unary(atanh) unary(erf) unary(erfc)                                             \
+  binary(pow) binary(atan2) binary(hypot) binary(fmod)
+// clang-format on
+
 // N values of an arithmetic unit: vector registers on a CPU, one thread's registers on a GPU.
 //
 // Compilers are told not to contract a * b + c, so a formula rounds where it says, in every loop.
 // kIsCoarse marks results bound for a 16-bit type, which may use shorter approximations.
-template <class Unit, int N, bool kIsCoarse>
+template <class AUnit, int N, bool kIsCoarse>
 struct Lanes {
+  using Unit = AUnit;
   using Scalar = typename Unit::Scalar;
   static constexpr int kParts = N;
   static constexpr bool kCoarse = kIsCoarse;
@@ -24,6 +35,24 @@ struct Lanes {
 
   struct Mask {
     typename Unit::Mask part[N];
+
+    // clang-format off
+    friend TORCHOPS_INLINE Mask operator&(const Mask& a, const Mask& b) {
+      TORCHOPS_LANEWISE(Mask, a.part[i] & b.part[i]) }
+    friend TORCHOPS_INLINE Mask operator|(const Mask& a, const Mask& b) {
+      TORCHOPS_LANEWISE(Mask, a.part[i] | b.part[i]) }
+    friend TORCHOPS_INLINE Mask operator^(const Mask& a, const Mask& b) {
+      TORCHOPS_LANEWISE(Mask, a.part[i] ^ b.part[i]) }
+    friend TORCHOPS_INLINE Mask operator~(const Mask& a) {
+      TORCHOPS_LANEWISE(Mask, a.part[i] ^ Unit::from_bits(~0u)) }
+    // clang-format on
+
+    friend TORCHOPS_INLINE bool any(const Mask& mask) {
+      typename Unit::Mask merged = mask.part[0];
+      TORCHOPS_UNROLL
+      for (int i = 1; i < N; ++i) merged = merged | mask.part[i];
+      return Unit::to_bits(merged) != 0;
+    }
   };
 
   typename Unit::Value part[N];
@@ -43,6 +72,10 @@ struct Lanes {
     TORCHOPS_LANEWISE(Lanes, a.part[i] - b.part[i]) }
   friend TORCHOPS_INLINE Lanes operator*(In a, In b) {
     TORCHOPS_LANEWISE(Lanes, a.part[i] * b.part[i]) }
+  friend TORCHOPS_INLINE Lanes operator/(In a, In b) {
+    TORCHOPS_LANEWISE(Lanes, a.part[i] / b.part[i]) }
+  friend TORCHOPS_INLINE Lanes operator-(In x) {
+    TORCHOPS_LANEWISE(Lanes, -x.part[i]) }
   // a * b + c
   friend TORCHOPS_INLINE Lanes fma(In a, In b, In c) {
     TORCHOPS_LANEWISE(Lanes, Unit::fma(a.part[i], b.part[i], c.part[i])) }
@@ -57,9 +90,31 @@ struct Lanes {
   // For x up to 127. A subnormal result may be flushed to zero.
   friend TORCHOPS_INLINE Lanes exp2(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::template exp2<kCoarse>(x.part[i])) }
-  // float64 only.
-  friend TORCHOPS_INLINE Lanes erfc(In x) {
-    TORCHOPS_LANEWISE(Lanes, Unit::erfc(x.part[i])) }
+  // x * 2^n, for a whole n of at most 250 in size. float32 on a CPU only.
+  friend TORCHOPS_INLINE Lanes scaled(In x, In n) {
+    TORCHOPS_LANEWISE(Lanes, Unit::scaled(x.part[i], n.part[i])) }
+  friend TORCHOPS_INLINE Lanes copysign(In size, In sign) {
+    TORCHOPS_LANEWISE(Lanes, Unit::copysign(size.part[i], sign.part[i])) }
+  // -x where the lowest bit of `bits` is set. float32 only.
+  friend TORCHOPS_INLINE Lanes negated_if_odd(In x, In bits) {
+    TORCHOPS_LANEWISE(Lanes, Unit::negated_if_odd(x.part[i], bits.part[i])) }
+  // The nearest whole number, the even one on a tie.
+  friend TORCHOPS_INLINE Lanes nearest(In x) {
+    TORCHOPS_LANEWISE(Lanes, Unit::nearest(x.part[i])) }
+  // What storing as kType and loading again would give.
+  template <DType kType>
+  static TORCHOPS_INLINE Lanes rounded(In x) {
+    TORCHOPS_LANEWISE(Lanes, Unit::template rounded<kType>(x.part[i])) }
+
+#define TORCHOPS_UNARY(name)                          \
+  friend TORCHOPS_INLINE Lanes library_##name(In x) { \
+    TORCHOPS_LANEWISE(Lanes, Unit::library_##name(x.part[i])) }
+#define TORCHOPS_BINARY(name)                               \
+  friend TORCHOPS_INLINE Lanes library_##name(In a, In b) { \
+    TORCHOPS_LANEWISE(Lanes, Unit::library_##name(a.part[i], b.part[i])) }
+  TORCHOPS_LIBRARY(TORCHOPS_UNARY, TORCHOPS_BINARY)
+#undef TORCHOPS_UNARY
+#undef TORCHOPS_BINARY
 
   // A NaN in x passes through both.
   friend TORCHOPS_INLINE Lanes at_most(In x, In limit) {
@@ -69,6 +124,10 @@ struct Lanes {
 
   friend TORCHOPS_INLINE Mask operator>(In a, In b) {
     TORCHOPS_LANEWISE(Mask, Unit::greater(a.part[i], b.part[i])) }
+  friend TORCHOPS_INLINE Mask operator>=(In a, In b) {
+    TORCHOPS_LANEWISE(Mask, Unit::greater_or_equal(a.part[i], b.part[i])) }
+  friend TORCHOPS_INLINE Mask operator==(In a, In b) {
+    TORCHOPS_LANEWISE(Mask, Unit::equal(a.part[i], b.part[i])) }
   // !(a <= b)
   friend TORCHOPS_INLINE Mask greater_or_nan(In a, In b) {
     TORCHOPS_LANEWISE(Mask, Unit::greater_or_nan(a.part[i], b.part[i])) }
@@ -91,20 +150,5 @@ struct Lanes {
 };
 
 #undef TORCHOPS_LANEWISE
-
-// Where a loop and a program meet: the loop fills the slots that the program reads, and stores
-// those that it writes.
-template <class V, int kSlots>
-struct Frame {
-  V slot[kSlots];
-  typename V::Mask mask;
-  typename V::Scalar params[kMaxParams];
-
-  TORCHOPS_INLINE explicit Frame(const double* numbers) {
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kMaxParams; ++i) params[i] = static_cast<typename V::Scalar>(numbers[i]);
-  }
-  TORCHOPS_INLINE V& operator[](int i) { return slot[i]; }
-};
 
 }  // namespace torchops

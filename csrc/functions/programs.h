@@ -1,16 +1,15 @@
-// A program is all that a loop knows of the work: a role for each slot, and apply(), which fills
-// the slots that are written from those that are read. A backward is one more program.
+// The built-in programs. A backward is one more program.
 #pragma once
 
 #include "functions/activations.h"
-#include "functions/lanes.h"
+#include "functions/frame.h"
 
 namespace torchops {
 
 template <bool kUsed, Role kRole>
 constexpr Role only_if = kUsed ? kRole : Role::kUnused;
 
-struct ForwardSlots {
+struct ForwardSlots : ProgramDefaults {
   enum : int { kX, kBias, kResidual, kOut, kCopy, kMask, kSlots };
 };
 
@@ -42,7 +41,7 @@ struct Forward : ForwardSlots {
 // What a backward reads to find the derivative.
 enum class Saved : int { kNothing, kMask, kOutput, kInputs };
 
-struct BackwardSlots {
+struct BackwardSlots : ProgramDefaults {
   // With Saved::kOutput, slot kX holds the output.
   enum : int { kGrad, kX, kBias, kResidual, kMask, kGradX, kGradResidual, kGradBias, kSlots };
 };
@@ -80,9 +79,8 @@ struct Backward : BackwardSlots {
 };
 
 // Adds up the partial sums that another program's loop left.
-struct Sum {
+struct Sum : ProgramDefaults {
   enum : int { kTerms, kTotal, kSlots };
-  static constexpr bool kApproximates = false;
   static constexpr Role roles[kSlots] = {Role::kInput, Role::kReduced};
 
   template <class V>

@@ -31,9 +31,10 @@ const char* label(const Call& call, const Plan& plan) {
   return call.program.pass == Pass::kSum ? "torchops::sum" : kLoops[static_cast<int>(plan.loop)];
 }
 
-void execute(const Backend& backend, c10::DeviceType device, Call& call) {
+bool execute(const Backend& backend, c10::DeviceType device, Call& call, Launch::FindKernel find) {
   collapse(call);
   Plan plan = backend.plan(call);
+  if (find && !(call.kernel = find(plan.loop, call.dtype))) return false;
 
   // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
   std::vector<std::pair<Call, c10::DataPtr>> sums;
@@ -49,7 +50,8 @@ void execute(const Backend& backend, c10::DeviceType device, Call& call) {
     RECORD_FUNCTION(label(call, plan), c10::ArrayRef<const c10::IValue>());
     backend.launch(call, plan);
   }
-  for (auto& [sum, scratch] : sums) execute(backend, device, sum);
+  for (auto& [sum, scratch] : sums) execute(backend, device, sum, {});
+  return true;
 }
 
 }  // namespace
@@ -88,6 +90,17 @@ Launch::Launch(const ProgramId& program, const Activation& act, const Tensor& li
   for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = like.size(axis(i));
 }
 
+Launch::Launch(c10::ArrayRef<Role> roles, c10::ArrayRef<double> params, at::ScalarType narrowest,
+               c10::Device device, at::IntArrayRef shape, at::IntArrayRef order)
+    : device_(device), order_(order), dtype_(narrowest) {
+  call_.program = {Pass::kGenerated};
+  std::copy(params.begin(), params.end(), call_.params.begin());
+  call_.slots = static_cast<int>(roles.size());
+  for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = roles[i];
+  call_.axes.resize(order.size());
+  for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = shape[axis(i)];
+}
+
 bool Launch::attach(int slot, const Tensor& tensor) {
   Operand& operand = call_.operands[slot];
   if (!tensor.defined() || operand.role == Role::kUnused) return false;
@@ -105,7 +118,10 @@ Launch& Launch::full(int slot, const Tensor& tensor) {
   if (!attach(slot, tensor)) return *this;
   dtype_ = c10::promoteTypes(dtype_, tensor.scalar_type());
   const at::IntArrayRef strides = tensor.strides();
-  for (size_t i = 0; i < order_.size(); ++i) call_.axes[i].stride[slot] = strides[axis(i)];
+  const int64_t missing = order_.size() - strides.size();  // leading axes of size 1
+  for (size_t i = 0; i < order_.size(); ++i) {
+    call_.axes[i].stride[slot] = axis(i) < missing ? 0 : strides[axis(i) - missing];
+  }
   return *this;
 }
 
@@ -127,12 +143,12 @@ Launch& Launch::mask(int slot, const Tensor& tensor) {
   return *this;
 }
 
-void Launch::run() {
+bool Launch::run(FindKernel find) {
   const Backend* backend = backend_for(device_.type());
   TORCH_CHECK(backend, "torchops: this build has no kernels for ", device_.type());
   call_.dtype = dtype_of(dtype_);
   const c10::DeviceGuard guard(device_);
-  execute(*backend, device_.type(), call_);
+  return execute(*backend, device_.type(), call_, find);
 }
 
 }  // namespace torchops

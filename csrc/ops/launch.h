@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/DimVector.h>
+#include <c10/util/FunctionRef.h>
 
 #include "ops/activation.h"
 #include "ops/terms.h"
@@ -22,11 +23,16 @@ class Launch {
   // The loop covers the shape of `like` on its device, in the given order of axes.
   Launch(const ProgramId& program, const Activation& act, const Tensor& like,
          at::IntArrayRef order);
+  // For a generated program, whose arithmetic is at least as wide as `narrowest`.
+  Launch(c10::ArrayRef<Role> roles, c10::ArrayRef<double> params, at::ScalarType narrowest,
+         c10::Device device, at::IntArrayRef shape, at::IntArrayRef order);
 
   Launch& full(int slot, const Tensor& tensor);
   Launch& side(int slot, const Tensor& tensor, std::optional<int64_t> dim);
   Launch& mask(int slot, const Tensor& tensor);
-  void run();
+  // Finds the kernel of a generated program. If there is none, run() does nothing and says so.
+  using FindKernel = c10::function_ref<const void*(Loop, DType)>;
+  bool run(FindKernel find = {});
 
  private:
   bool attach(int slot, const Tensor& tensor);

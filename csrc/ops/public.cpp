@@ -105,10 +105,7 @@ TORCH_LIBRARY(torchops, m) {
           {at::Tag::pt2_compliant_tag});
     m.def(c10::str(name, "_(Tensor(a!) ", first, ", ", rest, ") -> Tensor(a!)").c_str(),
           {at::Tag::pt2_compliant_tag});
-    // Left to their fallbacks, vmap would loop over the batch and functionalize would raise.
-    for (const auto key : {c10::DispatchKey::CompositeImplicitAutograd,
-                           c10::DispatchKey::FuncTorchBatchedDecomposition,
-                           c10::DispatchKey::Batched, c10::DispatchKey::Functionalize}) {
+    for (const auto key : kCompositeKeys) {
       m.impl(name.c_str(), torch::dispatch(key, decltype(kernel)(kernel)));
       m.impl((name + "_").c_str(),
              torch::dispatch(key, decltype(kernel_in_place)(kernel_in_place)));

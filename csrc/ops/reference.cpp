@@ -21,7 +21,7 @@ bool is_plain(const Tensor& tensor) {
 
 }  // namespace
 
-bool needs_reference(std::initializer_list<const Tensor*> tensors) {
+bool needs_reference(c10::ArrayRef<const Tensor*> tensors) {
   // Inside torch.func, even on tensors that it has not wrapped, a C++ Function cannot run.
   if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode)) {
     return true;

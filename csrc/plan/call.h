@@ -12,10 +12,6 @@ namespace torchops {
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-constexpr int size_of(DType dtype) {
-  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
-}
-
 constexpr DType compute_type(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
@@ -52,6 +48,7 @@ struct Call {
   std::array<Operand, kMaxSlots> operands;
   std::array<double, kMaxParams> params{};
   Axes axes;
+  const void* kernel = nullptr;  // of a generated program, for the loop that was chosen
 
   bool has(Role role) const {
     for (int i = 0; i < slots; ++i) {

@@ -28,7 +28,13 @@ Plan plan_planes(const Call& call, int axes) {
   return plan;
 }
 
-Plan plan_rows(const Call& call) {
+Plan fold_rows(const Call& call) {
+  if (const int axis = block_axis(call, kFewestRows / 2)) {
+    const Index width = leading_extent(call, axis), rows = call.axes[axis].size;
+    Index fold = std::min(rows, ceil_div(kShortestRun, width));
+    while (rows % fold != 0) --fold;
+    if (width * fold >= kRunMultiple) return as_blocks(call, axis, fold);
+  }
   const int axes = period_axes(call);
   const Index period = leading_extent(call, axes);
   Index fold = 1;
@@ -36,11 +42,16 @@ Plan plan_rows(const Call& call) {
     fold = fold_for(period, kRunMultiple);
     fold *= ceil_div(kShortestRun, period * fold);
   }
-  Plan plan = as_rows(call, axes, fold);
-  const Index width = extent(plan.held), rows = extent(plan.walked);
-  plan.across = even_chunk(width, kLongestRun, kRunMultiple);
-  const Index most = std::max({kFewestRows, ceil_div(kGrain, plan.across),
-                               ceil_div(rows * ceil_div(width, plan.across), kMostTasks)});
+  return as_rows(call, axes, fold);
+}
+
+Plan plan_rows(const Call& call) {
+  Plan plan = fold_rows(call);
+  const Index rows = extent(plan.walked);
+  plan.across = even_chunk(plan.width, kLongestRun, kRunMultiple);
+  const Index tiles = extent(plan.held) / plan.width * ceil_div(plan.width, plan.across);
+  const Index most =
+      std::max({kFewestRows, ceil_div(kGrain, plan.across), ceil_div(rows * tiles, kMostTasks)});
   plan.chunk = even_chunk(rows, most, 1);
   return plan;
 }

@@ -24,14 +24,15 @@ Index ceil_pow2(Index n) {
 
 // The number of fastest axes over which each full-size operand is one contiguous stretch or, if it
 // is only read, one value, as the gradient of a sum is. Zero if the vector kernels do not apply:
-// they are built for one dtype throughout, and not for float64.
+// none is for float64, and the built-in ones are for one dtype throughout.
 int contiguous_axes(const Call& call) {
   if (call.dtype == DType::kFloat64 || call.program.pass == Pass::kSum) return 0;
   int count = static_cast<int>(call.axes.size());
   for (int i = 0; i < call.slots; ++i) {
     if (!call.operands[i].is_full()) continue;
     Index expected = call.axes[0].stride[i];
-    if (call.operands[i].dtype != call.dtype || expected > 1) return 0;
+    const bool mixed = call.operands[i].dtype != call.dtype;
+    if ((mixed && call.program.pass != Pass::kGenerated) || expected > 1) return 0;
     int axis = 0;
     while (axis < count && call.axes[axis].stride[i] == expected) {
       expected *= call.axes[axis++].size;
@@ -98,7 +99,11 @@ class Selector {
 
   std::optional<Plan> rows(int contiguous) const {
     Plan plan;
-    if (contiguous == rank_) {
+    const int block = block_axis(call_, kFewRows);
+    // No packet, and no byte of a mask, may lie in two blocks.
+    if (block > 0 && block <= contiguous && leading_extent(call_, block) % 8 == 0) {
+      plan = as_blocks(call_, block, 1);
+    } else if (contiguous == rank_) {
       const int axes = period_axes(call_);
       plan = as_rows(call_, axes, fold(leading_extent(call_, axes)));
     } else if (contiguous == rank_ - 1 && period_axes(call_) <= contiguous &&

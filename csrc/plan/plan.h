@@ -22,10 +22,11 @@ struct Plan {
   Loop loop;
   Axes held;
   Axes walked;
-  bool held_is_fastest = false;    // neighbours in memory differ in their held position
-  Index numel;                     // less than the table's size when the last row is short
-  Index across = 1;                // held positions per task
-  Index chunk;                     // walked positions per task
+  bool held_is_fastest = false;  // neighbours in memory differ in their held position
+  Index numel;                   // less than the table's size when the last row is short
+  Index width = 0;   // of the rows loop: the held positions in one row; see Note [Blocks of rows]
+  Index across = 1;  // held positions per task
+  Index chunk;       // walked positions per task
   bool shares_mask_bytes = false;  // tasks meet inside bytes of a mask, which must start out zero
 
   Index splits() const { return ceil_div(extent(walked), chunk); }

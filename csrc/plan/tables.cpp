@@ -62,6 +62,21 @@ Plan as_rows(const Call& call, int axes, Index fold) {
     for (Index& stride : rows.stride) stride *= fold;
   }
   plan.walked = {rows};
+  plan.width = extent(plan.held);
+  return plan;
+}
+
+int block_axis(const Call& call, Index fewest) {
+  for (int i = 1; i < period_axes(call); ++i) {
+    if (call.axes[i].size >= fewest && !side_varies(call, call.axes[i])) return i;
+  }
+  return 0;
+}
+
+Plan as_blocks(const Call& call, int axis, Index fold) {
+  Plan plan = as_rows(call, axis, fold);
+  plan.walked[0].size = call.axes[axis].size / fold;
+  plan.held.insert(plan.held.end(), call.axes.begin() + axis + 1, call.axes.end());
   return plan;
 }
 
@@ -83,7 +98,7 @@ Index even_chunk(Index length, Index most, Index multiple) {
 }
 
 bool splits_mask_bytes(const Call& call, const Plan& plan) {
-  const Index stretch = extent(plan.held_is_fastest ? plan.held : plan.walked);
+  const Index stretch = plan.held_is_fastest ? plan.width : extent(plan.walked);
   return call.has(Role::kMaskOut) && stretch % 8 != 0 && stretch < plan.numel;
 }
 

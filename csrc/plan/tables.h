@@ -26,6 +26,16 @@ Plan as_planes(const Call& call, int axes);
 // remaining axes are evenly spaced.
 Plan as_rows(const Call& call, int axes, Index fold);
 
+// Note [Blocks of rows]
+// A side operand of shape [B, 1, D] on [B, T, D] has no short period, but it repeats down the T
+// rows of each block. So the blocks are held as well as the columns.
+//
+// The first axis, past the fastest, that has at least `fewest` such rows; 0 if none has.
+int block_axis(const Call& call, Index fewest);
+
+// Walks `axis`, `fold` positions at a time, which must divide it. Holds all others.
+Plan as_blocks(const Call& call, int axis, Index fold);
+
 // The smallest fold that makes a row a multiple of `multiple`.
 Index fold_for(Index period, Index multiple);
 

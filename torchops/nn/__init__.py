@@ -1,11 +1,16 @@
 """The ops as modules."""
 
+import inspect
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torchops import _functional
+from torchops._elementwise.op import ElementwiseOp, elementwise
 
-__all__ = ["AddBias", "BiasAct", "ReLU"]
+__all__ = ["AddBias", "BiasAct", "Elementwise", "ReLU"]
 
 
 class ReLU(torch.nn.ReLU):
@@ -83,3 +88,59 @@ class BiasAct(_Biased):
     def extra_repr(self) -> str:
         params = f", params={self.params}" if self.params else ""
         return f"{super().extra_repr()}, act={self.act!r}{params}"
+
+
+class Elementwise(torch.nn.Module):
+    """A user-defined op whose named arguments are the module's parameters.
+
+    `Elementwise(snake, alpha=torch.ones(64, 1))(x)` is `snake(x, alpha=self.alpha)`. A Parameter is
+    taken as it is, and another tensor is the initial value of a new one. A number is an attribute.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        **parameters: Any,
+    ) -> None:
+        super().__init__()
+        self._op = fn if isinstance(fn, ElementwiseOp) else elementwise(fn)
+        self._names = tuple(parameters)
+        self._initial: dict[str, Tensor] = {}
+        if parameters:
+            try:
+                inspect.signature(fn).bind_partial(**parameters)
+            except TypeError as error:
+                raise TypeError(f"torchops.nn.Elementwise: {self._op!r} {error}") from None
+        for name, value in parameters.items():
+            if hasattr(self, name):
+                raise ValueError(
+                    f"torchops.nn.Elementwise: a module has its own attribute {name!r}"
+                )
+            if isinstance(value, Tensor):
+                self._initial[name] = value.detach().to(
+                    "meta" if value.is_meta else "cpu", copy=True
+                )
+                moved = value.to(device=device, dtype=dtype)
+                if moved is not value or not isinstance(value, torch.nn.Parameter):
+                    value = torch.nn.Parameter(moved.detach().clone())
+            setattr(self, name, value)
+
+    def reset_parameters(self) -> None:
+        """Back to the values that the constructor was given."""
+        with torch.no_grad():
+            for name, value in self._initial.items():
+                getattr(self, name).copy_(value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._op(*args, **kwargs, **{name: getattr(self, name) for name in self._names})
+
+    def extra_repr(self) -> str:
+        values = {name: getattr(self, name) for name in self._names}
+        shown = (
+            f"{k}={list(v.shape) if isinstance(v, Tensor) else repr(v)}" for k, v in values.items()
+        )
+        return ", ".join([getattr(self._op, "__name__", "formula"), *shown])

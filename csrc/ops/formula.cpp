@@ -1,0 +1,101 @@
+#include "ops/formula.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+namespace torchops {
+namespace {
+
+void destroy(void* formula) { delete static_cast<Formula*>(formula); }
+
+// Straight to the Python function, past any mode.
+template <class... Arguments>
+c10::IValue ask(const char* name, const Arguments&... arguments) {
+  torch::jit::Stack stack{c10::IValue(arguments)...};
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
+      c10::DispatchKey::CompositeImplicitAutograd, stack);
+  return std::move(stack[0]);
+}
+
+// Two threads may both compute an entry; the first to finish is kept.
+template <class Map, class Compute>
+auto remembered(std::mutex& mutex, Map& map, const typename Map::key_type& key,
+                const Compute& compute) {
+  std::unique_lock lock(mutex);
+  if (const auto found = map.find(key); found != map.end()) return found->second;
+  lock.unlock();
+  const auto value = compute();
+  lock.lock();
+  return map.emplace(key, value).first->second;
+}
+
+Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList outputs,
+                   at::IntArrayRef shaped_by, at::IntArrayRef reaches, Set held, Set nonlinear,
+                   bool in_float64, int64_t params) {
+  const char* op = "torchops._formula";
+  TORCH_CHECK(!inputs.empty() && inputs.size() <= kMaxInputs && !outputs.empty() &&
+                  outputs.size() <= kMaxOutputs && shaped_by.size() == outputs.size() &&
+                  reaches.size() == outputs.size() && params >= 0 && params <= kMaxParams,
+              op, ": ", inputs.size(), " inputs, ", outputs.size(), " outputs and ", params,
+              " numbers are out of range, or not described");
+  auto formula = std::make_unique<Formula>();
+  formula->name = name;
+  formula->device = inputs[0].device();
+  for (const Tensor& input : inputs) {
+    check_float(op, "an input", input.scalar_type());
+    formula->inputs.push_back(input.scalar_type());
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    check_float(op, "an output", outputs[i].scalar_type());
+    formula->outputs.push_back({outputs[i].scalar_type(), shaped_by[i], reaches[i]});
+  }
+  formula->held = held;
+  formula->nonlinear = nonlinear;
+  formula->in_float64 = in_float64;
+  formula->params = params;
+
+  c10::Storage storage({}, 0, c10::DataPtr(nullptr, formula.release(), destroy, c10::kCPU));
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
+                                                  c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                  caffe2::TypeMeta::Make<uint8_t>());
+}
+
+}  // namespace
+
+Formula& Formula::of(const Tensor& handle) {
+  Formula* formula =
+      handle.has_storage() ? handle.storage().data_ptr().cast_context<Formula>(destroy) : nullptr;
+  TORCH_CHECK(formula, "torchops._elementwise: the first argument is not a formula");
+  return *formula;
+}
+
+Effects Formula::effects(const Tensor& handle, Request request) {
+  return remembered(mutex_, effects_, {request.outputs, request.wanted}, [&] {
+    const std::vector<int64_t> sets =
+        ask("torchops::_formula_effects", handle, request.outputs, request.wanted).toIntVector();
+    return Effects{sets.at(0), sets.at(1)};
+  });
+}
+
+const void* Formula::kernel(const Tensor& handle, Request request, Set sides, Loop loop,
+                            DType dtype) {
+  return remembered(mutex_, kernels_, {request.outputs, request.wanted, sides, int64_t(loop)}, [&] {
+    return reinterpret_cast<const void*>(ask("torchops::_formula_kernel", handle, request.outputs,
+                                             request.wanted, sides, int64_t(loop), int64_t(dtype))
+                                             .toInt());
+  });
+}
+
+std::vector<Tensor> run_plain(const Tensor& handle, at::TensorList inputs,
+                              c10::ArrayRef<double> numbers) {
+  return ask("torchops::_formula_plain", handle, inputs, numbers.vec()).toTensorVector();
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops, m) {
+  m.def(
+      "_formula(str name, Tensor[] inputs, Tensor[] outputs, int[] shaped_by, int[] reaches,"
+      " int held, int nonlinear, bool in_float64, int params) -> Tensor",
+      TORCH_FN(make_handle));
+}
+
+}  // namespace torchops

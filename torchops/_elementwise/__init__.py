@@ -1,0 +1,1 @@
+"""The compiler behind `torchops.elementwise`. docs/architecture.md follows a call through it."""

@@ -1,0 +1,202 @@
+"""Writes a traced formula, or its backward, as a program for the loops in csrc/.
+
+The source is made of this file's own words, slot numbers and floats. No text of the user's is in it.
+"""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from torchops._elementwise.graph import Node, ancestors
+from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.shortcuts import shorten
+from torchops._elementwise.trace import Trace
+
+DTYPES = ("DType::kFloat16", "DType::kBFloat16", "DType::kFloat32", "DType::kFloat64")
+
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "neg": "-", "greater": ">", "at_or_above": ">=",
+    "equal": "==", "and": "&", "or": "|", "xor": "^", "not": "~",
+}  # fmt: skip
+_BUILT_IN = {"gelu": "Gelu", "gelu_tanh": "GeluTanh", "silu": "Silu"}
+# The C++ function for each other op, and about how many instructions it takes.
+_FUNCTIONS: dict[str, tuple[str, int]] = {
+    **{op: (op, 1) for op in ("abs", "select", "at_least", "at_most", "fma", "fnma")},
+    **{op: (op, 1) for op in ("copysign", "nearest", "reciprocal")},
+    **{op: (f"library_{op}", 1) for op in ("floor", "ceil", "trunc")},
+    **{op: (f"library_{op}", 10) for op in ("sqrt", "exp2")},
+    **{op: (f"elementary::{op}", 15) for op in ("exp", "tanh", "sin", "cos")},
+    "erf": ("elementary::erf", 25),
+    "power_of_number": ("elementary::power_of_number", 100),
+    **{op: (f"{name}::value", 12) for op, name in _BUILT_IN.items()},
+    **{f"{op}_slope": (f"{name}::derivative", 18) for op, name in _BUILT_IN.items()},
+    **{
+        op: (f"library_{op}", 30)
+        for op in ("expm1", "log", "log2", "log10", "log1p", "asin", "acos")
+    },
+    **{
+        op: (f"library_{op}", 30)
+        for op in ("atan", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot")
+    },
+    **{op: (f"library_{op}", 100) for op in ("tan", "erfc", "pow", "atan2", "fmod")},
+}
+
+# In instructions per element: a program past the first hides its own loads on a GPU, and one past
+# the second takes too long to compile if it is unrolled.
+_LONG, _TOO_LONG_TO_UNROLL = 80, 500
+# More values than this would not stay in registers.
+_MOST_HELD = 8
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which program of a trace: as in csrc/ops/formula.h."""
+
+    outputs: int
+    wanted: int = 0
+
+
+def results(trace: Trace, request: Request) -> dict[int, Node]:
+    """What the program writes, by slot."""
+    inputs, outputs = len(trace.inputs), len(trace.outputs)
+    if request.wanted:
+        gradients = trace.gradients[request.outputs].items()
+        return {inputs + outputs + i: node for i, node in gradients if request.wanted >> i & 1}
+    chosen = (j for j in range(outputs) if request.outputs >> j & 1)
+    return {inputs + j: trace.outputs[j].node for j in chosen}
+
+
+def reads(nodes: dict[int, Node]) -> int:
+    slots = 0
+    for node in nodes.values():
+        slots |= node.slots
+    return slots
+
+
+class Program:
+    """`source` defines `Program`, and `dtype` is that of the call. `sides` are broadcast inputs."""
+
+    def __init__(self, trace: Trace, request: Request, sides: int, *, on_gpu: bool) -> None:
+        written = results(trace, request)
+        dtypes = [x.dtype for x in trace.inputs] + trace.dtypes
+        self._sides = sides | sides << len(dtypes)
+        self._dtypes = dtypes + (dtypes[: len(trace.inputs)] if request.wanted else [])
+        self._read, self._written = reads(written), list(written)
+
+        # As FormulaLaunch finds it.
+        first = (request.outputs & -request.outputs).bit_length() - 1
+        self.dtype = torch.float64 if trace.in_float64 else trace.dtypes[first]
+        for slot, dtype in enumerate(self._dtypes):
+            if self._role(slot) in ("kInput", "kOutput"):
+                self.dtype = torch.promote_types(self.dtype, dtype)
+        self.coarse = trace.coarse and self.dtype.itemsize == 2
+
+        roots = [self._unrounded(slot, node) for slot, node in written.items()]
+        roots = shorten(roots, ~sides, on_gpu=on_gpu) if self.coarse else roots
+        self.source = "\n".join(self._lines(roots)) + "\n"
+
+    def _role(self, slot: int) -> str:
+        side = self._sides >> slot & 1
+        if self._read >> slot & 1:
+            return "kSide" if side else "kInput"
+        if slot in self._written:
+            return "kReduced" if side else "kOutput"
+        return "kUnused"
+
+    def _unrounded(self, slot: int, node: Node) -> Node:
+        """Without a last cast that the store will do."""
+        stored = self._role(slot) == "kOutput" and node.op == "rounded"
+        return node.args[0] if stored and FLOATS[node.detail] == self._dtypes[slot] else node
+
+    def _held(self, roots: list[Node]) -> list[Node]:
+        """What the loop needs of all that depends on side operands alone."""
+
+        def steady(node: Node) -> bool:
+            return bool(node.args and node.slots) and not (
+                node.is_mask or node.slots & ~self._sides
+            )
+
+        held = [node for node in ancestors(roots, steady) if steady(node)]
+        return held if len(held) <= _MOST_HELD else []
+
+    def _lines(self, roots: list[Node]) -> Iterator[str]:
+        nodes, slots = ancestors(roots), len(self._dtypes)
+        cost = sum(_cost(node) for node in nodes if node.slots & ~self._sides)
+        compact = sum(map(_cost, nodes)) > _TOO_LONG_TO_UNROLL
+        held = {} if compact else {node: slots + i for i, node in enumerate(self._held(roots))}
+        roles = ", ".join(f"Role::{self._role(slot)}" for slot in range(slots))
+        dtypes = ", ".join(DTYPES[FLOATS.index(dtype)] for dtype in self._dtypes)
+
+        yield '#include "functions/activations.h"'
+        yield '#include "functions/elementary.h"'
+        yield '#include "functions/frame.h"'
+        yield "using namespace torchops;"
+        calls = {}
+        for node in nodes if compact else ():
+            if node.op not in calls and node.op in _FUNCTIONS and _cost(node) > 1:
+                calls[node.op] = f"call_{node.op}"
+                names = ["a", "b"][: len(node.args)]
+                yield f"template <class V> TORCHOPS_OUTLINE V call_{node.op}(V {', V '.join(names)})"
+                yield f"{{ return {self._expression(node, names, {})}; }}"
+        yield "struct Formula : ProgramDefaults {"
+        yield f"static constexpr int kSlots = {slots}, kHeld = {len(held)};"
+        yield f"static constexpr bool kApproximates = {self.coarse:d}, kLong = {cost > _LONG:d};"
+        yield f"static constexpr Role roles[kSlots] = {{{roles}}};"
+        yield f"static constexpr DType dtypes[kSlots] = {{{dtypes}}};"
+        yield "template <int kSlot, DType> static constexpr DType kStored = dtypes[kSlot];"
+        yield from self._function("prepare", {slot: node for node, slot in held.items()}, {}, calls)
+        yield from self._function(
+            "apply", dict(zip(self._written, roots, strict=True)), held, calls
+        )
+        yield "};"
+        yield f"using Program = {'Compact<Formula>' if compact else 'Formula'};"
+
+    def _function(
+        self, name: str, writes: dict[int, Node], held: dict[Node, int], calls: dict[str, str]
+    ) -> Iterator[str]:
+        yield f"template <class V> static TORCHOPS_INLINE void {name}(Frame<V, kSlots + kHeld>& f) {{"
+        names: dict[Node, str] = {}
+        for node in ancestors(writes.values(), held.__contains__):
+            if node in held:
+                names[node] = f"f[{held[node]}]"
+                continue
+            expression = self._expression(node, [names[arg] for arg in node.args], calls)
+            names[node] = f"v{len(names)}" if node.args else expression
+            if node.args:
+                yield f"  const auto {names[node]} = {expression};"
+        for slot, node in writes.items():
+            yield f"  f[{slot}] = {names[node]};"
+        yield "}"
+
+    def _expression(self, node: Node, args: list[str], calls: dict[str, str]) -> str:
+        op = node.op
+        if op == "slot":
+            return f"f[{node.detail:d}]"
+        if op == "param":
+            return f"V(f.params[{node.detail:d}])"
+        if op == "constant":
+            wide = self.dtype == torch.float64
+            return f"V({_literal(node.detail if wide else ctypes.c_float(node.detail).value)})"
+        if op == "rounded":
+            return f"V::template rounded<{DTYPES[node.detail]}>({args[0]})"
+        if op in _OPERATORS:
+            return f" {_OPERATORS[op]} ".join(args) if len(args) == 2 else _OPERATORS[op] + args[0]
+        if op in calls:
+            return f"{calls[op]}({', '.join(args)})"
+        params = ["nullptr"] if op.removesuffix("_slope") in _BUILT_IN else []
+        return f"{_FUNCTIONS[op][0]}({', '.join(args + params)})"
+
+
+def _cost(node: Node) -> int:
+    if node.op in _FUNCTIONS:
+        return _FUNCTIONS[node.op][1]
+    return 10 if node.op == "div" else bool(node.args)
+
+
+def _literal(value: float) -> str:
+    if math.isnan(value):
+        return '__builtin_nan("")'
+    return value.hex().replace("inf", "__builtin_huge_val()")

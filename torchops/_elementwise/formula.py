@@ -1,0 +1,125 @@
+"""The Python half of a Formula in csrc/ops/formula.h: it answers for programs and kernels."""
+
+import concurrent.futures
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._elementwise import emit, graph, host, nvrtc
+from torchops._elementwise.cache import CompileError
+from torchops._elementwise.emit import Program, Request
+from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.trace import Caller, Trace, autocast_like_now
+from torchops._native import ops
+
+_warned: set[str] = set()  # kinds of device
+
+
+def _union(members: Any) -> int:
+    return sum({1 << member for member in members})
+
+
+class Formula:
+    def __init__(
+        self, name: str, trace: Trace, call: Caller, numbers: list[float], device: torch.device
+    ) -> None:
+        self.name, self.trace, self._call, self._device = name, trace, call, device
+        self._number_types = [type(number) for number in numbers]
+        self._autocast = autocast_like_now(device)
+        self._reaches = [_union(trace.gradients.get(1 << j, ())) for j in range(len(trace.outputs))]
+
+    def handle(self) -> Tensor:
+        """What the C++ op takes. See Note [Handles]."""
+        trace = self.trace
+        inputs = (1 << len(trace.inputs)) - 1
+        gradients = [item for found in trace.gradients.values() for item in found.items()]
+        held = _union(
+            i for _, node in gradients for i in range(len(trace.inputs)) if node.slots >> i & 1
+        )
+        # A mode must not see the stand-ins, or keep the handle to hand out again.
+        with (
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+            torch.inference_mode(False),
+        ):
+            handle: Tensor = ops._formula(
+                self.name,
+                [torch.empty(0, dtype=x.dtype, device=self._device) for x in trace.inputs],
+                [torch.empty(0, dtype=dtype, device=self._device) for dtype in trace.dtypes],
+                [output.shaped_by for output in trace.outputs],
+                self._reaches,
+                held,
+                _union(i for i, node in gradients if not graph.is_linear(node, ~inputs)),
+                trace.in_float64,
+                len(trace.tape.params),
+            )
+        handle.formula = self  # type: ignore[attr-defined]
+        return handle
+
+    def effects(self, outputs: int, wanted: int) -> list[int]:
+        written = emit.results(self.trace, Request(outputs, wanted))
+        return [emit.reads(written), _union(written)]
+
+    def kernel(self, outputs: int, wanted: int, sides: int, loop: int, dtype: int) -> int:
+        """Its address, or 0 after a warning."""
+        program = Program(
+            self.trace, Request(outputs, wanted), sides, on_gpu=self._device.type == "cuda"
+        )
+        assert program.dtype == FLOATS[dtype]
+        try:
+            # The backward will most likely be needed, and can be compiled meanwhile.
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                if not wanted and (backward := self._likely_backward(outputs, sides)):
+                    thread.submit(self._load, backward, loop)
+                return self._load(program, loop)
+        except CompileError as error:
+            if self._device.type not in _warned:
+                _warned.add(self._device.type)
+                warnings.warn(
+                    f"{self.name} runs as the plain function, unfused, because {error}",
+                    stacklevel=2,
+                )
+            return 0
+
+    def _likely_backward(self, outputs: int, sides: int) -> Program | None:
+        outputs &= _union(j for j, reaches in enumerate(self._reaches) if reaches)
+        if not outputs:
+            return None
+        request = Request(outputs, _union(self.trace.gradients[outputs]))
+        return Program(self.trace, request, sides, on_gpu=self._device.type == "cuda")
+
+    def _load(self, program: Program, loop: int) -> int:
+        if self._device.type == "cpu":
+            return host.load(host.source(program))
+        architecture = nvrtc.target(torch.cuda.get_device_capability(self._device))
+        return nvrtc.load(*nvrtc.source(program, nvrtc.LOOPS[loop]), architecture)
+
+    def plain(self, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:
+        """The user's function again, as the forward would have run it."""
+        given = numbers[len(self.trace.tape.params) :]
+        weights = self.trace.channel_weights
+        with self._autocast():
+            result = self._call(
+                [x.reshape(-1) if i in weights else x for i, x in enumerate(inputs)],
+                [kind(number) for kind, number in zip(self._number_types, given, strict=True)],
+            )
+        return [result] if isinstance(result, Tensor) else list(result)
+
+
+_library = torch.library.Library("torchops", "FRAGMENT")
+
+
+def _answer(method: Callable[..., Any], signature: str) -> None:
+    name = f"_formula_{method.__name__}"
+    _library.define(f"{name}(Tensor formula, {signature}")
+    _library.impl(
+        name, lambda handle, *args: method(handle.formula, *args), "CompositeImplicitAutograd"
+    )
+
+
+_answer(Formula.effects, "int outputs, int wanted) -> int[]")
+_answer(Formula.kernel, "int outputs, int wanted, int sides, int loop, int dtype) -> int")
+_answer(Formula.plain, "Tensor[] inputs, float[] numbers) -> Tensor[]")

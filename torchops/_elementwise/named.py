@@ -1,0 +1,118 @@
+"""Puts a user-defined op in torch.ops, as a composite that calls it."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TYPES = {"Tensor": "Tensor", "float": "Scalar", "int": "Scalar", "bool": "bool", "str": "str"}
+# As kCompositeKeys in csrc/ops/reference.h.
+_KEYS = ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched", "Functionalize")
+
+
+@dataclass
+class _Registration:
+    schemas: list[str]
+    library: torch.library.Library
+    op: Callable[..., Any]
+
+
+_registered: dict[str, _Registration] = {}
+
+
+def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
+    """Its type comes from its annotation, or else from its default."""
+    annotation, default = parameter.annotation, parameter.default
+    words = re.findall(r"\w+", getattr(annotation, "__name__", "") + " " + str(annotation))
+    kinds = {_TYPES[word] for word in words if word in _TYPES}
+    kinds = kinds or {_TYPES.get(type(default).__name__, unannotated)}
+    kind = kinds.pop() if len(kinds) == 1 else unannotated
+    if default is parameter.empty:
+        return f"{kind}{'?' if {'None', 'Optional'} & set(words) else ''} {parameter.name}"
+    # The function's own default takes the place of None, so no value has to be written as text.
+    return f"{kind}{'' if kind == 'Any' else '?'} {parameter.name}=None"
+
+
+def _output_count(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> int:
+    """From the annotation, or else from one run on small tensors."""
+    annotation = inspect.signature(fn).return_annotation
+    if annotation is not inspect.Signature.empty and "..." not in str(annotation):
+        return max(1, str(annotation).count("Tensor"))
+    samples = {"Scalar": 1, "bool": False, "str": ""}
+    arguments = {
+        p: samples.get(_argument(p, "Tensor").split()[0], torch.ones((), device="cpu"))
+        for p in parameters
+        if p.default is p.empty
+    }
+    try:
+        result = fn(
+            *(value for p, value in arguments.items() if p.kind != p.KEYWORD_ONLY),
+            **{p.name: value for p, value in arguments.items() if p.kind == p.KEYWORD_ONLY},
+        )
+    except Exception:  # the first call will say what is wrong
+        return 1
+    return len(result) if isinstance(result, (tuple, list)) else 1
+
+
+def _schemas(name: str, parameters: list[inspect.Parameter], outputs: int) -> list[str]:
+    """One that takes each unannotated argument for a tensor, and one that lets it be a number."""
+    returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+    signatures = []
+    for unannotated in ("Tensor", "Any"):
+        arguments = [_argument(p, unannotated if i else "Tensor") for i, p in enumerate(parameters)]
+        positional = sum(p.kind != p.KEYWORD_ONLY for p in parameters)
+        if positional < len(arguments):
+            arguments.insert(positional, "*")
+        signatures.append(f"({', '.join(arguments)}) -> {returns}")
+    tensors, anything = signatures
+    return [name + tensors] + ([f"{name}.numbers{anything}"] if anything != tensors else [])
+
+
+def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
+    """A name that is given again, as when a notebook's cell is run twice, moves to the new op."""
+    label = f"torchops.elementwise(name={name!r})"
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError(f"{label}: a name must be two identifiers, as in 'mylib::snake'")
+    namespace, short = name.split("::")
+    if namespace in ("aten", "prim", "prims", "torchops"):
+        raise ValueError(f"{label}: the namespace {namespace!r} is taken. Choose one of your own")
+    signature = inspect.signature(fn)
+    parameters = list(signature.parameters.values())
+    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) or not p.name.isascii() for p in parameters):
+        raise ValueError(
+            f"{label}: each argument needs an ASCII name of its own, but they are {signature}"
+        )
+    outputs = _output_count(fn, parameters)
+    schemas = _schemas(short, parameters, outputs)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        for key, value in list(bound.arguments.items()):
+            if value is None and signature.parameters[key].default is not inspect.Parameter.empty:
+                bound.arguments[key] = signature.parameters[key].default
+        result = op(*bound.args, **bound.kwargs)
+        results = [result] if isinstance(result, Tensor) else list(result)
+        if len(results) != outputs:
+            raise RuntimeError(
+                f"{label}: its schema has {outputs} results, but it returned {len(results)}. "
+                "Annotate its return type"
+            )
+        return results[0] if outputs == 1 else tuple(results)
+
+    old = _registered.get(name)
+    if old and old.schemas == schemas:
+        old.op = kernel
+        return
+    if old:
+        _registered.pop(name).library._destroy()
+    library = torch.library.Library(namespace, "FRAGMENT")
+    new = _Registration(schemas, library, kernel)
+    for schema in schemas:
+        overload = library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+        for key in _KEYS:
+            library.impl(overload, lambda *args, **kwargs: new.op(*args, **kwargs), key)
+    _registered[name] = new

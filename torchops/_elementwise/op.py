@@ -1,0 +1,271 @@
+"""The decorator, and the step from a call's arguments to the trace that fits them."""
+
+import functools
+import inspect
+import numbers
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from torchops._elementwise import named
+from torchops._elementwise.formula import Formula
+from torchops._elementwise.outside import Snapshot, is_constant
+from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.trace import MAX_INPUTS, Input, Trace, trace
+from torchops._native import ops
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Each of these is on the path of every call.
+_elementwise = ops._elementwise.default._op
+_is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
+_is_autocasting, _is_jit_tracing = torch._C._is_any_autocast_enabled, torch._C._is_tracing
+
+_EXACT_INTEGERS = range(-(2**53), 2**53)  # as floats
+_TOO_MANY_TRACES = 64
+
+
+class _Variant(NamedTuple):
+    trace: Trace
+    handle: Tensor
+
+
+_Variants = dict[tuple[object, ...], list[_Variant]]
+
+
+class ElementwiseOp(Generic[P, R]):
+    """What `elementwise` returns. `__wrapped__` is the plain function."""
+
+    def __init__(self, fn: Callable[P, R], name: str | None) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._name = fn, name
+        self._label = f"torchops.elementwise({name or getattr(fn, '__name__', 'formula')})"
+        self._defaults = _defaults_by_count(fn)
+        self._by_snapshot: dict[object, _Variants] = {}
+        # A watch that fails at once: the function may name what is defined after it.
+        self._state: tuple[Any, Any, _Variants] = ([(object, None)], None, {})
+        self._traces = 0
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_compiling() or _is_jit_tracing():
+            return self._fn(*args, **kwargs)
+        key: list[object] = [
+            _is_grad_enabled(),
+            _default_dtype(),
+            _is_autocasting() and _autocast(),
+        ]
+        values: Sequence[Any] = args
+        keywords = kwargs
+        if defaults := self._defaults.get(len(args)):
+            keywords = {**defaults, **kwargs}  # type: ignore[assignment]
+        if keywords:
+            values = (*args, *keywords.values())
+            key.append(tuple(keywords))
+
+        tensors, scalars = [], []
+        for value in values:
+            kind = type(value)
+            if kind is Tensor or kind is Parameter:
+                tensors.append(value)
+                key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
+            elif kind is float or (number := _as_number(value)) is not None:
+                scalars.append(value if kind is float else number)
+                key.append(type(scalars[-1]))
+            elif is_constant(value):
+                key.append((kind, repr(value)))
+            elif isinstance(value, (torch.SymInt, torch.SymFloat)) or hasattr(
+                kind, "__torch_function__"
+            ):
+                return self._fn(*args, **kwargs)
+            else:
+                raise TypeError(
+                    f"{self._label}: an argument must be a tensor, a number or another constant, "
+                    f"but one is a {kind.__name__}"
+                )
+
+        watches, function, variants = self._state
+        for read, seen in watches:
+            if read() is not seen:
+                if not _can_fuse(tensors):
+                    return self._fn(*args, **kwargs)
+                function, variants = self._look_outside()
+                break
+
+        run_time = None
+        for variant in variants.get(signature := tuple(key), ()):
+            if not scalars or (run_time := variant.trace.tape.replay(scalars)) is not None:
+                break
+        else:
+            if not _can_fuse(tensors):
+                return self._fn(*args, **kwargs)
+            variant = self._trace(function, values, tuple(keywords), tensors, scalars)
+            variants.setdefault(signature, []).insert(0, variant)
+            run_time = variant.trace.tape.replay(scalars)
+
+        traced, handle = variant
+        if traced.channel_weights:
+            self._lay_along_channels(tensors, traced.channel_weights)
+        outputs = (
+            _elementwise(handle, tensors, run_time) if scalars else _elementwise(handle, tensors)
+        )
+        if not outputs:
+            return self._fn(*args, **kwargs)
+        return outputs[0] if traced.container is None else traced.container(outputs)  # type: ignore[no-any-return]
+
+    def _look_outside(self) -> tuple[Callable[..., Any], _Variants]:
+        snapshot = Snapshot(self._label, self._fn, _plain)
+        variants = self._by_snapshot.setdefault(snapshot.key, {})
+        self._state = (snapshot.watches, snapshot.function, variants)
+        return snapshot.function, variants
+
+    def _trace(
+        self,
+        function: Callable[..., Any],
+        values: Sequence[Any],
+        keywords: tuple[str, ...],
+        tensors: list[Tensor],
+        scalars: list[float],
+    ) -> _Variant:
+        if not 1 <= len(tensors) <= MAX_INPUTS:
+            raise RuntimeError(
+                f"{self._label}: it must take 1 to {MAX_INPUTS} tensors, but got {len(tensors)}"
+            )
+        for x in tensors:
+            if x.dtype not in FLOATS:
+                raise RuntimeError(
+                    f"{self._label}: a tensor must be float16, bfloat16, float32 or float64, but "
+                    f"one is {x.dtype}"
+                )
+        device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
+        inputs = [
+            Input(x.dtype, min(x.dim(), 1), x.requires_grad and _is_grad_enabled()) for x in tensors
+        ]
+        call = _caller(function, values, keywords)
+        traced = trace(self._label, self._fn, call, inputs, scalars, device)
+
+        self._traces += 1
+        if self._traces == _TOO_MANY_TRACES:
+            warnings.warn(
+                f"{self._label} has been traced {self._traces} times, and each may compile. A number "
+                "that keeps changing should be an argument, and not go through math.* or float()",
+                stacklevel=3,
+            )
+        return _Variant(traced, Formula(self._label, traced, call, scalars, device).handle())
+
+    def _lay_along_channels(self, tensors: list[Tensor], weights: dict[int, int]) -> None:
+        """As F.prelu does."""
+        for i, shaped_by in weights.items():
+            shapes = [x.shape for j, x in enumerate(tensors) if shaped_by >> j & 1]
+            rank = max(map(len, shapes), default=0)
+            channels = max(s[1 - rank] for s in shapes if len(s) >= rank - 1) if rank > 1 else 1
+            if tensors[i].shape not in ((1,), (channels,)):
+                raise RuntimeError(
+                    f"{self._label}: the weight of prelu must have 1 or {channels} elements, but "
+                    f"has shape {list(tensors[i].shape)}"
+                )
+            tensors[i] = tensors[i].reshape([-1, *[1] * (rank - 2)] if rank > 1 else [])
+
+    def __repr__(self) -> str:
+        return self._label
+
+    def __deepcopy__(self, memo: object) -> "ElementwiseOp[P, R]":
+        return self  # as for any function
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        path = getattr(self, "__qualname__", "")
+        found = sys.modules.get(self.__module__)
+        for part in path.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return path
+        return functools.partial(elementwise, name=self._name), (self._fn,)
+
+
+def _plain(value: Any) -> Any:
+    return value._fn if isinstance(value, ElementwiseOp) else value
+
+
+def _can_fuse(tensors: list[Tensor]) -> bool:
+    return not tensors or bool(ops._can_fuse.default(tensors))
+
+
+def _autocast() -> tuple[object, ...]:
+    return tuple(
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+    )
+
+
+def _as_number(value: object) -> float | None:
+    """An int or a float, for what can be a run-time value."""
+    if type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, int)):
+        return int(value) if int(value) in _EXACT_INTEGERS else None
+    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, int) else None
+
+
+def _defaults_by_count(fn: Callable[..., Any]) -> dict[int, dict[str, Any]]:
+    """For each count of positional arguments, the numbers that are left to their defaults."""
+    if not inspect.isfunction(fn):
+        return {}
+    parameters = list(inspect.signature(fn, follow_wrapped=False).parameters.values())
+    return {
+        count: {
+            p.name: p.default
+            for i, p in enumerate(parameters)
+            if type(p.default) in (int, float)
+            and (p.kind == p.KEYWORD_ONLY or (p.kind == p.POSITIONAL_OR_KEYWORD and i >= count))
+        }
+        for count in range(len(parameters) + 1)
+    }
+
+
+def _caller(
+    function: Callable[..., Any], values: Sequence[Any], keywords: tuple[str, ...]
+) -> Callable[[list[Tensor], list[Any]], Any]:
+    """Repeats a call with other tensors and numbers, and holds on to none of these."""
+    tensor, number = object(), object()
+    blanks = [
+        tensor if isinstance(v, Tensor) else v if _as_number(v) is None else number for v in values
+    ]
+    positional = len(values) - len(keywords)
+
+    def call(tensors: list[Tensor], scalars: list[Any]) -> Any:
+        given = {id(tensor): iter(tensors), id(number): iter(scalars)}
+        args = [next(given[id(blank)]) if id(blank) in given else blank for blank in blanks]
+        return function(*args[:positional], **dict(zip(keywords, args[positional:], strict=True)))
+
+    return call
+
+
+@overload
+def elementwise(fn: Callable[P, R], /, *, name: str | None = None) -> Callable[P, R]: ...
+@overload
+def elementwise(*, name: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def elementwise(fn: Any = None, /, *, name: str | None = None) -> Any:
+    """Makes an elementwise function of tensors one fused kernel forward, and one backward.
+
+    It is traced and compiled at its first call. docs/elementwise.md has what it may contain.
+
+    Args:
+        name: With `"mylib::snake"`, the op is also `torch.ops.mylib.snake`.
+    """
+    if fn is None:
+        return functools.partial(elementwise, name=name)
+    if not callable(fn):
+        raise TypeError(
+            f"torchops.elementwise: expected a function, but got a {type(fn).__name__}. A name is "
+            "given as name=..."
+        )
+    op = ElementwiseOp(_plain(fn), name)
+    if name is not None:
+        named.register(name, op, _plain(fn))
+    return op
+
+
+elementwise.__module__ = "torchops"  # the name that pickles hold

@@ -1,0 +1,219 @@
+"""What a formula names outside itself: found in its bytecode, and refused unless it can be watched.
+
+Constants and functions that it names directly can be. The formula is copied with those fixed, so a
+backward that runs it again sees what the forward saw.
+"""
+
+import builtins
+import dis
+import enum
+import functools
+import inspect
+import numbers
+import re
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from torchops._elementwise.refusal import Place, refusal
+
+Function = Callable[..., Any]
+
+_CONSTANTS = (
+    numbers.Number,
+    str,
+    bytes,
+    type(None),
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    torch.finfo,
+)
+# Dotted names of what is taken to be the same on every call, and the exceptions among them.
+_STEADY = re.compile(r"(torch|torchops|math|_?operator|_?functools|itertools|builtins|numpy)(\.|$)")
+_UNSTEADY = re.compile(
+    r"torch\.(cuda|backends|distributed|random)|numpy\.random"
+    r"|torch\.(.*\.)?(\w+_enabled|get_(?!default_dtype)\w+)$"
+    r"|builtins\.(globals|eval|exec|open|input|__import__)$"
+)
+_REMEDY = (
+    "Pass it as an argument. Outside itself, a formula may name only numbers, other constants, "
+    "functions, and what is in torch or math"
+)
+
+
+def is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return isinstance(value, _CONSTANTS)
+
+
+def _is_steady(name: str) -> bool:
+    return bool(_STEADY.match(name)) and not _UNSTEADY.match(name)
+
+
+class _Use(NamedTuple):
+    opcode: str
+    names: list[str]  # a variable, and the attributes that are then taken of it
+    place: Place
+
+
+def _uses(code: types.CodeType, free: set[str]) -> Iterator[_Use]:
+    """Of globals, imports and the `free` variables, in `code` and in what it defines."""
+    starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+    use = None
+    for instruction in dis.get_instructions(code):
+        opcode, name = instruction.opname, instruction.argval
+        line = starts.get(instruction.offset) or line
+        if opcode == "EXTENDED_ARG":
+            continue
+        if use and opcode in ("LOAD_ATTR", "LOAD_METHOD"):
+            use.names.append(name)
+            continue
+        if use:
+            yield use
+        outside = opcode.endswith(("_GLOBAL", "_NAME")) or (
+            opcode.endswith("_DEREF") and name in free
+        )
+        use = _Use(opcode, [name], Place(code.co_filename, line)) if outside else None
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _uses(inner, free & set(inner.co_freevars))
+
+
+class Snapshot:
+    """`function` is a copy of the formula that holds while each of `watches` reads as it did."""
+
+    def __init__(self, name: str, formula: Function, unwrap: Callable[[Any], Any]) -> None:
+        self._name, self._unwrap = name, unwrap
+        self._copies: dict[object, Any] = {}
+        self._watches: dict[tuple[int, str], tuple[Callable[[], object], object]] = {}
+        self.function: Function = self._fix(formula, _Use("", ["the formula"], None))  # type: ignore[arg-type]
+        self.watches = list(self._watches.values())
+        # Equal for snapshots that compute the same.
+        self.key = tuple(repr(v) if is_constant(v) else v for _, v in self.watches)
+
+    def _refuse(self, use: _Use, what: str) -> RuntimeError:
+        return refusal(self._name, f"`{'.'.join(use.names)}` {what}. {_REMEDY}", use.place)
+
+    def _fix(self, value: Any, use: _Use) -> Any:
+        """`value`, or a copy of it that nothing outside can change."""
+        value = self._unwrap(value)
+        if is_constant(value) or isinstance(
+            value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+        ):
+            return value
+        if isinstance(value, torch.Tensor):
+            raise self._refuse(use, "is a captured tensor")
+        if type(value) is tuple:
+            return tuple(self._fix(item, use) for item in value)
+        if isinstance(value, functools.partial):
+            keywords = {name: self._fix(item, use) for name, item in value.keywords.items()}
+            return functools.partial(*self._fix((value.func, *value.args), use), **keywords)
+        if isinstance(value, types.FunctionType):
+            return self._fix_function(value, use)
+        if isinstance(value, torch.autograd.function.FunctionMeta):
+            return self._fix_custom_function(value, use)
+        if isinstance(getattr(value, "__self__", None), torch.autograd.function.FunctionMeta):
+            return getattr(self._fix(value.__self__, use), value.__name__)
+        if isinstance(value, enum.EnumMeta) or type(value).__name__ == "ufunc":
+            return value
+        if inspect.isbuiltin(value) or inspect.isclass(value) or inspect.ismethoddescriptor(value):
+            module = getattr(value, "__objclass__", value).__module__
+            if _is_steady(f"{module}.{value.__name__}"):
+                return value
+        raise self._refuse(use, f"is outside state (a {type(value).__name__})")
+
+    def _fix_custom_function(self, original: Any, use: _Use) -> Any:
+        if original not in self._copies:
+            copy = self._copies[original] = type(original)(original.__name__, (original,), {})
+            for name in ("forward", "setup_context", "backward"):
+                if getattr(original, name) is not getattr(torch.autograd.Function, name):
+                    setattr(copy, name, staticmethod(self._fix(getattr(original, name), use)))
+        return self._copies[original]
+
+    def _fix_function(self, original: types.FunctionType, use: _Use) -> Any:
+        if original in self._copies:
+            return self._copies[original]
+        code, module = original.__code__, original.__globals__.get("__name__", "")
+        in_library = bool(_STEADY.match(module))
+        if in_library and not _is_steady(f"{module}.{original.__name__}"):
+            raise self._refuse(use, "reads outside state")
+        wrapped = getattr(original, "__wrapped__", None)
+        if in_library and wrapped is None:
+            return original
+
+        cells = dict(zip(code.co_freevars, original.__closure__ or (), strict=True))
+        own_cells = {name: types.CellType() for name in cells}
+        own_globals = (
+            original.__globals__ if in_library else {"__builtins__": builtins, "__name__": module}
+        )
+        copy = types.FunctionType(
+            code, own_globals, original.__name__, None, (*own_cells.values(),)
+        )
+        self._copies[original] = copy
+        if in_library:
+            # A decorator such as torch.no_grad(): only the function in it is the user's.
+            copy.__defaults__, copy.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+            for name, cell in cells.items():
+                inside = cell.cell_contents
+                own_cells[name].cell_contents = (
+                    self._fix(inside, use) if inside is wrapped else inside
+                )
+            return copy
+
+        default = _Use(
+            "", [f"a default of {code.co_name}"], Place(code.co_filename, code.co_firstlineno)
+        )
+        copy.__defaults__ = self._fix(original.__defaults__, default)
+        copy.__kwdefaults__ = {
+            name: self._fix(value, default)
+            for name, value in (original.__kwdefaults__ or {}).items()
+        }
+        fixed: dict[str, Any] = {}
+        for inner in _uses(code, set(cells)):
+            name = inner.names[0]
+            if inner.opcode == "IMPORT_NAME":
+                if not _is_steady(name):
+                    raise self._refuse(inner, "is imported inside the formula")
+            elif not inner.opcode.startswith("LOAD"):
+                raise self._refuse(inner, "is outside state, and is written to")
+            elif inner.opcode.endswith("_DEREF"):
+                read = functools.partial(getattr, cells[name], "cell_contents")
+                own_cells[name].cell_contents = self._follow(cells[name], read, inner, 0, fixed)
+            elif name in original.__globals__ or not hasattr(builtins, name):
+                own_globals[name] = self._follow_name(original.__globals__, inner, 0, fixed)
+            elif not _is_steady(f"builtins.{name}"):
+                raise self._refuse(inner, "reads outside state")
+        return copy
+
+    def _follow_name(self, names: dict[str, Any], use: _Use, at: int, fixed: dict[str, Any]) -> Any:
+        name = use.names[at]
+        if name not in names:
+            raise refusal(self._name, f"`{'.'.join(use.names)}` is not defined", use.place)
+        return self._follow(names, functools.partial(names.get, name), use, at, fixed)
+
+    def _follow(
+        self, owner: object, read: Callable[[], Any], use: _Use, at: int, fixed: dict[str, Any]
+    ) -> Any:
+        """Watches and fixes `use.names[at]`. `fixed` has the copies of modules made so far."""
+        value, rest = read(), use.names[at + 1 :]
+        if not inspect.ismodule(value):
+            own_class = isinstance(value, torch.autograd.function.FunctionMeta)
+            has_state = (own_class or inspect.isfunction(value)) and rest not in ([], ["apply"])
+            if has_state or (at > 0 and is_constant(value)):
+                raise self._refuse(use, "is outside state")
+            result = self._fix(value, use)
+        elif _STEADY.match(value.__name__):
+            if not _is_steady(".".join([value.__name__, *rest])):
+                raise self._refuse(use, "reads outside state")
+            return value
+        elif not rest:
+            raise self._refuse(use, "is outside state (a module)")
+        else:
+            result = fixed.setdefault(value.__name__, types.SimpleNamespace())
+            setattr(result, rest[0], self._follow_name(vars(value), use, at + 1, fixed))
+        self._watches[id(owner), use.names[at]] = (read, value)
+        return result

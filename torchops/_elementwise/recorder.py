@@ -1,0 +1,243 @@
+"""Turns the ATen ops that a formula and its backward dispatch into nodes of a graph.
+
+The tensors of a trace have one element, and no meaningful value. Each op runs on stand-ins on the
+CPU, to learn the dtype of its result, so tracing launches nothing on a GPU.
+"""
+
+import math
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchops._elementwise.decompositions import DECOMPOSITIONS
+from torchops._elementwise.graph import Graph, Node
+from torchops._elementwise.lowering import LOWERINGS, Lowering
+from torchops._elementwise.refusal import Place, current_place, refusal
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # as DType in csrc/common.h
+_INTEGERS = (torch.int32, torch.int64)
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+
+_ALIASES = ("detach", "alias", "lift_fresh")
+# Autograd reshapes and sums between a 0-d tensor and the others, which is no change to one element.
+_RESHAPES = ("view", "expand", "squeeze", "unsqueeze")
+_COPIES = ("clone", "_to_copy", "copy", "sum")
+# Ops that make a tensor of one value: which argument that is, or the value itself.
+_FILLS: dict[str, int | float] = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty_like"), 0.0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1.0),
+    **{"scalar_tensor": 0, "full": 1, "full_like": 1, "fill": 1, "new_full": 2},
+}
+_OPS: dict[str, Lowering] = {**LOWERINGS, **DECOMPOSITIONS}
+
+
+class Value(NamedTuple):
+    node: Node
+    shaped_by: int  # the inputs whose shapes broadcast to its own, one bit each
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, name: str, device: torch.device, definition: Place | None) -> None:
+        super().__init__()
+        self.name, self.device, self.definition = name, device, definition
+        self.graph = Graph()
+        self.call: str | None = None  # the torch function that the user's code is in, if any
+        self.may_reshape = False  # for this call
+        self.busy = False  # within an op, whose own torch calls are not the user's
+        self.computed = 0  # ops so far, aliases aside
+        self.in_backward = False
+        self.dtypes: set[tuple[torch.dtype, bool]] = (
+            set()
+        )  # of the forward: dtype, and if it is 0-d
+        self.needs_float64 = False
+        self.refused: RuntimeError | None = None
+        self._made_integers = False
+        self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
+        self._inputs: set[int] = set()
+        self._alive: list[Tensor] = []
+        self._markers: dict[float, Node] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it, in more time than a compilation takes
+
+    def refuse(self, reason: str) -> NoReturn:
+        # Kept, in case the formula catches it.
+        self.refused = refusal(self.name, reason, current_place() or self.definition)
+        raise self.refused
+
+    def tensor(
+        self, dtype: torch.dtype, rank: int, value: Value, *, is_input: bool = False
+    ) -> Tensor:
+        tensor = torch.empty((1,) * rank, dtype=dtype, device=self.device)
+        self._assign(tensor, value)
+        if is_input:
+            self._inputs.add(_storage(tensor))
+        return tensor
+
+    def value(self, tensor: Tensor) -> Value:
+        if _storage(tensor) not in self._values:
+            self.refuse("it uses a captured tensor. Pass that as an argument")
+        return self._values[_storage(tensor)]
+
+    def marker(self, number: float, param: int) -> float:
+        """A float that is next to `number`, by which an op's argument is known to be `param`."""
+        marker = number + (1000 + len(self._markers)) * math.ulp(number)
+        while marker in self._markers:
+            marker = math.nextafter(marker, math.inf)
+        self._markers[marker] = self.graph.param(param)
+        return marker
+
+    def _assign(self, tensor: Tensor, value: Value) -> None:
+        self._values[_storage(tensor)] = value
+        self._alive.append(tensor)
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        self.busy = True
+        try:
+            return self._record(func, args, kwargs or {})
+        finally:
+            self.busy = False
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__ if op.namespace == "aten" else op.name()
+        in_place = torch.Tag.inplace_view not in op.tags and name.endswith("_")
+        name = name.removesuffix("_") if in_place else name
+        internal = self.call is None or self.may_reshape
+        if name == "lift_fresh":
+            self._lift(args[0])
+        if name in _ALIASES or (name in _RESHAPES and internal):
+            return op(*args, **kwargs)
+        if not (name in _OPS or name in _FILLS or name in _COPIES) or (
+            name == "sum" and not internal
+        ):
+            self._refuse_op(op, name)
+        if op._schema.is_mutable and not in_place:
+            self.refuse(f"`{self.call}` is given `out=`, which is not supported")
+        if in_place and _storage(args[0]) in self._inputs:
+            self.refuse(f"`{self.call}` writes in place to an input")
+
+        results = self._stand_in(op, args, kwargs)
+        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        self._check_types(name, tensors, results[0])
+        shaped_by = 0
+        for tensor in tensors:
+            shaped_by |= 0 if name.startswith("new_") else self.value(tensor).shaped_by
+        nodes = self._lower(op, name, args, kwargs, results[0].dtype)
+        self.computed += 1
+
+        made = []
+        for result, node in zip(
+            results, nodes if isinstance(nodes, tuple) else (nodes,), strict=True
+        ):
+            kind = self.graph.mask if result.dtype == torch.bool else self.graph.value
+            value = Value(kind(node), shaped_by)
+            if in_place:
+                self._assign(args[0], value)
+                return args[0]
+            made.append(self.tensor(result.dtype, result.dim(), value))
+        return made[0] if len(made) == 1 else tuple(made)
+
+    def _refuse_op(self, op: Any, name: str) -> NoReturn:
+        call = f"`{self.call}`" if self.call else f"the backward's `{name}`"
+        if self.call and self.call.strip("_") != name:
+            call += f" (in {op})"
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.refuse(f"{call} is random, and a backward could not repeat it")
+        if name == "_local_scalar_dense":
+            self.refuse(f"{call} needs a tensor's value as a Python number")
+        if torch.Tag.pointwise in op.tags:
+            self.refuse(f"{call} is not among the supported operations")
+        self.refuse(f"{call} is not a supported elementwise operation")
+
+    def _lift(self, constant: Tensor) -> None:
+        """Takes in what torch.tensor() made."""
+        self._check_size(constant)
+        self._assign(constant, Value(self.graph.value(constant.item()), 0))
+
+    def _check_size(self, tensor: Tensor) -> None:
+        if tensor.shape not in ((), (1,)):
+            self.refuse(f"`{self.call}` makes a tensor of a fixed shape. Pass that as an argument")
+
+    def _stand_in(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The op's results on the CPU."""
+
+        def on_cpu(arg: Any) -> Any:
+            if isinstance(arg, list) and math.prod(arg) > 1:
+                self.refuse(
+                    f"`{self.call}` makes a tensor of a fixed shape. Pass that as an argument"
+                )
+            if isinstance(arg, torch.device):
+                if arg.type != self.device.type and isinstance(args[0], Tensor) and args[0].dim():
+                    self.refuse(f"`{self.call}` moves a tensor to another device")
+                return torch.device("cpu")
+            return torch.ones(arg.shape, dtype=arg.dtype) if isinstance(arg, Tensor) else arg
+
+        results = op(*map(on_cpu, args), **{key: on_cpu(arg) for key, arg in kwargs.items()})
+        results = list(results) if isinstance(results, tuple) else [results]
+        self._check_size(results[0])
+        return results
+
+    def _check_types(self, name: str, tensors: list[Tensor], result: Tensor) -> None:
+        dtype, moves = result.dtype, name in _COPIES or name in _FILLS
+        if dtype not in (*FLOATS, *_INTEGERS, torch.bool, *(_NARROW_INTEGERS if moves else ())):
+            self.refuse(f"`{self.call}` gives {dtype}, which is not supported")
+        if name.startswith("bitwise") and dtype != torch.bool:
+            self.refuse(f"`{self.call}` is supported for booleans only, but gives {dtype}")
+        if not dtype.is_floating_point and dtype != torch.bool:
+            # Integers are held in floats. Those that come from masks alone are small.
+            self._made_integers |= moves and any(t.is_floating_point() for t in tensors)
+            self.needs_float64 |= self._made_integers and not moves
+        if not self.in_backward:
+            self.dtypes.add((dtype, result.dim() == 0))
+
+    def _node(self, operand: Any) -> Node:
+        if isinstance(operand, Tensor):
+            return self.value(operand).node
+        return self._markers[operand] if operand in self._markers else self.graph.value(operand)
+
+    def _lower(
+        self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
+    ) -> Any:
+        if name in _FILLS:
+            fill = _FILLS[name]
+            node = self._node(args[fill] if isinstance(fill, int) else fill)
+            return node if dtype.is_floating_point else node.apply("trunc")
+        if name in _COPIES:
+            return self._cast(args[1] if name == "copy" else args[0], dtype)
+        if name == "nan_to_num":
+            defaults = (None, 0.0, torch.finfo(dtype).max, torch.finfo(dtype).min)
+            given = (*args, None, None, None)
+            args = tuple(d if a is None else a for a, d in zip(given, defaults, strict=False))
+
+        types = {argument.name: str(argument.type) for argument in op._schema.arguments}
+
+        def operand(key: str, arg: Any) -> Any:
+            is_value = arg is not None and ("Tensor" in types[key] or "number" in types[key])
+            return self._node(arg) if is_value else arg
+
+        return _OPS[name](
+            *map(operand, types, args), **{k: operand(k, v) for k, v in kwargs.items()}
+        )
+
+    def _cast(self, source: Any, dtype: torch.dtype) -> Node:
+        node = self._node(source)
+        old = source.dtype if isinstance(source, Tensor) else torch.float64
+        if dtype in (old, torch.bool, torch.float64) or old == torch.bool:
+            return node
+        if not dtype.is_floating_point:
+            return node.apply("trunc")
+        # A gradient is rounded once, after its sum, and not each time autograd hands it on.
+        widens = dtype == torch.float32 and old.itemsize == 2
+        if widens or (self.in_backward and self.call is None):
+            return node
+        return self.graph.node("rounded", node, detail=FLOATS.index(dtype))
+
+
+def _storage(tensor: Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()._cdata

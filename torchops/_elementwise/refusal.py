@@ -1,0 +1,38 @@
+"""The error for a formula that cannot be fused, which points at the user's own line."""
+
+import linecache
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_LIBRARIES = tuple(
+    f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])
+)
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+def current_place() -> Place | None:
+    """The innermost line outside torch and torchops, within the call of the formula."""
+    for frame, line in traceback.walk_stack(None):
+        file = frame.f_code.co_filename
+        if frame.f_globals.get("__name__", "").startswith("concurrent."):
+            break
+        if not file.startswith(_LIBRARIES):
+            return Place(file, line)
+    return None
+
+
+def refusal(name: str, reason: str, place: Place | None) -> RuntimeError:
+    """`name` is the formula's."""
+    message = f"{name}: {reason}"
+    if place:
+        message += (
+            f'\n  File "{place.file}", line {place.line}\n    {linecache.getline(*place).strip()}'
+        )
+    return RuntimeError(message.rstrip())

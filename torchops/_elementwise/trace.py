@@ -1,0 +1,166 @@
+"""Runs a formula and its backward under the recorder, for one combination of dtypes."""
+
+import concurrent.futures
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
+
+from torchops._elementwise.calls import Screen
+from torchops._elementwise.graph import Node
+from torchops._elementwise.numbers import Number, Tape
+from torchops._elementwise.recorder import FLOATS, Recorder, Value
+from torchops._elementwise.refusal import Place
+
+MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h
+
+# Calls the formula with these tensors and these numbers.
+Caller = Callable[[list[Tensor], list[Any]], Any]
+
+# PyTorch keeps a few flags on modes for the whole process.
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Input:
+    dtype: torch.dtype
+    rank: int  # 0, or 1 for any other: that is all that type promotion asks
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Slots are numbered as in csrc/ops/formula.h, and sets are integers with a bit for each."""
+
+    inputs: list[Input]
+    dtypes: list[torch.dtype]  # of the outputs
+    outputs: list[Value]
+    # For each set of outputs that can have gradients, those of the inputs.
+    gradients: dict[int, dict[int, Node]]
+    container: Callable[[list[Tensor]], Any] | None  # None for a lone tensor
+    tape: Tape
+    channel_weights: dict[int, int]
+    in_float64: bool
+    coarse: bool  # whether PyTorch would round every step to 16 bits
+
+
+def autocast_like_now(device: torch.device) -> Callable[[], torch.autocast]:
+    kind = device.type
+    enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+    return functools.partial(torch.autocast, kind, dtype if enabled else None, enabled, False)
+
+
+def trace(
+    name: str,
+    formula: object,
+    call: Caller,
+    inputs: list[Input],
+    numbers: list[float],
+    device: torch.device,
+) -> Trace:
+    code = getattr(inspect.unwrap(formula), "__code__", None)  # type: ignore[arg-type]
+    definition = code and Place(code.co_filename, code.co_firstlineno)
+    autocast = autocast_like_now(device)
+
+    def run() -> Trace:
+        recorder = Recorder(name, device, definition)
+        try:
+            return _trace(recorder, call, inputs, Tape(numbers), autocast)
+        finally:
+            if recorder.refused:
+                raise recorder.refused from None
+
+    # A new thread has none of the caller's modes, saved-tensor hooks or grad mode.
+    with _lock, concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def _trace(
+    recorder: Recorder,
+    call: Caller,
+    inputs: list[Input],
+    tape: Tape,
+    autocast: Callable[[], torch.autocast],
+) -> Trace:
+    tensors = [
+        recorder.tensor(x.dtype, x.rank, Value(recorder.graph.slot(i), 1 << i), is_input=True)
+        for i, x in enumerate(inputs)
+    ]
+    for tensor, x in zip(tensors, inputs, strict=True):
+        tensor.requires_grad_(x.requires_grad)
+    screen = Screen(recorder, tensors)
+    numbers = [Number(tape, i) for i in range(len(tape.values))]
+    # Anomaly mode would look for NaNs in the tensors of the trace.
+    with torch.autograd.set_detect_anomaly(False):
+        with autocast(), recorder, screen:
+            returned = call(tensors, numbers)
+        outputs = _outputs(recorder, returned, inputs)
+        values = [recorder.value(output) for output in outputs]
+        gradients = _gradients(recorder, screen, tensors, outputs)
+    if screen.used & screen.channel_weights.keys():
+        recorder.refuse("the weight of `prelu` must be an argument that has no other use")
+
+    seen = recorder.dtypes | {
+        (t.dtype, False) for t in (*outputs, *(x for x in tensors if x.dim()))
+    }
+    return Trace(
+        inputs,
+        [output.dtype for output in outputs],
+        values,
+        gradients,
+        None if isinstance(returned, Tensor) else getattr(type(returned), "_make", type(returned)),
+        tape,
+        screen.channel_weights,
+        in_float64=recorder.needs_float64 or any(dtype == torch.float64 for dtype, _ in seen),
+        coarse=all(output.dim() for output in outputs)
+        and not any(dtype in FLOATS[2:] and not scalar for dtype, scalar in seen),
+    )
+
+
+def _outputs(recorder: Recorder, returned: object, inputs: list[Input]) -> list[Tensor]:
+    outputs = list(returned) if isinstance(returned, (tuple, list)) else [returned]
+    if not 1 <= len(outputs) <= MAX_OUTPUTS:
+        recorder.refuse(f"it must return 1 to {MAX_OUTPUTS} tensors, but returns {len(outputs)}")
+    for output in outputs:
+        if not isinstance(output, Tensor) or output.dtype not in FLOATS:
+            kind = output.dtype if isinstance(output, Tensor) else output.__class__.__name__
+            recorder.refuse(f"it must return float tensors, but returns a {kind}")
+        shaped_by = recorder.value(output).shaped_by
+        if output.dim() > any(x.rank for i, x in enumerate(inputs) if shaped_by >> i & 1):
+            recorder.refuse("a result takes its shape from a constant. Make that constant 0-d")
+    return outputs
+
+
+def _gradients(
+    recorder: Recorder, screen: Screen, inputs: list[Tensor], outputs: list[Tensor]
+) -> dict[int, dict[int, Node]]:
+    """An output with no gradient is left out, as zeros would turn an infinite slope into NaN."""
+    recorder.in_backward = True
+    leaves = {i: tensor for i, tensor in enumerate(inputs) if tensor.requires_grad}
+    differentiable = sum(output.requires_grad << j for j, output in enumerate(outputs))
+    gradients = {}
+    for members in range(1, differentiable + 1):
+        if members & ~differentiable:
+            continue
+        roots = {j: output for j, output in enumerate(outputs) if members >> j & 1}
+        incoming = [
+            recorder.tensor(root.dtype, root.dim(), Value(recorder.graph.slot(len(inputs) + j), 0))
+            for j, root in roots.items()
+        ]
+        # torch.autograd.grad would leave the screen, and spend half a second importing sympy.
+        with torch.autograd.set_multithreading_enabled(False), recorder, screen:
+            found = _engine_run_backward(
+                (*roots.values(),), (*incoming,), True, False, (*leaves.values(),), True, False
+            )
+        gradients[members] = {
+            i: recorder.value(gradient).node
+            for i, gradient in zip(leaves, found, strict=True)
+            if gradient is not None
+        }
+    return gradients
