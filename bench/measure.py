@@ -25,10 +25,14 @@ def _step(
     return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), grad)]
 
 
-def _check(peer: str, results: list[Tensor], exact: list[Tensor]) -> None:
-    for result, wanted in zip(results, exact, strict=True):
-        error = float((result - wanted).norm() / wanted.norm())
-        if not error < (1e-2 if result.dtype.itemsize == 2 else 1e-5):
+def _error(result: Tensor, exact: Tensor) -> float:
+    return float((result - exact).norm() / exact.norm())
+
+
+def _check(peer: str, results: list[Tensor], exact: list[Tensor], slack: list[float]) -> None:
+    for result, wanted, least in zip(results, exact, slack, strict=True):
+        error = _error(result, wanted)
+        if not error < max(least, 1e-2 if result.dtype.itemsize == 2 else 1e-5):
             raise SystemExit(f"{peer} is wrong: a relative error of {error:.1e}")
 
 
@@ -77,8 +81,11 @@ def measure(
         peer: functools.partial(_step, function, operands, grad, workload.chain)
         for peer, function in peers.items()
     }
+    # A formula may amplify roundings, as a chain of snakes does. Eager's error shows how much.
+    amplifies = 4 * isinstance(workload, Formula)
+    slack = [amplifies * error for error in map(_error, steps["eager"](), exact)]
     for peer, step in steps.items():
-        _check(peer, step(), exact)
+        _check(peer, step(), exact, slack)
     del wide, exact
 
     if device == "cuda" and workload.chain == 1:

@@ -47,6 +47,13 @@ def exp2_fraction(degree: int) -> tuple[list[np.float32], str]:
     return [np.float32(1), *coefficients], f"relative error {worst * unit:.1e}"
 
 
+def exp2m1_over_x(degree: int) -> tuple[list[np.float32], str]:
+    x = np.linspace(-0.5, 0.5, 2000)
+    unit, y = 1e-8, np.expm1(np.log(2) * x)
+    coefficients, worst = minimax(x, y, unit * np.abs(y), degree + 1)
+    return coefficients, f"relative error {worst * unit:.1e}"
+
+
 def log2_normal_tail(degree: int, unit: float) -> tuple[list[np.float32], str]:
     """The error that counts is absolute, in the tail and in a times the tail."""
     a = np.linspace(1e-3, 7, 4000)
@@ -104,11 +111,8 @@ def main() -> None:
             "cos(t) at x = t^2, for t up to 1.59",
             even(np.cos, angle, 4, relative=False),
         ),
-        function(
-            "tanh_over_x",
-            "tanh(t) / t at x = t^2, for t up to 0.625",
-            even(over_x(np.tanh), 0.625, 5),
-        ),
+        function("exp2m1_over_x_coarse", "(2^x - 1) / x on [-1/2, 1/2]", exp2m1_over_x(4)),
+        function("exp2m1_over_x_fine", "(2^x - 1) / x on [-1/2, 1/2]", exp2m1_over_x(5)),
         function(
             "erf_over_x", "erf(t) / t at x = t^2, for t up to 1", even(over_x(special.erf), 1, 6)
         ),

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the awkward shapes of tests/test_loops.py under compute-sanitizer. Needs a GPU.
+# Runs the awkward shapes of the loops' and the formulas' tests under compute-sanitizer. Needs a GPU.
 # Usage: scripts/sanitize.sh [tool...]     (default: memcheck racecheck)
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -9,6 +9,6 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 (($#)) || set -- memcheck racecheck
 for tool; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=torchops \
-    python -m pytest -q -p no:cacheprovider -m gpu tests/test_loops.py \
+    python -m pytest -q -p no:cacheprovider -m gpu tests/test_loops.py tests/test_elementwise.py \
     -k 'awkward or mask_serves or every_compiled or broadcast'
 done

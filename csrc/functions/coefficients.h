@@ -49,10 +49,17 @@ TORCHOPS_INLINE V cos_coarse(V x) {
   return polynomial(x, 1, -0.499999255, 0.041663792, -0.00138543348, 2.31563954e-05);
 }
 
-// tanh(t) / t at x = t^2, for t up to 0.625; relative error 4.5e-09.
+// (2^x - 1) / x on [-1/2, 1/2]; relative error 4.4e-07.
 template <class V>
-TORCHOPS_INLINE V tanh_over_x(V x) {
-  return polynomial(x, 1, -0.333332807, 0.133314058, -0.0537365153, 0.0206281673, -0.00569229666);
+TORCHOPS_INLINE V exp2m1_over_x_coarse(V x) {
+  return polynomial(x, 0.693147123, 0.240223587, 0.055505231, 0.00966589898, 0.00133275008);
+}
+
+// (2^x - 1) / x on [-1/2, 1/2]; relative error 1.3e-08.
+template <class V>
+TORCHOPS_INLINE V exp2m1_over_x_fine(V x) {
+  return polynomial(x, 0.693147182, 0.240226492, 0.0555036739, 0.00961831119, 0.00133873837,
+                    0.00015382086);
 }
 
 // erf(t) / t at x = t^2, for t up to 1; relative error 5.2e-08.

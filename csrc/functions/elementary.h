@@ -10,6 +10,7 @@ namespace torchops::elementary {
 
 // Adding this rounds a float below 2^22 to a whole number, and leaves that in the lowest bits.
 constexpr float kShifter = 0x1.8p23f;
+constexpr float kLog2eHigh = kLog2e, kLog2eLow = kLog2e - kLog2eHigh;
 
 // The exact reductions below need a fused multiply-add.
 template <class V>
@@ -21,10 +22,9 @@ constexpr bool kInlineOnCpu = kInline<V> && V::Unit::kWidth > 1;
 template <class V>
 TORCHOPS_INLINE V exp(V x) {
   if constexpr (kInlineOnCpu<V>) {
-    constexpr float kHigh = kLog2e, kLow = kLog2e - kHigh;
     x = at_most(at_least(x, V(-104)), V(89));
-    const V n = fma(x, V(kHigh), V(kShifter)) - V(kShifter);
-    return scaled(exp2_fraction_fine(fma(x, V(kLow), fma(x, V(kHigh), -n))), n);
+    const V n = fma(x, V(kLog2eHigh), V(kShifter)) - V(kShifter);
+    return scaled(exp2_fraction_fine(fma(x, V(kLog2eLow), fma(x, V(kLog2eHigh), -n))), n);
   } else if constexpr (kInline<V> && V::kCoarse) {
     return library_exp2(x * V(kLog2e));
   } else {
@@ -32,19 +32,38 @@ TORCHOPS_INLINE V exp(V x) {
   }
 }
 
+// (2^(n + fraction) - 1) / 2, from `shifted`, which is n + kShifter + 126. Halved, it cannot
+// overflow for n = 128.
+template <class V>
+TORCHOPS_INLINE V half_exp2m1(V shifted, V fraction) {
+  const V scale = low_bits_to_exponent(shifted);
+  const V slope = V::kCoarse ? exp2m1_over_x_coarse(fraction) : exp2m1_over_x_fine(fraction);
+  return fma(scale * fraction, slope, scale - V(0.5));
+}
+
+template <class V>
+TORCHOPS_INLINE V expm1(V x) {
+  if constexpr (kInlineOnCpu<V>) {
+    x = at_most(at_least(x, V(-20)), V(89));
+    const V shifted = fma(x, V(kLog2eHigh), V(kShifter + 126));
+    const V fraction = fma(x, V(kLog2eHigh), V(kShifter + 126) - shifted);
+    return V(2) * half_exp2m1(shifted, fma(x, V(kLog2eLow), fraction));
+  } else {
+    return library_expm1(x);
+  }
+}
+
 template <class V>
 TORCHOPS_INLINE V tanh(V x) {
-  if constexpr (kInlineOnCpu<V> || (kInline<V> && V::kCoarse)) {
-    // 1 - 2 / (e^2x + 1) cancels near zero, where a polynomial takes over.
-    const V a = abs(x);
-    const V power = at_most(x * V(2 * kLog2e), V(64));
-    if constexpr (V::kCoarse && !kInlineOnCpu<V>) {
-      return select(a > V(0x1p-7), fnma(V(2), reciprocal(exp2(power) + V(1)), V(1)), x);
-    } else {
-      const V small = exp2(-abs(power)), square = x * x;
-      const V far = fnma(small + small, reciprocal(small + V(1)), V(1));
-      return select(a > V(0.625), copysign(far, x), x * tanh_over_x(square));
-    }
+  if constexpr (kInlineOnCpu<V>) {
+    x = at_most(at_least(x, V(-10)), V(10));
+    const V shifted = fma(x, V(2 * kLog2e), V(kShifter + 126));
+    const V half = half_exp2m1(shifted, fma(x, V(2 * kLog2e), V(kShifter + 126) - shifted));
+    return half / (half + V(1));
+  } else if constexpr (kInline<V> && V::kCoarse) {
+    // 1 - 2 / (e^2x + 1) cancels near zero, where tanh(x) is x.
+    const V far = fnma(V(2), reciprocal(exp2(x * V(2 * kLog2e)) + V(1)), V(1));
+    return select(abs(x) > V(0x1p-7), far, x);
   } else {
     return library_tanh(x);
   }

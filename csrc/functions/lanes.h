@@ -87,12 +87,15 @@ struct Lanes {
   // For x whose reciprocal is a normal number.
   friend TORCHOPS_INLINE Lanes reciprocal(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::reciprocal(x.part[i])) }
-  // For x up to 127. A subnormal result may be flushed to zero.
+  // For x up to 127, or any x on a GPU. A subnormal result may be flushed to zero.
   friend TORCHOPS_INLINE Lanes exp2(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::template exp2<kCoarse>(x.part[i])) }
   // x * 2^n, for a whole n of at most 250 in size. float32 on a CPU only.
   friend TORCHOPS_INLINE Lanes scaled(In x, In n) {
     TORCHOPS_LANEWISE(Lanes, Unit::scaled(x.part[i], n.part[i])) }
+  // 2^(n - 127), for the n in the lowest bits of x. float32 on a CPU only.
+  friend TORCHOPS_INLINE Lanes low_bits_to_exponent(In x) {
+    TORCHOPS_LANEWISE(Lanes, Unit::low_bits_to_exponent(x.part[i])) }
   friend TORCHOPS_INLINE Lanes copysign(In size, In sign) {
     TORCHOPS_LANEWISE(Lanes, Unit::copysign(size.part[i], sign.part[i])) }
   // -x where the lowest bit of `bits` is set. float32 only.

@@ -28,15 +28,12 @@ _FUNCTIONS: dict[str, tuple[str, int]] = {
     **{op: (op, 1) for op in ("copysign", "nearest", "reciprocal")},
     **{op: (f"library_{op}", 1) for op in ("floor", "ceil", "trunc")},
     **{op: (f"library_{op}", 10) for op in ("sqrt", "exp2")},
-    **{op: (f"elementary::{op}", 15) for op in ("exp", "tanh", "sin", "cos")},
+    **{op: (f"elementary::{op}", 15) for op in ("exp", "expm1", "tanh", "sin", "cos")},
     "erf": ("elementary::erf", 25),
     "power_of_number": ("elementary::power_of_number", 100),
     **{op: (f"{name}::value", 12) for op, name in _BUILT_IN.items()},
     **{f"{op}_slope": (f"{name}::derivative", 18) for op, name in _BUILT_IN.items()},
-    **{
-        op: (f"library_{op}", 30)
-        for op in ("expm1", "log", "log2", "log10", "log1p", "asin", "acos")
-    },
+    **{op: (f"library_{op}", 30) for op in ("log", "log2", "log10", "log1p", "asin", "acos")},
     **{
         op: (f"library_{op}", 30)
         for op in ("atan", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot")

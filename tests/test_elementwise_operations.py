@@ -1,0 +1,207 @@
+"""Each operation that a formula may contain, against PyTorch's own in float64."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from formulas import check_formula
+from oracle import assert_same, assert_within, tolerance
+
+import torchops
+
+UNARY = """abs neg sqrt rsqrt reciprocal square floor ceil trunc round frac sign sgn exp exp2 expm1
+log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc sigmoid
+logit sinc deg2rad rad2deg nan_to_num"""
+ACTIVATIONS = """relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign hardtanh
+hardsigmoid hardswish hardshrink softshrink tanhshrink logsigmoid rrelu"""
+BINARY = """add sub rsub mul div pow atan2 hypot fmod remainder copysign maximum minimum fmax fmin
+max min logaddexp xlogy clamp_min clamp_max"""
+
+
+def of_one(function):
+    return lambda x, y: function(x)
+
+
+OPERATIONS = {
+    **{name: of_one(getattr(torch, name)) for name in UNARY.split()},
+    **{name: of_one(getattr(F, name)) for name in ACTIVATIONS.split()},
+    **{name: getattr(torch, name) for name in BINARY.split()},
+    **{f"pow {p}": lambda x, y, p=p: x**p for p in (0, 1, 2, 3, 5, 8, 0.5, -0.5, -1, -2, -3, 1.7)},
+    "powers of numbers": lambda x, y: 2**x + 1.5**y,
+    "reflected": lambda x, y: (1 - x) * (3 / y),
+    "alpha": lambda x, y: torch.sub(torch.add(x, y, alpha=3), x, alpha=0.5),
+    "addcmul": lambda x, y: torch.addcmul(x, x, y, value=0.5),
+    "addcdiv": lambda x, y: torch.addcdiv(x, x, y, value=2),
+    "lerp": lambda x, y: torch.lerp(x, y, 0.25) + torch.lerp(x, x * 2, y),
+    "floor division": lambda x, y: torch.div(x, y, rounding_mode="floor"),
+    "trunc division": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
+    "//": lambda x, y: x.detach() // y.detach() + x,
+    "decimals": lambda x, y: torch.round(x, decimals=1) + torch.round(8 * x, decimals=-1),
+    "comparisons": lambda x, y: x * ((x > y) + 2 * (x >= y) + 4 * (x < y) + 8 * (x <= y)),
+    "equality": lambda x, y: torch.where(x == y, x, 2.0) + torch.where(x != 1, 3, y),
+    "logic": lambda x, y: x * (((x > 0) & (y > 0)) | (~(x < 1) ^ (y < 1)) | x.logical_not()),
+    "classes": lambda x, y: y * (x.isnan() + 2 * x.isinf() + 4 * x.isfinite() + 8 * x.signbit()),
+    "masked_fill": lambda x, y: x.masked_fill(y > 0, -2),
+    "heaviside": lambda x, y: torch.heaviside(x.detach(), y.detach()) * y,
+    "clamp": lambda x, y: x.clamp(-1, 2),
+    "clamp by tensors": lambda x, y: x.clamp(-y, y),
+    "integers": lambda x, y: x.clamp(-9, 9).nan_to_num().to(torch.int32) * y,
+    "fills": lambda x, y: x * torch.full_like(y, 2) + torch.ones_like(x) + x.new_zeros(()),
+    "constants": lambda x, y: x * torch.tensor(2.0).pow(2) + torch.zeros(1, device=x.device).to(x),
+    "in place": lambda x, y: F.relu((x + 1).mul_(y), inplace=True).clone().clamp_(max=2),
+    "detach": lambda x, y: x * y.detach() + y.data,
+    "gelu_tanh": lambda x, y: F.gelu(x, approximate="tanh"),
+    "threshold": lambda x, y: F.threshold(x, 1, -2),
+    "softplus with beta": lambda x, y: F.softplus(x, 2, 5),
+    "elu in place": lambda x, y: F.elu(x.clone(), 0.5, inplace=True),
+    "logit with eps": lambda x, y: torch.logit(x, 0.125),
+    "ndtr": lambda x, y: torch.special.ndtr(x),
+    "torchops": lambda x, y: torchops.bias_act(x, y, "leaky_relu", 0.25) + torchops.relu(y),
+}
+# The kinks of all of the above, and some ordinary numbers. Each is exact in bfloat16.
+POINTS = [-6, -3, -2.5, -1, -0.5, -0.3125, 0, 0.09375, 0.5, 0.71875, 1, 1.5, 2, 3, 4.75, 6, 24]
+NAMES = list(OPERATIONS)
+GROUPS = [NAMES[i : i + 12] for i in range(0, len(NAMES), 12)]
+
+
+def selector(functions):
+    """Many operations in one kernel: element i takes operation which[i]."""
+
+    def formula(which, x, y):
+        result = torch.zeros_like(x)
+        for i, function in enumerate(functions):
+            chosen = which == i
+            value = function(torch.where(chosen, x, 0.5), torch.where(chosen, y, 0.5))
+            result = torch.where(chosen, value, result)
+        return result
+
+    return formula
+
+
+def with_gradients(function, *inputs):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    out = function(*inputs)
+    return out.detach(), *torch.autograd.grad(
+        out, inputs, torch.ones_like(out), materialize_grads=True
+    )
+
+
+def run_together(functions, x, y, device, dtype):
+    """For each function: its value, and its gradients in x and y."""
+    which = torch.arange(len(functions)).to(device, dtype)[:, None]
+    op = torchops.elementwise(selector(tuple(functions)))
+    operands = (t.to(device, dtype).repeat(len(functions), 1) for t in (x, y))
+    return zip(*with_gradients(lambda x, y: op(which, x, y), *operands), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("names", GROUPS, ids=lambda names: f"{names[0]} to {names[-1]}")
+def test_values_and_gradients_at_kinks_and_elsewhere(device, names, dtype):
+    points = torch.tensor([*POINTS, math.nan], dtype=torch.float64)
+    x, y = torch.cartesian_prod(points, points).unbind(1)
+    functions = [OPERATIONS[name] for name in names]
+    results = run_together(functions, x, y, device, dtype)
+    for name, function, found in zip(names, functions, results, strict=True):
+        exact = with_gradients(function, x, y)
+        for part, actual, wanted in zip(("value", "d/dx", "d/dy"), found, exact, strict=True):
+            actual, wanted = actual.cpu().double(), wanted.to(dtype).double()
+            if part != "value":  # at a NaN, PyTorch's own kernels disagree with one another
+                actual, wanted = (t[~(x + y).isnan()] for t in (actual, wanted))
+            eps = torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 32)
+            torch.testing.assert_close(
+                actual, wanted, rtol=eps, atol=min(eps, 1e-5), equal_nan=True,
+                msg=lambda text, what=f"{name}, {part}": f"{what}: {text}",
+            )  # fmt: skip
+
+
+# Those that csrc/functions/elementary.h computes itself.
+OWN = ["exp", "expm1", "tanh", "sigmoid", "sin", "cos", "erf"]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_own_maths_meets_the_bound_over_the_whole_range(device, dtype):
+    if dtype.itemsize == 2:
+        x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    else:
+        anything = torch.randint(-(2**31), 2**31, (100_000,), dtype=torch.int32).view(dtype)
+        near_zeros = torch.arange(-70_000, 70_000) * (math.pi / 2)
+        dense = (torch.linspace(-end, end, 100_001) for end in (2, 110))
+        x = torch.cat([anything, near_zeros, *dense, torch.tensor([math.inf, -math.inf])])
+    x = x.double()
+    functions = [OPERATIONS[name] for name in OWN]
+    results = run_together(functions, x, x, device, dtype)
+    for name, function, found in zip(OWN, functions, results, strict=True):
+        exact = with_gradients(function, x, x)
+        for actual, wanted, scale in zip(
+            found, exact, (x.abs().clamp(max=1), 1 + 0 * x), strict=False
+        ):
+            fits = wanted.to(dtype).isfinite()
+            assert_same(actual.cpu()[~fits], wanted.to(dtype)[~fits])
+            bound = tolerance(wanted, dtype, scale.nan_to_num(1))
+            assert_within(actual.cpu()[fits], wanted[fits], bound[fits], name)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_arithmetic_and_casts_round_exactly_as_eager(device, dtype):
+    def formula(x, y):
+        rounded = x.bfloat16().to(x.dtype) - (x * 3).half().to(x.dtype)
+        return (x * y + x) / y, rounded, (x / y).round(), (x.double() * y).float().to(x.dtype)
+
+    x, y = torch.randn(2, 5000, dtype=dtype, device=device)
+    for actual, expected in zip(torchops.elementwise(formula)(x, y), formula(x, y), strict=True):
+        assert_same(actual, expected)
+
+
+def test_a_16_bit_division_is_right_for_any_divisor(device):
+    y = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).to(device)
+    x = (y * 0.75)[None].repeat(2, 1)
+    exact = (x.double() / y.double()).cpu()
+    result = torchops.elementwise(lambda x, y: x / y)(x, y).cpu()
+    assert torch.equal(result.isnan(), exact.isnan())
+    torch.testing.assert_close(result.double(), exact, rtol=2**-8, atol=0, equal_nan=True)
+
+
+# Each keeps moderate arguments moderate, and has no jump that a rounding could cross.
+BRANCHES = [
+    lambda a, b: a + b,
+    lambda a, b: a - 0.5 * b,
+    lambda a, b: a * torch.tanh(b),
+    lambda a, b: a / (1 + b * b),
+    lambda a, b: torch.sin(a) * b,
+    lambda a, b: torch.cos(a + b),
+    lambda a, b: torch.exp(-a * a) + b,
+    lambda a, b: torch.log1p(a**2) - b,
+    lambda a, b: torch.sqrt(a * a + 1) * torch.sigmoid(b),
+    lambda a, b: F.gelu(a) + F.silu(b),
+    lambda a, b: F.softplus(a) - torch.erf(b),
+    lambda a, b: F.elu(a) * b.detach().cos(),
+    lambda a, b: torch.where(a > 0, a * a, 0) / (2 + b.atan()),
+]
+
+
+def random_tree(generator, depth):
+    """A function of three tensors and a number."""
+    if depth == 0:
+        leaves = [lambda x, y, z, k: x, lambda x, y, z, k: y * k, lambda x, y, z, k: z]
+        return generator.choice(leaves)
+    branch = generator.choice(BRANCHES)
+    left, right = (
+        random_tree(generator, depth - 1),
+        random_tree(generator, generator.randrange(depth)),
+    )
+    return lambda x, y, z, k: branch(left(x, y, z, k), right(x, y, z, k))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_expression_trees(device, seed):
+    generator = random.Random(seed)
+    tree = random_tree(generator, 4)
+    dtype = [torch.float32, torch.bfloat16, torch.float64, torch.float16][seed % 4]
+    shape = (5, 37, generator.choice([7, 264, 1500]))
+    shapes = [shape, *([generator.choice([1, n]) for n in shape] for _ in range(2))]
+    inputs = [torch.randn(s).to(device, dtype).requires_grad_() for s in shapes]
+    check_formula(lambda x, y, z, k: x + tree(x, y, z, k), *inputs, k=0.75)
