@@ -51,7 +51,7 @@ def choices(x, a):
     return (
         x * sum(tests) + torch.where(x > 0, x, a) + x.masked_fill(x < 0, a)
         + x.clamp(-a, a) + x.clip(max=a) + x.clamp_min(a) + x.clamp_max(a)
-        + x * torch.full_like(x, a) + x * x.new_full((), a) + x * torch.full((), a, device=x.device)
+        + x * torch.full_like(x, a) + x * x.new_full((), a) + x * torch.full((), a, dtype=x.dtype)
         + F.leaky_relu(x, a) + F.elu(x, a) + F.hardtanh(x, -a, a) + F.softplus(x, a, 3 * a)
         + F.threshold(x, a, -a) + F.hardshrink(x, a) + F.softshrink(x, a)
     )  # fmt: skip
@@ -91,8 +91,7 @@ def test_defaults_keywords_and_constants(programs):
 
 def test_a_number_that_python_needs_is_specialised_on(programs):
     def fn(x, a, terms):
-        assert isinstance(a, float)
-        for _ in range(terms):
+        for _ in range(terms if isinstance(a, float) else 0):
             x = x * (math.sqrt(a) if a > 0 else 1 / a if a else np.cos(a))
         return x
 

@@ -182,7 +182,7 @@ def test_ops_and_modules_survive_pickling_and_deepcopy(op):
         twin = clone(module)
         assert twin.alpha is not module.alpha
         assert_same(twin(x), expected)
-    assert b"_elementwise" not in pickle.dumps(module)
+    assert b"torchops._" not in pickle.dumps(module)
 
 
 def test_module(device):

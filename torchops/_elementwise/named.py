@@ -112,7 +112,8 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     library = torch.library.Library(namespace, "FRAGMENT")
     new = _Registration(schemas, library, kernel)
     for schema in schemas:
-        overload = library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+        library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+        overload = schema.partition("(")[0]
         for key in _KEYS:
             library.impl(overload, lambda *args, **kwargs: new.op(*args, **kwargs), key)
     _registered[name] = new

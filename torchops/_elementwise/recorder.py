@@ -68,13 +68,18 @@ class Recorder(TorchDispatchMode):
         self.refused = refusal(self.name, reason, current_place() or self.definition)
         raise self.refused
 
-    def tensor(
-        self, dtype: torch.dtype, rank: int, value: Value, *, is_input: bool = False
-    ) -> Tensor:
+    def tensor(self, dtype: torch.dtype, rank: int, value: Value) -> Tensor:
         tensor = torch.empty((1,) * rank, dtype=dtype, device=self.device)
         self._assign(tensor, value)
-        if is_input:
-            self._inputs.add(_storage(tensor))
+        return tensor
+
+    def input(self, slot: int, dtype: torch.dtype, rank: int, requires_grad: bool) -> Tensor:
+        """Not a leaf, or autograd would refuse a write to it first, and name no line."""
+        leaf = self.tensor(dtype, rank, Value(self.graph.slot(slot), 1 << slot))
+        with self:
+            tensor = leaf.requires_grad_(requires_grad).clone()
+        self._inputs.add(_storage(tensor))
+        self.dtypes.discard((dtype, True))  # a 0-d input does not set the precision
         return tensor
 
     def value(self, tensor: Tensor) -> Value:

@@ -88,12 +88,7 @@ def _trace(
     tape: Tape,
     autocast: Callable[[], torch.autocast],
 ) -> Trace:
-    tensors = [
-        recorder.tensor(x.dtype, x.rank, Value(recorder.graph.slot(i), 1 << i), is_input=True)
-        for i, x in enumerate(inputs)
-    ]
-    for tensor, x in zip(tensors, inputs, strict=True):
-        tensor.requires_grad_(x.requires_grad)
+    tensors = [recorder.input(i, x.dtype, x.rank, x.requires_grad) for i, x in enumerate(inputs)]
     screen = Screen(recorder, tensors)
     numbers = [Number(tape, i) for i in range(len(tape.values))]
     # Anomaly mode would look for NaNs in the tensors of the trace.
@@ -106,9 +101,7 @@ def _trace(
     if screen.used & screen.channel_weights.keys():
         recorder.refuse("the weight of `prelu` must be an argument that has no other use")
 
-    seen = recorder.dtypes | {
-        (t.dtype, False) for t in (*outputs, *(x for x in tensors if x.dim()))
-    }
+    seen = recorder.dtypes | {(output.dtype, False) for output in outputs}
     return Trace(
         inputs,
         [output.dtype for output in outputs],
