@@ -1,5 +1,5 @@
 // The vocabulary that host and device code share. NVRTC has no standard library, so this header,
-// functions/ and cuda/*.cuh include nothing from outside csrc/.
+// functions/ and cuda/*.cuh include nothing from outside csrc/ when they are compiled for a GPU.
 #pragma once
 
 #ifdef __CUDACC__

@@ -13,6 +13,14 @@ template <DType kType>
 using TypeOf = std::tuple_element_t<static_cast<int>(kType),
                                     std::tuple<c10::Half, c10::BFloat16, float, double>>;
 
+// What storing as kType, which is not float64, and loading again would give.
+template <DType kType, class T>
+T round_as(T value) {
+  // Without volatile, GCC 12 vectorises the two conversions and then drops both.
+  const volatile float single = static_cast<float>(value);
+  return static_cast<T>(TypeOf<kType>(single));
+}
+
 // Returns visitor(Tag<the C++ type of dtype>).
 template <class Visitor>
 auto visit_dtype(DType dtype, const Visitor& visitor) {

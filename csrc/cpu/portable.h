@@ -88,7 +88,7 @@ struct Vector {
   }
   template <DType kType>
   static Value rounded(Value x) {
-    return from_lanes([&](int i) { return static_cast<T>(static_cast<TypeOf<kType>>(x.raw[i])); });
+    return from_lanes([&](int i) { return round_as<kType, T>(x.raw[i]); });
   }
   static Value at_most(Value x, Value limit) { return select(greater(x, limit), limit, x); }
   static Value at_least(Value x, Value limit) { return select(greater(limit, x), limit, x); }

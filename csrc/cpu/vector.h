@@ -201,7 +201,7 @@ struct Vector : Masks<T> {
     } else {
       T lanes[kWidth];
       x.store(lanes);
-      for (T& lane : lanes) lane = static_cast<T>(static_cast<TypeOf<kType>>(lane));
+      for (T& lane : lanes) lane = round_as<kType>(lane);
       return load(lanes);
     }
   }

@@ -3,6 +3,11 @@
 // ones to about 1/100 of a float16 ulp.
 #pragma once
 
+#ifndef __CUDACC__
+#include <math.h>
+#include <string.h>
+#endif
+
 #include "functions/distributions.h"
 #include "functions/lanes.h"
 
@@ -11,6 +16,14 @@ namespace torchops::elementary {
 // Adding this rounds a float below 2^22 to a whole number, and leaves that in the lowest bits.
 constexpr float kShifter = 0x1.8p23f;
 constexpr float kLog2eHigh = kLog2e, kLog2eLow = kLog2e - kLog2eHigh;
+
+TORCHOPS_INLINE float infinity() {
+#ifdef __CUDACC__
+  return __int_as_float(0x7f800000);
+#else
+  return __builtin_inff();
+#endif
+}
 
 // The exact reductions below need a fused multiply-add.
 template <class V>
@@ -81,63 +94,68 @@ TORCHOPS_INLINE V erf(V x) {
   }
 }
 
-// x - n * pi, for n a multiple of 1/2 and x up to kLargestAngle.
-constexpr float kLargestAngle = 100000;
+// x less a whole number of turns, for any x. 1 / (2 pi) is in pieces of 29 bits, so that each
+// product is exact, and can drop its whole part.
+static TORCHOPS_OUTLINE float less_turns(float x) {
+  constexpr double kPieces[] = {0x145f306dp-31,  0x19391054p-60,  0x14fe13abp-89,
+                                0x1d1f534dp-118, 0x1b81b6c5p-147, 0x5664f10p-176};
+  double turns = 0;
+  TORCHOPS_UNROLL
+  for (const double piece : kPieces) turns += x * piece - ::rint(x * piece);
+  return static_cast<float>((turns - ::rint(turns)) * 6.283185307179586);
+}
+
+// An angle with the same sine and cosine as x, which is small enough for sin() and cos() below.
+template <class V>
+TORCHOPS_INLINE V small_angle(V x) {
+  if constexpr (kInline<V>) {
+    constexpr float kLargest = 100000;
+    if (__builtin_expect(any(abs(x) > V(kLargest)), 0)) {
+      float lanes[sizeof(x) / sizeof(float)];
+      memcpy(lanes, &x, sizeof(x));
+      for (float& lane : lanes) lane = ::fabsf(lane) > kLargest ? less_turns(lane) : lane;
+      memcpy(static_cast<void*>(&x), lanes, sizeof(x));
+    }
+  }
+  return x;
+}
+
+// x - n pi, for n a multiple of 1/2.
 template <class V>
 TORCHOPS_INLINE V less_half_turns(V x, V n) {
   const V near = fnma(n, V(-0x1.777a5cp-24f), fnma(n, V(0x1.921fb6p+1f), x));
   return V::kCoarse ? near : fnma(n, V(-0x1.ee59dap-49f), near);
 }
 
-template <bool kCosine, class V>
-TORCHOPS_OUTLINE V any_sine(V x) {
-  return kCosine ? library_cos(x) : library_sin(x);
-}
+constexpr double kPerPi = 0.3183098861837907;
 
-template <bool kCosine, class V>
-TORCHOPS_INLINE V sine(V x) {
+template <class V>
+TORCHOPS_INLINE V sin(V x) {
   if constexpr (kInline<V>) {
-    constexpr double kPerPi = 0.3183098861837907;
-    V result;
-    if constexpr (kCosine && !V::kCoarse) {
-      // As a sine about its nearest zero, which keeps the relative error small there.
-      const V shifted = fma(x, V(kPerPi), V(0.5)) + V(kShifter);
-      const V r = less_half_turns(x, shifted - V(kShifter) - V(0.5));
-      result = negated_if_odd(r * sin_over_x_fine(r * r), shifted);
-    } else {
-      // The compiler shares these lines between the sine and the cosine of one angle.
-      const V shifted = fma(x, V(kPerPi), V(kShifter));
-      const V r = less_half_turns(x, shifted - V(kShifter)), square = r * r;
-      result = negated_if_odd(kCosine      ? cos_coarse(square)
-                              : V::kCoarse ? r * sin_over_x_coarse(square)
-                                           : r * sin_over_x_fine(square),
-                              shifted);
-    }
-    const auto large = abs(x) > V(kLargestAngle);
-    if (__builtin_expect(any(large), 0)) {
-      V exact;
-      TORCHOPS_UNROLL
-      for (int i = 0; i < V::kParts; ++i) {
-        Lanes<typename V::Unit, 1, false> one;
-        one.part[0] = x.part[i];
-        exact.part[i] = any_sine<kCosine>(one).part[0];
-      }
-      result = select(large, exact, result);
-    }
-    return result;
+    const V shifted = fma(x, V(kPerPi), V(kShifter));
+    const V r = less_half_turns(x, shifted - V(kShifter));
+    return negated_if_odd(r * (V::kCoarse ? sin_over_x_coarse(r * r) : sin_over_x_fine(r * r)),
+                          shifted);
   } else {
-    return kCosine ? library_cos(x) : library_sin(x);
+    return library_sin(x);
   }
 }
 
 template <class V>
-TORCHOPS_INLINE V sin(V x) {
-  return sine<false>(x);
-}
-
-template <class V>
 TORCHOPS_INLINE V cos(V x) {
-  return sine<true>(x);
+  if constexpr (!kInline<V>) {
+    return library_cos(x);
+  } else if constexpr (V::kCoarse) {
+    // The compiler shares these two lines with the sine of the same angle.
+    const V shifted = fma(x, V(kPerPi), V(kShifter));
+    const V r = less_half_turns(x, shifted - V(kShifter));
+    return negated_if_odd(cos_coarse(r * r), shifted);
+  } else {
+    // As a sine about its nearest zero, which keeps the relative error small there.
+    const V shifted = fma(x, V(kPerPi), V(0.5)) + V(kShifter);
+    const V r = less_half_turns(x, shifted - V(kShifter) - V(0.5));
+    return negated_if_odd(r * sin_over_x_fine(r * r), shifted);
+  }
 }
 
 // x^p, for a p that is the same in every lane.

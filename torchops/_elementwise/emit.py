@@ -29,6 +29,7 @@ _FUNCTIONS: dict[str, tuple[str, int]] = {
     **{op: (f"library_{op}", 1) for op in ("floor", "ceil", "trunc")},
     **{op: (f"library_{op}", 10) for op in ("sqrt", "exp2")},
     **{op: (f"elementary::{op}", 15) for op in ("exp", "expm1", "tanh", "sin", "cos")},
+    "small_angle": ("elementary::small_angle", 2),
     "erf": ("elementary::erf", 25),
     "power_of_number": ("elementary::power_of_number", 100),
     **{op: (f"{name}::value", 12) for op, name in _BUILT_IN.items()},
@@ -195,5 +196,5 @@ def _cost(node: Node) -> int:
 
 def _literal(value: float) -> str:
     if math.isnan(value):
-        return '__builtin_nan("")'
-    return value.hex().replace("inf", "__builtin_huge_val()")
+        return "0 * elementary::infinity()"
+    return value.hex().replace("inf", "elementary::infinity()")

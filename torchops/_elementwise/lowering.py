@@ -15,7 +15,7 @@ Lowering = Callable[..., Any]
 # These have the same name in a graph.
 SAME_NAME = (
     "abs", "neg", "sqrt", "floor", "ceil", "trunc", "exp", "exp2", "expm1", "log", "log2", "log10",
-    "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh",
+    "log1p", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh",
     "atanh", "erf", "erfc", "atan2", "hypot", "fmod", "copysign", "silu",
 )  # fmt: skip
 
@@ -93,6 +93,10 @@ def _round(x: Node, decimals: int = 0) -> Node:
     return (x * scale).apply("nearest") / scale
 
 
+def _sin(x: Node) -> Node:
+    return x.apply("small_angle").apply("sin")
+
+
 def _sigmoid(x: Node) -> Node:
     return (1 + (-x).apply("exp")).apply("reciprocal")
 
@@ -141,6 +145,8 @@ def _outside(x: Node, width: Operand, value: Node) -> Node:
 # By the op's name without its overload. Tensors, and numbers of type Scalar, arrive as nodes.
 LOWERINGS: dict[str, Lowering] = {
     **{name: _call(name) for name in SAME_NAME},
+    "sin": _sin,
+    "cos": lambda x: x.apply("small_angle").apply("cos"),
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
@@ -160,7 +166,7 @@ LOWERINGS: dict[str, Lowering] = {
     "frac": lambda x: x - x.apply("trunc"),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
-    "sinc": lambda x: x.equals(0).select(1, (x * math.pi).apply("sin") / (x * math.pi)),
+    "sinc": lambda x: x.equals(0).select(1, _sin(x * math.pi) / (x * math.pi)),
     "logit": _logit,
     "logaddexp": _logaddexp,
     "xlogy": lambda x, y: (x.equals(0) & y.equals(y)).select(0, x * y.apply("log")),

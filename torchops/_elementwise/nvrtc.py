@@ -73,7 +73,7 @@ def compile(text: str, kernel: str, architecture: str) -> bytes:
             flag.encode() for flag in (*_FLAGS, f"-arch={architecture}", f"-I{cache.INCLUDE}")
         ]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
-            log = fetch("ProgramLog").decode(errors="replace")
+            log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
             raise RuntimeError(f"torchops: NVRTC could not compile a formula:\n{log}")
         symbol: bytes = _checked(nvrtc.nvrtcGetLoweredName(program, kernel.encode()))
         return symbol + b"\0" + fetch("CUBIN" if architecture.startswith("sm_") else "PTX")

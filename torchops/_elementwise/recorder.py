@@ -27,6 +27,7 @@ _COPIES = ("clone", "_to_copy", "copy", "sum")
 # Ops that make a tensor of one value: which argument that is, or the value itself.
 _FILLS: dict[str, int | float] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty_like"), 0.0),
+    "_efficientzerotensor": 0.0,
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1.0),
     **{"scalar_tensor": 0, "full": 1, "full_like": 1, "fill": 1, "new_full": 2},
 }
@@ -115,7 +116,7 @@ class Recorder(TorchDispatchMode):
         internal = self.call is None or self.may_reshape
         if name == "lift_fresh":
             self._lift(args[0])
-        if name in _ALIASES or (name in _RESHAPES and internal):
+        if name in _ALIASES or name == "promote_types" or (name in _RESHAPES and internal):
             return op(*args, **kwargs)
         if not (name in _OPS or name in _FILLS or name in _COPIES) or (
             name == "sum" and not internal
