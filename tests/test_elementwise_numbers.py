@@ -110,6 +110,27 @@ def test_numbers_that_pytorch_computes_with_are_not_stale():
         check_formula(fn, x, op=op, a=a)
 
 
+def test_an_error_that_the_formula_catches_holds_for_that_number_alone():
+    def fn(x, a):
+        try:
+            return x * (1 / a)
+        except ZeroDivisionError:
+            return x * -1.0
+
+    x = torch.ones(2)
+    for order in ((0.0, 4.0), (4.0, 0.0)):
+        op = torchops.elementwise(fn)
+        for a in order:
+            assert_same(op(x, a), fn(x, a))
+
+
+def test_zero_and_the_largest_number():
+    op = torchops.elementwise(lambda x, a, b: x.masked_fill(x > 0, a).clamp(max=b) + 0.0)
+    x = torch.tensor([-1.0, 1], dtype=torch.float16)
+    assert_same(op(x, 0.0, 65504.0), [-1, 0])
+    assert_same(op(x, 5.0, 3.0), [-1, 3])
+
+
 def test_an_integer_does_not_change_the_dtype():
     def fn(x, n):
         return x * ((x > 0) * n)

@@ -86,6 +86,7 @@ def test_every_compiled_kernel(device, row, dtype, shape):
         ((3, 300, 4100), (3, 1, 4100)),  # blocks of rows that meet inside a mask's bytes
         ((2, 3, 600, 264), (3, 1, 264)),
         ((5, 17, 3), (5, 1, 3)),
+        ((3, 2, 24, 24, 16), (1, 2, 1, 1, 16)),  # blocks of folded rows
         ((4, 6, 33, 33), (4, 6, 1, 1)),
         ((3, 4, 5, 6, 7, 8), (3, 1, 5, 1, 7, 1)),
         ((40, 700), (40, 700)),

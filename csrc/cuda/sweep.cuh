@@ -17,7 +17,9 @@ struct SweepShape {
   // Resident blocks to ask for, which caps the registers where the compiler need not spill.
   static constexpr int sums = kSlotCount<Program, Role::kReduced>;
   static constexpr int held = kSlotCount<Program, Role::kSide> + Program::kHeld + sums;
-  static constexpr int blocks = inputs > 3 || held > 4 ? 2 : sums > 0 || held > 2 ? 3 : 4;
+  static constexpr int blocks = Program::kCrowded || inputs > 3 || held > 4 ? 2
+                                : sums > 0 || held > 2                      ? 3
+                                                                            : 4;
 };
 
 // A kernel sets the side operands in `frame` and prepares it, seeks each streamed operand, calls

@@ -27,6 +27,8 @@ struct ProgramDefaults {
   static constexpr bool kApproximates = false;
   // Whether its arithmetic is long enough to keep a GPU busy while the next loads arrive.
   static constexpr bool kLong = false;
+  // Whether many values are alive at once, as in a derived backward, and need a GPU's registers.
+  static constexpr bool kCrowded = false;
   // The dtype of a full-size operand, in a call of dtype kCall.
   template <int kSlot, DType kCall>
   static constexpr DType kStored = kCall;

@@ -30,10 +30,8 @@ Plan plan_planes(const Call& call, int axes) {
 
 Plan fold_rows(const Call& call) {
   if (const int axis = block_axis(call, kFewestRows / 2)) {
-    const Index width = leading_extent(call, axis), rows = call.axes[axis].size;
-    Index fold = std::min(rows, ceil_div(kShortestRun, width));
-    while (rows % fold != 0) --fold;
-    if (width * fold >= kRunMultiple) return as_blocks(call, axis, fold);
+    Plan plan = as_blocks(call, axis, kShortestRun);
+    if (plan.width >= kRunMultiple) return plan;
   }
   const int axes = period_axes(call);
   const Index period = leading_extent(call, axes);

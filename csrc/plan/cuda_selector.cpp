@@ -97,12 +97,19 @@ class Selector {
     return fold_for(period, 8);
   }
 
+  // See Note [Blocks of rows]. No packet, and no byte of a mask, may lie in two blocks.
+  std::optional<Plan> blocks(int contiguous) const {
+    const int axis = block_axis(call_, kFewRows);
+    if (axis == 0 || axis > contiguous) return std::nullopt;
+    Plan plan = as_blocks(call_, axis, axis < contiguous ? warp_width_ : 1);
+    if (plan.width % 8 != 0 || plan.width < warp_width_ / 4) return std::nullopt;
+    return plan;
+  }
+
   std::optional<Plan> rows(int contiguous) const {
     Plan plan;
-    const int block = block_axis(call_, kFewRows);
-    // No packet, and no byte of a mask, may lie in two blocks.
-    if (block > 0 && block <= contiguous && leading_extent(call_, block) % 8 == 0) {
-      plan = as_blocks(call_, block, 1);
+    if (std::optional<Plan> by_blocks = blocks(contiguous)) {
+      plan = *std::move(by_blocks);
     } else if (contiguous == rank_) {
       const int axes = period_axes(call_);
       plan = as_rows(call_, axes, fold(leading_extent(call_, axes)));

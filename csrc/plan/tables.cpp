@@ -73,9 +73,13 @@ int block_axis(const Call& call, Index fewest) {
   return 0;
 }
 
-Plan as_blocks(const Call& call, int axis, Index fold) {
+Plan as_blocks(const Call& call, int axis, Index width) {
+  constexpr Index kRowsLeft = 8;
+  const Index rows = call.axes[axis].size;
+  Index fold = std::min(ceil_div(rows, kRowsLeft), ceil_div(width, leading_extent(call, axis)));
+  while (rows % fold != 0) --fold;
   Plan plan = as_rows(call, axis, fold);
-  plan.walked[0].size = call.axes[axis].size / fold;
+  plan.walked[0].size = rows / fold;
   plan.held.insert(plan.held.end(), call.axes.begin() + axis + 1, call.axes.end());
   return plan;
 }

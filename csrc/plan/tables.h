@@ -33,8 +33,8 @@ Plan as_rows(const Call& call, int axes, Index fold);
 // The first axis, past the fastest, that has at least `fewest` such rows; 0 if none has.
 int block_axis(const Call& call, Index fewest);
 
-// Walks `axis`, `fold` positions at a time, which must divide it. Holds all others.
-Plan as_blocks(const Call& call, int axis, Index fold);
+// Walks `axis` and holds all others. Rows are folded towards `width`, as far as they divide evenly.
+Plan as_blocks(const Call& call, int axis, Index width);
 
 // The smallest fold that makes a row a multiple of `multiple`.
 Index fold_for(Index period, Index multiple);

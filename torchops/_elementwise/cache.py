@@ -61,7 +61,7 @@ def _write(path: Path, payload: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as file:
             file.write(_seal(path, payload))
             file.flush()
-            Path(file.name).replace(path)
+            Path(file.name).replace(path)  # closing then fails to delete it, as is meant
 
 
 def fetch(key: tuple[object, ...], compiler: object, build: Callable[[], bytes]) -> bytes:

@@ -79,6 +79,9 @@ class Screen(TorchFunctionMode):
         finally:
             recorder.call, recorder.may_reshape = None, False
 
+    def note_use(self, tensors: list[Tensor]) -> None:
+        self.used.update(i for i, x in enumerate(self._inputs) if any(x is t for t in tensors))
+
     def _call(self, function: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         recorder, bare = self._recorder, name.strip("_")
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
@@ -105,7 +108,7 @@ class Screen(TorchFunctionMode):
             )
         elif name == "view_as":
             recorder.may_reshape = args[0] is args[1]
-        self.used.update(i for i, x in enumerate(self._inputs) if any(x is t for t in tensors))
+        self.note_use(tensors)
 
         convert = self._numbers(name, tensors, in_place=bool(kwargs.get("inplace")))
         before = recorder.computed
@@ -113,7 +116,7 @@ class Screen(TorchFunctionMode):
         if recorder.computed == before:
             if tensors and not isinstance(result, Tensor):
                 recorder.refuse(
-                    f"`{name}` looks at a tensor's shape or state, which a formula must not depend on"
+                    f"`{name}` looks at a tensor's shape or state, which a formula may not"
                 )
             if tensors and bare not in _IDENTITIES:
                 recorder.refuse(f"`{name}` is not elementwise")
@@ -121,7 +124,7 @@ class Screen(TorchFunctionMode):
             self._operations += 1
             if self._operations > MAX_OPERATIONS:
                 recorder.refuse(
-                    f"it has more than {MAX_OPERATIONS:,} operations, and `{name}` is past that limit"
+                    f"it has more than {MAX_OPERATIONS:,} operations; `{name}` is the next"
                 )
         return result
 
@@ -190,6 +193,6 @@ class Screen(TorchFunctionMode):
                 given.get("params") or (),
                 None,
             )
-            return x.copy_(result) if in_place else result  # type: ignore[no-any-return]
+            return x.copy_(result) if in_place else result
 
         return reference

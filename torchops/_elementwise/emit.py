@@ -1,6 +1,6 @@
 """Writes a traced formula, or its backward, as a program for the loops in csrc/.
 
-The source is made of this file's own words, slot numbers and floats. No text of the user's is in it.
+The source is this file's own words, slot numbers and floats. No text of the user's is in it.
 """
 
 import ctypes
@@ -82,6 +82,7 @@ class Program:
         dtypes = [x.dtype for x in trace.inputs] + trace.dtypes
         self._sides = sides | sides << len(dtypes)
         self._dtypes = dtypes + (dtypes[: len(trace.inputs)] if request.wanted else [])
+        self._is_backward = bool(request.wanted)
         self._read, self._written = reads(written), list(written)
 
         # As FormulaLaunch finds it.
@@ -137,11 +138,12 @@ class Program:
             if node.op not in calls and node.op in _FUNCTIONS and _cost(node) > 1:
                 calls[node.op] = f"call_{node.op}"
                 names = ["a", "b"][: len(node.args)]
-                yield f"template <class V> TORCHOPS_OUTLINE V call_{node.op}(V {', V '.join(names)})"
-                yield f"{{ return {self._expression(node, names, {})}; }}"
+                yield f"template <class V> TORCHOPS_OUTLINE V call_{node.op}"
+                yield f"(V {', V '.join(names)}) {{ return {self._expression(node, names, {})}; }}"
         yield "struct Formula : ProgramDefaults {"
         yield f"static constexpr int kSlots = {slots}, kHeld = {len(held)};"
         yield f"static constexpr bool kApproximates = {self.coarse:d}, kLong = {cost > _LONG:d};"
+        yield f"static constexpr bool kCrowded = {self._is_backward or cost > _LONG:d};"
         yield f"static constexpr Role roles[kSlots] = {{{roles}}};"
         yield f"static constexpr DType dtypes[kSlots] = {{{dtypes}}};"
         yield "template <int kSlot, DType> static constexpr DType kStored = dtypes[kSlot];"
@@ -155,7 +157,8 @@ class Program:
     def _function(
         self, name: str, writes: dict[int, Node], held: dict[Node, int], calls: dict[str, str]
     ) -> Iterator[str]:
-        yield f"template <class V> static TORCHOPS_INLINE void {name}(Frame<V, kSlots + kHeld>& f) {{"
+        yield "template <class V>"
+        yield f"static TORCHOPS_INLINE void {name}(Frame<V, kSlots + kHeld>& f) {{"
         names: dict[Node, str] = {}
         for node in ancestors(writes.values(), held.__contains__):
             if node in held:

@@ -1,8 +1,7 @@
 """The Python half of a Formula in csrc/ops/formula.h: it answers for programs and kernels."""
 
-import concurrent.futures
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,13 +11,14 @@ from torchops._elementwise import emit, graph, host, nvrtc
 from torchops._elementwise.cache import CompileError
 from torchops._elementwise.emit import Program, Request
 from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.threads import in_new_thread
 from torchops._elementwise.trace import Caller, Trace, autocast_like_now
 from torchops._native import ops
 
 _warned: set[str] = set()  # kinds of device
 
 
-def _union(members: Any) -> int:
+def _union(members: Iterable[int]) -> int:
     return sum({1 << member for member in members})
 
 
@@ -69,12 +69,11 @@ class Formula:
             self.trace, Request(outputs, wanted), sides, on_gpu=self._device.type == "cuda"
         )
         assert program.dtype == FLOATS[dtype]
+        # The backward will most likely be needed, and can be compiled meanwhile.
+        backward = None if wanted else self._likely_backward(outputs, sides)
+        meanwhile = in_new_thread(lambda: backward and self._load(backward, loop))
         try:
-            # The backward will most likely be needed, and can be compiled meanwhile.
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                if not wanted and (backward := self._likely_backward(outputs, sides)):
-                    thread.submit(self._load, backward, loop)
-                return self._load(program, loop)
+            return self._load(program, loop)
         except CompileError as error:
             if self._device.type not in _warned:
                 _warned.add(self._device.type)
@@ -83,6 +82,8 @@ class Formula:
                     stacklevel=2,
                 )
             return 0
+        finally:
+            meanwhile.exception()  # waits; if it failed, the backward will find that for itself
 
     def _likely_backward(self, outputs: int, sides: int) -> Program | None:
         outputs &= _union(j for j, reaches in enumerate(self._reaches) if reaches)

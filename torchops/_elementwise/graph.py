@@ -1,9 +1,9 @@
 """A formula as a graph of the operations that csrc/functions/ offers, each value in it once."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Union
 
-Operand = Any  # a Node or a Python number
+Operand = Union["Node", float]
 
 _MASKS = {"greater", "at_or_above", "equal", "and", "or", "xor", "not"}
 

@@ -81,7 +81,7 @@ def load(text: str) -> int:
     # Asking for its version would start it.
     status = Path(compiler[0]).stat() if compiler else None
     identity = (compiler, status and (status.st_size, status.st_mtime_ns))
-    key = (text, _FLAGS, torch.__version__, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))
+    key = (text, _FLAGS, torch.__version__, platform.machine(), platform.libc_ver())
     try:
         library = cache.fetch(key, identity, lambda: _compile(compiler, text))
         # From a copy, which no later damage to the cache can reach.

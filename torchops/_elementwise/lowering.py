@@ -47,7 +47,7 @@ def _bound(op: str) -> Callable[[Node, Operand], Node]:
 _maximum, _minimum = _bound("at_least"), _bound("at_most")
 
 
-def _clamp(x: Node, min: Operand = None, max: Operand = None) -> Node:
+def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else _maximum(x, min)
     return x if max is None else _minimum(x, max)
 

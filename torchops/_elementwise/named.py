@@ -19,9 +19,19 @@ class _Registration:
     schemas: list[str]
     library: torch.library.Library
     op: Callable[..., Any]
+    kernel: Callable[..., Any]
 
 
 _registered: dict[str, _Registration] = {}
+
+
+def resolve(value: Any) -> Any:
+    """The op that was registered, if `value` is its entry in torch.ops. Otherwise `value`."""
+    if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        packet: Any = getattr(value, "overloadpacket", value)
+        name = packet._qualified_op_name
+        return _registered[name].op if name in _registered else value
+    return value
 
 
 def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
@@ -29,7 +39,8 @@ def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
     annotation, default = parameter.annotation, parameter.default
     words = re.findall(r"\w+", getattr(annotation, "__name__", "") + " " + str(annotation))
     kinds = {_TYPES[word] for word in words if word in _TYPES}
-    kinds = kinds or {_TYPES.get(type(default).__name__, unannotated)}
+    if not kinds and unannotated == "Tensor":
+        kinds = {_TYPES.get(type(default).__name__, unannotated)}
     kind = kinds.pop() if len(kinds) == 1 else unannotated
     if default is parameter.empty:
         return f"{kind}{'?' if {'None', 'Optional'} & set(words) else ''} {parameter.name}"
@@ -59,7 +70,7 @@ def _output_count(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -
 
 
 def _schemas(name: str, parameters: list[inspect.Parameter], outputs: int) -> list[str]:
-    """One that takes each unannotated argument for a tensor, and one that lets it be a number."""
+    """One that guesses the type of each unannotated argument, and one that takes any."""
     returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
     signatures = []
     for unannotated in ("Tensor", "Any"):
@@ -69,7 +80,7 @@ def _schemas(name: str, parameters: list[inspect.Parameter], outputs: int) -> li
             arguments.insert(positional, "*")
         signatures.append(f"({', '.join(arguments)}) -> {returns}")
     tensors, anything = signatures
-    return [name + tensors] + ([f"{name}.numbers{anything}"] if anything != tensors else [])
+    return [name + tensors] + ([f"{name}.any{anything}"] if anything != tensors else [])
 
 
 def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
@@ -105,15 +116,15 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
 
     old = _registered.get(name)
     if old and old.schemas == schemas:
-        old.op = kernel
+        old.op, old.kernel = op, kernel
         return
     if old:
         _registered.pop(name).library._destroy()
     library = torch.library.Library(namespace, "FRAGMENT")
-    new = _Registration(schemas, library, kernel)
+    new = _Registration(schemas, library, op, kernel)
     for schema in schemas:
         library.define(schema, tags=torch.Tag.pt2_compliant_tag)
         overload = schema.partition("(")[0]
         for key in _KEYS:
-            library.impl(overload, lambda *args, **kwargs: new.op(*args, **kwargs), key)
+            library.impl(overload, lambda *args, **kwargs: new.kernel(*args, **kwargs), key)
     _registered[name] = new

@@ -30,7 +30,10 @@ class Tape:
         """The kernel's parameters and then the arguments, or None if the trace does not hold."""
         values = arguments.copy()
         for step, relied_on in self._steps:
-            values.append(step(values))
+            try:
+                values.append(step(values))
+            except ArithmeticError:  # which the formula may catch
+                return None
             if relied_on is not None and values[-1] != relied_on:
                 return None
         return [values[i] for i in self.params] + arguments
@@ -47,7 +50,12 @@ def _binary(function: Callable[..., Any], *, swap: bool = False, test: bool = Fa
         if not isinstance(other, (int, float)):
             return NotImplemented
         step = _step(function, *((other, self) if swap else (self, other)))
-        result = self.tape.record(step, relied_on=test)
+        try:
+            result = self.tape.record(step, relied_on=test)
+        except ArithmeticError:
+            # If the formula catches this, it goes a way that other values may not.
+            self.tape.record(_step(lambda a, b: repr((a, b)), self, other), relied_on=True)
+            raise
         return result.value if test else result
 
     return method
@@ -86,7 +94,7 @@ class Number:
         return params.index(self.index)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.value)  # for isinstance
 
     @classmethod

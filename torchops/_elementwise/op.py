@@ -44,10 +44,11 @@ class ElementwiseOp(Generic[P, R]):
     """What `elementwise` returns. `__wrapped__` is the plain function."""
 
     def __init__(self, fn: Callable[P, R], name: str | None) -> None:
-        functools.update_wrapper(self, fn, updated=())
-        self._fn, self._name = fn, name
+        functools.update_wrapper(self, _plain(fn), updated=())
+        self._given, self._name = fn, name
+        self._fn: Callable[P, R] = _plain(fn)
         self._label = f"torchops.elementwise({name or getattr(fn, '__name__', 'formula')})"
-        self._defaults = _defaults_by_count(fn)
+        self._defaults = _defaults_by_count(self._fn)
         self._by_snapshot: dict[object, _Variants] = {}
         # A watch that fails at once: the function may name what is defined after it.
         self._state: tuple[Any, Any, _Variants] = ([(object, None)], None, {})
@@ -69,7 +70,8 @@ class ElementwiseOp(Generic[P, R]):
             values = (*args, *keywords.values())
             key.append(tuple(keywords))
 
-        tensors, scalars = [], []
+        tensors: list[Tensor] = []
+        scalars: list[Any] = []
         for value in values:
             kind = type(value)
             if kind is Tensor or kind is Parameter:
@@ -153,8 +155,8 @@ class ElementwiseOp(Generic[P, R]):
         self._traces += 1
         if self._traces == _TOO_MANY_TRACES:
             warnings.warn(
-                f"{self._label} has been traced {self._traces} times, and each may compile. A number "
-                "that keeps changing should be an argument, and not go through math.* or float()",
+                f"{self._label} has been traced {self._traces} times, and each may compile. A "
+                "number that keeps changing should be an argument, and stay out of math.*",
                 stacklevel=3,
             )
         return _Variant(traced, Formula(self._label, traced, call, scalars, device).handle())
@@ -180,15 +182,16 @@ class ElementwiseOp(Generic[P, R]):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         path = getattr(self, "__qualname__", "")
-        found = sys.modules.get(self.__module__)
+        found: object = sys.modules.get(self.__module__)
         for part in path.split("."):
             found = getattr(found, part, None)
         if found is self:
             return path
-        return functools.partial(elementwise, name=self._name), (self._fn,)
+        return functools.partial(elementwise, name=self._name), (self._given,)
 
 
 def _plain(value: Any) -> Any:
+    value = named.resolve(value)
     return value._fn if isinstance(value, ElementwiseOp) else value
 
 
@@ -262,7 +265,7 @@ def elementwise(fn: Any = None, /, *, name: str | None = None) -> Any:
             f"torchops.elementwise: expected a function, but got a {type(fn).__name__}. A name is "
             "given as name=..."
         )
-    op = ElementwiseOp(_plain(fn), name)
+    op = ElementwiseOp(named.resolve(fn), name)
     if name is not None:
         named.register(name, op, _plain(fn))
     return op

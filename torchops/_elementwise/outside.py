@@ -57,7 +57,13 @@ def _is_steady(name: str) -> bool:
 class _Use(NamedTuple):
     opcode: str
     names: list[str]  # a variable, and the attributes that are then taken of it
-    place: Place
+    place: Place | None
+
+
+def _is_plain_class(value: object, use: _Use) -> bool:
+    """An enum, or a named tuple or an exception that is only being made."""
+    made = isinstance(value, type) and issubclass(value, (tuple, Exception)) and len(use.names) == 1
+    return made or isinstance(value, enum.EnumMeta)
 
 
 def _uses(code: types.CodeType, free: set[str]) -> Iterator[_Use]:
@@ -90,7 +96,7 @@ class Snapshot:
         self._name, self._unwrap = name, unwrap
         self._copies: dict[object, Any] = {}
         self._watches: dict[tuple[int, str], tuple[Callable[[], object], object]] = {}
-        self.function: Function = self._fix(formula, _Use("", ["the formula"], None))  # type: ignore[arg-type]
+        self.function: Function = self._fix(formula, _Use("", ["the formula"], None))
         self.watches = list(self._watches.values())
         # Equal for snapshots that compute the same.
         self.key = tuple(repr(v) if is_constant(v) else v for _, v in self.watches)
@@ -118,7 +124,7 @@ class Snapshot:
             return self._fix_custom_function(value, use)
         if isinstance(getattr(value, "__self__", None), torch.autograd.function.FunctionMeta):
             return getattr(self._fix(value.__self__, use), value.__name__)
-        if isinstance(value, enum.EnumMeta) or type(value).__name__ == "ufunc":
+        if type(value).__name__ == "ufunc" or _is_plain_class(value, use):
             return value
         if inspect.isbuiltin(value) or inspect.isclass(value) or inspect.ismethoddescriptor(value):
             module = getattr(value, "__objclass__", value).__module__

@@ -5,6 +5,7 @@ CPU, to learn the dtype of its result, so tracing launches nothing on a GPU.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -41,7 +42,7 @@ class Value(NamedTuple):
 
 class Recorder(TorchDispatchMode):
     def __init__(self, name: str, device: torch.device, definition: Place | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.name, self.device, self.definition = name, device, definition
         self.graph = Graph()
         self.call: str | None = None  # the torch function that the user's code is in, if any
@@ -49,9 +50,8 @@ class Recorder(TorchDispatchMode):
         self.busy = False  # within an op, whose own torch calls are not the user's
         self.computed = 0  # ops so far, aliases aside
         self.in_backward = False
-        self.dtypes: set[tuple[torch.dtype, bool]] = (
-            set()
-        )  # of the forward: dtype, and if it is 0-d
+        # Of each result in the forward: its dtype, and whether it is 0-d.
+        self.dtypes: set[tuple[torch.dtype, bool]] = set()
         self.needs_float64 = False
         self.refused: RuntimeError | None = None
         self._made_integers = False
@@ -90,10 +90,12 @@ class Recorder(TorchDispatchMode):
 
     def marker(self, number: float, param: int) -> float:
         """A float that is next to `number`, by which an op's argument is known to be `param`."""
-        marker = number + (1000 + len(self._markers)) * math.ulp(number)
-        while marker in self._markers:
-            marker = math.nextafter(marker, math.inf)
-        self._markers[marker] = self.graph.param(param)
+        node = self.graph.param(param)
+        # Towards zero, so that it fits wherever the number does; and never subnormal.
+        step = -math.copysign(max(math.ulp(number), 1e-300), number or -1)
+        marker = number + 1000 * step
+        while self._markers.setdefault(marker, node) is not node:
+            marker += step
         return marker
 
     def _assign(self, tensor: Tensor, value: Value) -> None:
@@ -118,9 +120,8 @@ class Recorder(TorchDispatchMode):
             self._lift(args[0])
         if name in _ALIASES or name == "promote_types" or (name in _RESHAPES and internal):
             return op(*args, **kwargs)
-        if not (name in _OPS or name in _FILLS or name in _COPIES) or (
-            name == "sum" and not internal
-        ):
+        known = name in _OPS or name in _FILLS or name in _COPIES
+        if not known or (name == "sum" and not internal):
             self._refuse_op(op, name)
         if op._schema.is_mutable and not in_place:
             self.refuse(f"`{self.call}` is given `out=`, which is not supported")
@@ -140,13 +141,18 @@ class Recorder(TorchDispatchMode):
         for result, node in zip(
             results, nodes if isinstance(nodes, tuple) else (nodes,), strict=True
         ):
-            kind = self.graph.mask if result.dtype == torch.bool else self.graph.value
-            value = Value(kind(node), shaped_by)
+            value = Value(self._as_dtype(node, result.dtype), shaped_by)
             if in_place:
                 self._assign(args[0], value)
                 return args[0]
             made.append(self.tensor(result.dtype, result.dim(), value))
         return made[0] if len(made) == 1 else tuple(made)
+
+    def _as_dtype(self, node: Node, dtype: torch.dtype) -> Node:
+        if dtype == torch.bool:
+            return self.graph.mask(node)
+        as_it_is = dtype.is_floating_point or node.is_mask
+        return self.graph.value(node) if as_it_is else node.apply("trunc")
 
     def _refuse_op(self, op: Any, name: str) -> NoReturn:
         call = f"`{self.call}`" if self.call else f"the backward's `{name}`"
@@ -162,31 +168,30 @@ class Recorder(TorchDispatchMode):
 
     def _lift(self, constant: Tensor) -> None:
         """Takes in what torch.tensor() made."""
-        self._check_size(constant)
-        self._assign(constant, Value(self.graph.value(constant.item()), 0))
+        self._check_shape(constant.shape)
+        self._assign(
+            constant, Value(self._as_dtype(self._node(constant.item()), constant.dtype), 0)
+        )
 
-    def _check_size(self, tensor: Tensor) -> None:
-        if tensor.shape not in ((), (1,)):
+    def _check_shape(self, shape: Sequence[int]) -> None:
+        if tuple(shape) not in ((), (1,)):
             self.refuse(f"`{self.call}` makes a tensor of a fixed shape. Pass that as an argument")
 
     def _stand_in(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The op's results on the CPU."""
 
         def on_cpu(arg: Any) -> Any:
-            if isinstance(arg, list) and math.prod(arg) > 1:
-                self.refuse(
-                    f"`{self.call}` makes a tensor of a fixed shape. Pass that as an argument"
-                )
+            if isinstance(arg, list) and self.call:
+                self._check_shape(arg)
             if isinstance(arg, torch.device):
-                if arg.type != self.device.type and isinstance(args[0], Tensor) and args[0].dim():
+                stays = arg.type == self.device.type and arg.index in (None, self.device.index)
+                if not stays and isinstance(args[0], Tensor) and args[0].dim():
                     self.refuse(f"`{self.call}` moves a tensor to another device")
                 return torch.device("cpu")
             return torch.ones(arg.shape, dtype=arg.dtype) if isinstance(arg, Tensor) else arg
 
         results = op(*map(on_cpu, args), **{key: on_cpu(arg) for key, arg in kwargs.items()})
-        results = list(results) if isinstance(results, tuple) else [results]
-        self._check_size(results[0])
-        return results
+        return list(results) if isinstance(results, tuple) else [results]
 
     def _check_types(self, name: str, tensors: list[Tensor], result: Tensor) -> None:
         dtype, moves = result.dtype, name in _COPIES or name in _FILLS
@@ -194,6 +199,8 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"`{self.call}` gives {dtype}, which is not supported")
         if name.startswith("bitwise") and dtype != torch.bool:
             self.refuse(f"`{self.call}` is supported for booleans only, but gives {dtype}")
+        if name == "pow" and not dtype.is_floating_point:
+            self.refuse(f"`{self.call}` is supported for floats only, but gives {dtype}")
         if not dtype.is_floating_point and dtype != torch.bool:
             # Integers are held in floats. Those that come from masks alone are small.
             self._made_integers |= moves and any(t.is_floating_point() for t in tensors)
@@ -211,8 +218,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         if name in _FILLS:
             fill = _FILLS[name]
-            node = self._node(args[fill] if isinstance(fill, int) else fill)
-            return node if dtype.is_floating_point else node.apply("trunc")
+            return self._node(args[fill] if isinstance(fill, int) else fill)
         if name in _COPIES:
             return self._cast(args[1] if name == "copy" else args[0], dtype)
         if name == "nan_to_num":
@@ -233,10 +239,8 @@ class Recorder(TorchDispatchMode):
     def _cast(self, source: Any, dtype: torch.dtype) -> Node:
         node = self._node(source)
         old = source.dtype if isinstance(source, Tensor) else torch.float64
-        if dtype in (old, torch.bool, torch.float64) or old == torch.bool:
+        if dtype not in FLOATS[:3] or old in (dtype, torch.bool):
             return node
-        if not dtype.is_floating_point:
-            return node.apply("trunc")
         # A gradient is rounded once, after its sum, and not each time autograd hands it on.
         widens = dtype == torch.float32 and old.itemsize == 2
         if widens or (self.in_backward and self.call is None):
@@ -246,4 +250,4 @@ class Recorder(TorchDispatchMode):
 
 def _storage(tensor: Tensor) -> int:
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage()._cdata
+        return int(tensor.untyped_storage()._cdata)

@@ -21,7 +21,7 @@ def current_place() -> Place | None:
     """The innermost line outside torch and torchops, within the call of the formula."""
     for frame, line in traceback.walk_stack(None):
         file = frame.f_code.co_filename
-        if frame.f_globals.get("__name__", "").startswith("concurrent."):
+        if frame.f_globals.get("__name__") == "threading":
             break
         if not file.startswith(_LIBRARIES):
             return Place(file, line)

@@ -1,6 +1,5 @@
 """Runs a formula and its backward under the recorder, for one combination of dtypes."""
 
-import concurrent.futures
 import functools
 import inspect
 import threading
@@ -17,6 +16,7 @@ from torchops._elementwise.graph import Node
 from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.recorder import FLOATS, Recorder, Value
 from torchops._elementwise.refusal import Place
+from torchops._elementwise.threads import in_new_thread
 
 MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h
 
@@ -77,8 +77,8 @@ def trace(
                 raise recorder.refused from None
 
     # A new thread has none of the caller's modes, saved-tensor hooks or grad mode.
-    with _lock, concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
+    with _lock:
+        return in_new_thread(run).result()
 
 
 def _trace(
@@ -98,6 +98,7 @@ def _trace(
         outputs = _outputs(recorder, returned, inputs)
         values = [recorder.value(output) for output in outputs]
         gradients = _gradients(recorder, screen, tensors, outputs)
+    screen.note_use(outputs)
     if screen.used & screen.channel_weights.keys():
         recorder.refuse("the weight of `prelu` must be an argument that has no other use")
 
@@ -116,7 +117,7 @@ def _trace(
     )
 
 
-def _outputs(recorder: Recorder, returned: object, inputs: list[Input]) -> list[Tensor]:
+def _outputs(recorder: Recorder, returned: Any, inputs: list[Input]) -> list[Tensor]:
     outputs = list(returned) if isinstance(returned, (tuple, list)) else [returned]
     if not 1 <= len(outputs) <= MAX_OUTPUTS:
         recorder.refuse(f"it must return 1 to {MAX_OUTPUTS} tensors, but returns {len(outputs)}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchops import _functional
+from torchops._elementwise.named import resolve
 from torchops._elementwise.op import ElementwiseOp, elementwise
 
 __all__ = ["AddBias", "BiasAct", "Elementwise", "ReLU"]
@@ -107,6 +108,7 @@ class Elementwise(torch.nn.Module):
         **parameters: Any,
     ) -> None:
         super().__init__()
+        fn = resolve(fn)
         self._op = fn if isinstance(fn, ElementwiseOp) else elementwise(fn)
         self._names = tuple(parameters)
         self._initial: dict[str, Tensor] = {}
