@@ -156,7 +156,8 @@ def test_named_op(device):
     torch.testing.assert_close(op(x, alpha), 2 * snake(x, alpha))
     torch.testing.assert_close(op(x, 0.5, gain=3), 3 * snake(x, 0.5))
     assert launches(lambda: op(x, alpha))[0]
-    assert torch.autograd.gradcheck(op, (x, alpha, alpha.detach().requires_grad_()))
+    gain = alpha.new_tensor(1.5).requires_grad_()  # which must not be taken for a Scalar
+    assert torch.autograd.gradcheck(op, (x, alpha, gain))
     module = pickle.loads(pickle.dumps(torchops.nn.Elementwise(op, alpha=alpha)))
     assert_same(module(x), op(x, alpha))
     torch.library.opcheck(op.default, (x, alpha))

@@ -45,7 +45,7 @@ def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
     if default is parameter.empty:
         return f"{kind}{'?' if {'None', 'Optional'} & set(words) else ''} {parameter.name}"
     # The function's own default takes the place of None, so no value has to be written as text.
-    return f"{kind}{'' if kind == 'Any' else '?'} {parameter.name}=None"
+    return f"{kind}? {parameter.name}=None"
 
 
 def _output_count(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> int:
