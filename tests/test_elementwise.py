@@ -248,8 +248,16 @@ def test_a_backward_that_is_not_linear_is_fused_only_without_broadcasting(device
         return x * ClipGradient.apply(y)
 
     check_formula(formula, *samples([(4, 90), (4, 90)], device))
+    check_formula(formula, *samples([(1, 90), (90,)], device))
     with pytest.raises(RuntimeError, match="not linear"):
         torchops.elementwise(formula)(*samples([(4, 90), (90,)], device))
+
+
+def test_pytorchs_own_backwards_count_as_linear(device):
+    def formula(x, a):
+        return x * torch.logit(a / 2) + torch.xlogy(a, x * x + 1)
+
+    check_formula(formula, *samples([(4, 90), (90,)], device))
 
 
 def test_a_formula_at_the_limit_of_operations(device):

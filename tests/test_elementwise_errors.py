@@ -1,5 +1,6 @@
 """What `torchops.elementwise` refuses. Each error names the operation and the user's line."""
 
+import enum
 import functools
 import os
 import random
@@ -19,6 +20,14 @@ CONFIG = types.SimpleNamespace(limit=7.0)
 MODULE = types.ModuleType("settings")
 MODULE.limit = 7.0
 LAYER = torch.nn.LeakyReLU()
+
+
+class Mode(enum.Enum):
+    SOFT = 1
+
+    def limit(self):
+        return CONFIG.limit
+
 
 REFUSED = [
     ("`mean`", lambda x: x - x.mean()),
@@ -62,6 +71,7 @@ REFUSED = [
     ("`CONFIG.limit` is outside state", lambda x: x * CONFIG.limit),
     ("`MODULE.limit` is outside state", lambda x: x * MODULE.limit),
     ("`LAYER` is outside state", lambda x: LAYER(x)),
+    ("`Mode.SOFT.limit` is outside state", lambda x: x * Mode.SOFT.limit()),
     ("`random.random` is outside state", lambda x: x * random.random()),
     ("`os.environ` is outside state", lambda x: x * float(os.environ["SCALE"])),
     ("`globals` reads outside state", lambda x: x * globals()["LIMIT"]),
@@ -108,9 +118,15 @@ def test_state_behind_a_decorator_a_default_or_a_write_is_found():
         count += 1
         return x
 
+    def importing(x):
+        from torch import is_grad_enabled
+
+        return x * is_grad_enabled()
+
     hidden = torch.no_grad()(lambda x: x * CONFIG.limit)
     for fn, words in (
         (counting, "`count` is outside state, and is written"),
+        (importing, "`torch` is imported inside"),
         (lambda x: hidden(x), "CONFIG"),
         (lambda x, w=WEIGHT: x * w, "captured tensor"),
         (functools.partial(torch.mul, other=WEIGHT), "captured tensor"),
@@ -131,6 +147,17 @@ def test_a_reduction_in_a_custom_backward():
 
     with pytest.raises(RuntimeError, match=r"`sum`[^$]*grad - grad.sum"):
         torchops.elementwise(lambda x: Centred.apply(x))(torch.ones(3, requires_grad=True))
+
+
+def test_an_operation_with_no_derivative():
+    with pytest.raises(RuntimeError, match=r"floor_divide is not implemented. Detach[^$]*x // 2"):
+        torchops.elementwise(lambda x: x // 2)(torch.ones(3, requires_grad=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript():
+    with pytest.raises(RuntimeError, match="`snake` is TorchScript"):
+        torchops.elementwise(torch.jit.script(snake))(torch.ones(3), torch.ones(3))
 
 
 def test_bad_arguments():

@@ -124,6 +124,15 @@ def test_an_error_that_the_formula_catches_holds_for_that_number_alone():
             assert_same(op(x, a), fn(x, a))
 
 
+def test_what_takes_only_a_real_number_gets_one():
+    def fn(x, a, n):
+        return F.hardtanh(x, 2.0, a) * divmod(a, 2)[0] + ~n
+
+    op, x = torchops.elementwise(fn), torch.tensor([1.0, 9])
+    for a, n in ((2.0, 1), (5.0, 1), (5.0, 2)):
+        assert_same(op(x, a, n), fn(x, a, n))
+
+
 def test_zero_and_the_largest_number():
     op = torchops.elementwise(lambda x, a, b: x.masked_fill(x > 0, a).clamp(max=b) + 0.0)
     x = torch.tensor([-1.0, 1], dtype=torch.float16)

@@ -50,6 +50,7 @@ OPERATIONS = {
     "integers": lambda x, y: x.clamp(-9, 9).nan_to_num().to(torch.int32) * y,
     "fills": lambda x, y: x * torch.full_like(y, 2) + torch.ones_like(x) + x.new_zeros(()),
     "constants": lambda x, y: x * torch.tensor(2.0).pow(2) + torch.zeros(1, device=x.device).to(x),
+    "new_tensor": lambda x, y: x * x.new_tensor(0.5) + torch.asarray(2.0, dtype=x.dtype),
     "in place": lambda x, y: F.relu((x + 1).mul_(y), inplace=True).clone().clamp_(max=2),
     "detach": lambda x, y: x * y.detach() + y.data,
     "gelu_tanh": lambda x, y: F.gelu(x, approximate="tanh"),
@@ -155,6 +156,37 @@ def test_arithmetic_and_casts_round_exactly_as_eager(device, dtype):
 
     x, y = torch.randn(2, 5000, dtype=dtype, device=device)
     for actual, expected in zip(torchops.elementwise(formula)(x, y), formula(x, y), strict=True):
+        assert_same(actual, expected)
+
+
+def test_float32_steps_round_as_in_eager_beside_integers_and_float64(device):
+    def formula(x, step):
+        level = (x / step.abs()).floor().int() + 1
+        inside = torch.where(x <= 0.1, x, (x * 10).long() % 2)
+        return level.clamp(-8, 7) * x, inside, torch.ones_like(x).copysign(x.int())
+
+    op, step = torchops.elementwise(formula), torch.tensor(0.1, dtype=torch.float64, device=device)
+    for x in (torch.arange(-100.0, 100) * 0.05, torch.tensor([0.7])):
+        x = x.to(device).requires_grad_()
+        for actual, expected in zip(op(x, step), formula(x, step), strict=True):
+            assert_same(actual.detach(), expected.detach())
+        assert_same(*(torch.autograd.grad(f(x, step)[1].sum(), x)[0] for f in (op, formula)))
+
+
+def test_a_0_d_float64_operand_is_rounded_whatever_the_shape(device):
+    op = torchops.elementwise(lambda x, step: (x / step).floor())
+    step = torch.tensor(0.1, dtype=torch.float64, device=device)
+    for size in (1, 2):
+        assert_same(op(torch.full((size,), 0.7, device=device), step), [7] * size)
+
+
+def test_guards_see_an_overflow_of_float16(device):
+    def formula(x):
+        y = x.exp()
+        return y.nan_to_num(), torch.where(y.isfinite(), y, 0), x * y.isinf()
+
+    x = torch.tensor([0, 12, math.nan], dtype=torch.float16, device=device)
+    for actual, expected in zip(torchops.elementwise(formula)(x), formula(x), strict=True):
         assert_same(actual, expected)
 
 

@@ -3,8 +3,10 @@
 import concurrent.futures
 import copy
 import gc
+import math
 import pickle
 import weakref
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -151,7 +153,7 @@ def test_named_op(device):
     op = torch.ops.tests.scaled
     assert (
         str(op.default._schema)
-        == "tests::scaled(Tensor x, Tensor alpha, Scalar? gain=None) -> Tensor"
+        == "tests::scaled(Tensor x, Tensor alpha, Scalar? gain=2.) -> Tensor"
     )
     torch.testing.assert_close(op(x, alpha), 2 * snake(x, alpha))
     torch.testing.assert_close(op(x, 0.5, gain=3), 3 * snake(x, 0.5))
@@ -161,6 +163,23 @@ def test_named_op(device):
     module = pickle.loads(pickle.dumps(torchops.nn.Elementwise(op, alpha=alpha)))
     assert_same(module(x), op(x, alpha))
     torch.library.opcheck(op.default, (x, alpha))
+
+
+class Pair(NamedTuple):
+    clipped: torch.Tensor
+    cast: torch.Tensor
+
+
+def test_a_named_op_gets_the_arguments_that_the_function_would():
+    @torchops.elementwise(name="tests::options")
+    def options(x, limit=7.0, dtype=torch.float16, low=-math.inf, sign="minus", eps=1e-9) -> Pair:
+        clipped = (x if limit is None else x.clamp(max=limit)).clamp(min=low) + eps
+        return Pair(-clipped if sign == "minus" else clipped, x.to(dtype))
+
+    x = torch.tensor([0.0, 9])
+    for arguments in ((), (None,), (7.0, torch.bfloat16, -math.inf, None), (x / 2,)):
+        found, wanted = torch.ops.tests.options(x, *arguments), options.__wrapped__(x, *arguments)
+        torch.testing.assert_close(found, tuple(wanted), rtol=0, atol=0)
 
 
 def test_a_name_moves_to_its_latest_function():
@@ -200,6 +219,20 @@ def test_module(device):
     torch.optim.SGD(module.parameters(), 0.1).step()
     module.reset_parameters()
     assert_same(module.alpha.detach(), [[1.0]] * 3)
+
+
+def test_module_on_the_meta_device():
+    module = torchops.nn.Elementwise(snake, alpha=torch.full((3,), 0.5), device="meta")
+    module.to_empty(device="cpu").reset_parameters()
+    assert_same(module.alpha.detach(), [0.5] * 3)
+    module = torchops.nn.Elementwise(snake, alpha=torch.ones(3, device="meta"))
+    with pytest.raises(RuntimeError, match="'alpha' was given as a meta tensor"):
+        module.to_empty(device="cpu").reset_parameters()
+
+
+def test_module_leaves_a_frozen_parameter_frozen():
+    frozen = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+    assert not torchops.nn.Elementwise(snake, alpha=frozen, dtype=torch.float64).alpha.requires_grad
 
 
 def test_module_shares_a_parameter_and_keeps_numbers_as_attributes():

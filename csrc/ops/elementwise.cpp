@@ -1,6 +1,7 @@
 // The op behind @torchops.elementwise, and its autograd node.
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -36,7 +37,8 @@ void check_linear(const FormulaCall& call) {
     for (const Formula::Output& output : formula.outputs) {
       if (!has(formula.nonlinear & output.reaches, i)) continue;
       const at::DimVector shape = call.broadcast(output.shaped_by);
-      TORCH_CHECK(call.shapes[i] == at::IntArrayRef(shape), formula.name,
+      TORCH_CHECK(c10::multiply_integers(call.shapes[i]) == c10::multiply_integers(shape),
+                  formula.name,
                   ": a custom backward that is not linear in its gradient cannot be fused for a "
                   "broadcast argument, but one has shape ",
                   call.shapes[i], " and the result ", shape);

@@ -28,7 +28,7 @@ _VALUES = {"bool", "item", "float", "int", "index", "tolist", "numpy", "array", 
 _IDENTITIES = {
     "detach", "data", "contiguous", "to", "type", "type_as", "float", "double", "half", "bfloat16",
     "bool", "int", "long", "tensor", "as_tensor", "positive", "pos", "real", "conj", "cpu", "cuda",
-    "dropout", "alpha_dropout", "view_as",
+    "dropout", "alpha_dropout", "view_as", "new_tensor", "asarray",
 }  # fmt: skip
 # Functions that hand a number, unchanged, to their ops and to those of their backward.
 _ARITHMETIC = {

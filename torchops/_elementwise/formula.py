@@ -39,6 +39,11 @@ class Formula:
         held = _union(
             i for _, node in gradients for i in range(len(trace.inputs)) if node.slots >> i & 1
         )
+        nonlinear = _union(
+            i
+            for i, node in gradients
+            if trace.has_custom_backward and not graph.is_linear(node, ~inputs)
+        )
         # A mode must not see the stand-ins, or keep the handle to hand out again.
         with (
             torch._C._DisableTorchDispatch(),
@@ -52,7 +57,7 @@ class Formula:
                 [output.shaped_by for output in trace.outputs],
                 self._reaches,
                 held,
-                _union(i for i, node in gradients if not graph.is_linear(node, ~inputs)),
+                nonlinear,
                 trace.in_float64,
                 len(trace.tape.params),
             )

@@ -1,9 +1,12 @@
 """A formula as a graph of the operations that csrc/functions/ offers, each value in it once."""
 
+import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any, Union
 
 Operand = Union["Node", float]
+
+FLOAT32 = 2  # DType::kFloat32
 
 _MASKS = {"greater", "at_or_above", "equal", "and", "or", "xor", "not"}
 
@@ -78,6 +81,14 @@ class Node:
         if mask.op == "not":
             return mask.args[0].select(no, yes)
         return graph.node("select", mask, graph.value(yes), graph.value(no))
+
+    def rounded(self, dtype: int) -> "Node":
+        """`dtype` is a DType of csrc/common.h."""
+        if self.is_mask or (self.op == "rounded" and self.detail == dtype):
+            return self
+        if self.constant is not None and dtype == FLOAT32:
+            return self.graph.value(ctypes.c_float(self.constant).value)
+        return self.graph.node("rounded", self, detail=dtype)
 
     def equals(self, other: Operand) -> "Node":
         return self.apply("equal", other)

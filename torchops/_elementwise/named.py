@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_TYPES = {"Tensor": "Tensor", "float": "Scalar", "int": "Scalar", "bool": "bool", "str": "str"}
+_TYPES = {
+    "Tensor": "Tensor",
+    "float": "Scalar",
+    "int": "Scalar",
+    "bool": "bool",
+    "str": "str",
+    "dtype": "ScalarType",
+}
 # As kCompositeKeys in csrc/ops/reference.h.
 _KEYS = ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched", "Functionalize")
 
@@ -34,6 +41,14 @@ def resolve(value: Any) -> Any:
     return value
 
 
+def _literal(default: object) -> str | None:
+    """A default as a schema has it, if it can. Otherwise None stands for it there."""
+    if type(default) in (bool, int, float) and abs(default) < 2**63:  # type: ignore[arg-type]
+        return repr(default)
+    plain = type(default) is str and re.fullmatch(r"\w*", default, re.ASCII)
+    return f'"{default}"' if plain else None
+
+
 def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
     """Its type comes from its annotation, or else from its default."""
     annotation, default = parameter.annotation, parameter.default
@@ -44,16 +59,17 @@ def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
     kind = kinds.pop() if len(kinds) == 1 else unannotated
     if default is parameter.empty:
         return f"{kind}{'?' if {'None', 'Optional'} & set(words) else ''} {parameter.name}"
-    # The function's own default takes the place of None, so no value has to be written as text.
-    return f"{kind}? {parameter.name}=None"
+    return f"{kind}? {parameter.name}={_literal(default)}"
 
 
 def _output_count(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> int:
     """From the annotation, or else from one run on small tensors."""
     annotation = inspect.signature(fn).return_annotation
-    if annotation is not inspect.Signature.empty and "..." not in str(annotation):
-        return max(1, str(annotation).count("Tensor"))
-    samples = {"Scalar": 1, "bool": False, "str": ""}
+    if hasattr(annotation, "_fields"):
+        return len(annotation._fields)
+    if "Tensor" in str(annotation) and "..." not in str(annotation):
+        return str(annotation).count("Tensor")
+    samples = {"Scalar": 1, "bool": False, "str": "", "ScalarType": torch.float32}
     arguments = {
         p: samples.get(_argument(p, "Tensor").split()[0], torch.ones((), device="cpu"))
         for p in parameters
@@ -103,8 +119,9 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         for key, value in list(bound.arguments.items()):
-            if value is None and signature.parameters[key].default is not inspect.Parameter.empty:
-                bound.arguments[key] = signature.parameters[key].default
+            default = signature.parameters[key].default
+            if value is None and default is not inspect.Parameter.empty and not _literal(default):
+                bound.arguments[key] = default
         result = op(*bound.args, **bound.kwargs)
         results = [result] if isinstance(result, Tensor) else list(result)
         if len(results) != outputs:

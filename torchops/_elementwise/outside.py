@@ -38,6 +38,8 @@ _UNSTEADY = re.compile(
     r"|torch\.(.*\.)?(\w+_enabled|get_(?!default_dtype)\w+)$"
     r"|builtins\.(globals|eval|exec|open|input|__import__)$"
 )
+# What is taken from a local import cannot be followed.
+_STATELESS = ("math", "torch.nn", "torch.nn.functional")
 _REMEDY = (
     "Pass it as an argument. Outside itself, a formula may name only numbers, other constants, "
     "functions, and what is in torch or math"
@@ -113,6 +115,10 @@ class Snapshot:
             return value
         if isinstance(value, torch.Tensor):
             raise self._refuse(use, "is a captured tensor")
+        if isinstance(value, torch.jit.ScriptFunction):
+            raise refusal(
+                self._name, f"`{value.name}` is TorchScript. Remove torch.jit.script", use.place
+            )
         if type(value) is tuple:
             return tuple(self._fix(item, use) for item in value)
         if isinstance(value, functools.partial):
@@ -182,7 +188,7 @@ class Snapshot:
         for inner in _uses(code, set(cells)):
             name = inner.names[0]
             if inner.opcode == "IMPORT_NAME":
-                if not _is_steady(name):
+                if name not in _STATELESS:
                     raise self._refuse(inner, "is imported inside the formula")
             elif not inner.opcode.startswith("LOAD"):
                 raise self._refuse(inner, "is outside state, and is written to")
@@ -209,6 +215,8 @@ class Snapshot:
         if not inspect.ismodule(value):
             own_class = isinstance(value, torch.autograd.function.FunctionMeta)
             has_state = (own_class or inspect.isfunction(value)) and rest not in ([], ["apply"])
+            if isinstance(value, (enum.Enum, enum.EnumMeta)):
+                has_state = inspect.ismethod(functools.reduce(getattr, rest, value))
             if has_state or (at > 0 and is_constant(value)):
                 raise self._refuse(use, "is outside state")
             result = self._fix(value, use)

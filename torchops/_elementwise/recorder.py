@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchops._elementwise.decompositions import DECOMPOSITIONS
-from torchops._elementwise.graph import Graph, Node
+from torchops._elementwise.graph import FLOAT32, Graph, Node
 from torchops._elementwise.lowering import LOWERINGS, Lowering
 from torchops._elementwise.refusal import Place, current_place, refusal
 
@@ -32,6 +32,10 @@ _FILLS: dict[str, int | float] = {
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1.0),
     **{"scalar_tensor": 0, "full": 1, "full_like": 1, "fill": 1, "new_full": 2},
 }
+_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+_OVERFLOW_TESTS = ("isinf", "isposinf", "isneginf", "nan_to_num")
+# On integers that a float32 holds, these give others that it holds.
+_CHOICES = ("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "abs", "neg")
 _OPS: dict[str, Lowering] = {**LOWERINGS, **DECOMPOSITIONS}
 
 
@@ -41,15 +45,21 @@ class Value(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, name: str, device: torch.device, definition: Place | None) -> None:
+    """`in_float64` says that the kernel will be. Narrower steps then have to round themselves."""
+
+    def __init__(
+        self, name: str, device: torch.device, definition: Place | None, *, in_float64: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.name, self.device, self.definition = name, device, definition
+        self._in_float64 = in_float64
         self.graph = Graph()
         self.call: str | None = None  # the torch function that the user's code is in, if any
         self.may_reshape = False  # for this call
         self.busy = False  # within an op, whose own torch calls are not the user's
         self.computed = 0  # ops so far, aliases aside
         self.in_backward = False
+        self.has_custom_backward = False
         # Of each result in the forward: its dtype, and whether it is 0-d.
         self.dtypes: set[tuple[torch.dtype, bool]] = set()
         self.needs_float64 = False
@@ -136,12 +146,15 @@ class Recorder(TorchDispatchMode):
             shaped_by |= 0 if name.startswith("new_") else self.value(tensor).shaped_by
         nodes = self._lower(op, name, args, kwargs, results[0].dtype)
         self.computed += 1
+        self.has_custom_backward |= self.in_backward and self.call is not None
 
         made = []
         for result, node in zip(
             results, nodes if isinstance(nodes, tuple) else (nodes,), strict=True
         ):
-            value = Value(self._as_dtype(node, result.dtype), shaped_by)
+            rounds = name not in _COPIES and not self._in_derived_backward()
+            rounded = self._in_precision_of(result.dtype, node) if rounds else node
+            value = Value(self._as_dtype(rounded, result.dtype), shaped_by)
             if in_place:
                 self._assign(args[0], value)
                 return args[0]
@@ -151,8 +164,16 @@ class Recorder(TorchDispatchMode):
     def _as_dtype(self, node: Node, dtype: torch.dtype) -> Node:
         if dtype == torch.bool:
             return self.graph.mask(node)
-        as_it_is = dtype.is_floating_point or node.is_mask
-        return self.graph.value(node) if as_it_is else node.apply("trunc")
+        if dtype.is_floating_point or node.is_mask:
+            return self.graph.value(node)
+        return node.apply("trunc") + 0  # which is never -0
+
+    def _in_derived_backward(self) -> bool:
+        """There, a gradient is rounded once, after its sum, and not each time it is handed on."""
+        return self.in_backward and self.call is None
+
+    def _in_precision_of(self, dtype: torch.dtype, node: Node) -> Node:
+        return node.rounded(FLOAT32) if self._in_float64 and dtype in FLOATS[:3] else node
 
     def _refuse_op(self, op: Any, name: str) -> NoReturn:
         call = f"`{self.call}`" if self.call else f"the backward's `{name}`"
@@ -204,7 +225,7 @@ class Recorder(TorchDispatchMode):
         if not dtype.is_floating_point and dtype != torch.bool:
             # Integers are held in floats. Those that come from masks alone are small.
             self._made_integers |= moves and any(t.is_floating_point() for t in tensors)
-            self.needs_float64 |= self._made_integers and not moves
+            self.needs_float64 |= self._made_integers and not moves and name not in _CHOICES
         if not self.in_backward:
             self.dtypes.add((dtype, result.dim() == 0))
 
@@ -228,9 +249,20 @@ class Recorder(TorchDispatchMode):
 
         types = {argument.name: str(argument.type) for argument in op._schema.arguments}
 
+        computed_in = torch.result_type(*args) if name in _COMPARISONS else dtype
+        # These must see the infinity that a 16-bit step overflows to. isfinite is a comparison.
+        tests_overflow = name in _OVERFLOW_TESTS or (
+            name in _COMPARISONS and isinstance(args[1], float) and math.isinf(args[1])
+        )
+
         def operand(key: str, arg: Any) -> Any:
-            is_value = arg is not None and ("Tensor" in types[key] or "number" in types[key])
-            return self._node(arg) if is_value else arg
+            if arg is None or not ("Tensor" in types[key] or "number" in types[key]):
+                return arg
+            node = self._node(arg)
+            if not isinstance(arg, Tensor) or arg.dtype not in FLOATS[:3]:
+                return self._in_precision_of(computed_in, node)
+            is_short = arg.dtype.itemsize == 2
+            return node.rounded(FLOATS.index(arg.dtype)) if tests_overflow and is_short else node
 
         return _OPS[name](
             *map(operand, types, args), **{k: operand(k, v) for k, v in kwargs.items()}
@@ -241,11 +273,10 @@ class Recorder(TorchDispatchMode):
         old = source.dtype if isinstance(source, Tensor) else torch.float64
         if dtype not in FLOATS[:3] or old in (dtype, torch.bool):
             return node
-        # A gradient is rounded once, after its sum, and not each time autograd hands it on.
         widens = dtype == torch.float32 and old.itemsize == 2
-        if widens or (self.in_backward and self.call is None):
+        if widens or self._in_derived_backward():
             return node
-        return self.graph.node("rounded", node, detail=FLOATS.index(dtype))
+        return node.rounded(FLOATS.index(dtype))
 
 
 def _storage(tensor: Tensor) -> int:

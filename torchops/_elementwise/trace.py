@@ -48,6 +48,7 @@ class Trace:
     channel_weights: dict[int, int]
     in_float64: bool
     coarse: bool  # whether PyTorch would round every step to 16 bits
+    has_custom_backward: bool
 
 
 def autocast_like_now(device: torch.device) -> Callable[[], torch.autocast]:
@@ -68,13 +69,26 @@ def trace(
     definition = code and Place(code.co_filename, code.co_firstlineno)
     autocast = autocast_like_now(device)
 
-    def run() -> Trace:
-        recorder = Recorder(name, device, definition)
+    def run(*, in_float64: bool = False, pinned: bool = False) -> Trace:
+        recorder, tape = Recorder(name, device, definition, in_float64=in_float64), Tape(numbers)
+        given = [Number(tape, i) for i in range(len(numbers))]
+        given = [number.pin() for number in given] if pinned else given
+        traced = None
         try:
-            return _trace(recorder, call, inputs, Tape(numbers), autocast)
-        finally:
+            traced = _trace(recorder, call, inputs, tape, given, autocast)
+        except Exception:
             if recorder.refused:
                 raise recorder.refused from None
+            if pinned or not numbers:
+                raise
+        if recorder.refused:
+            raise recorder.refused
+        if traced is None:  # perhaps only because a Number is no number
+            return run(in_float64=in_float64, pinned=True)
+        narrower = any(dtype in FLOATS[:3] for dtype, _ in recorder.dtypes)
+        if traced.in_float64 and narrower and not in_float64:
+            return run(in_float64=True, pinned=pinned)
+        return traced
 
     # A new thread has none of the caller's modes, saved-tensor hooks or grad mode.
     with _lock:
@@ -86,11 +100,11 @@ def _trace(
     call: Caller,
     inputs: list[Input],
     tape: Tape,
+    numbers: list[Any],
     autocast: Callable[[], torch.autocast],
 ) -> Trace:
     tensors = [recorder.input(i, x.dtype, x.rank, x.requires_grad) for i, x in enumerate(inputs)]
     screen = Screen(recorder, tensors)
-    numbers = [Number(tape, i) for i in range(len(tape.values))]
     # Anomaly mode would look for NaNs in the tensors of the trace.
     with torch.autograd.set_detect_anomaly(False):
         with autocast(), recorder, screen:
@@ -114,6 +128,7 @@ def _trace(
         in_float64=recorder.needs_float64 or any(dtype == torch.float64 for dtype, _ in seen),
         coarse=all(output.dim() for output in outputs)
         and not any(dtype in FLOATS[2:] and not scalar for dtype, scalar in seen),
+        has_custom_backward=recorder.has_custom_backward,
     )
 
 
@@ -149,9 +164,14 @@ def _gradients(
         ]
         # torch.autograd.grad would leave the screen, and spend half a second importing sympy.
         with torch.autograd.set_multithreading_enabled(False), recorder, screen:
-            found = _engine_run_backward(
-                (*roots.values(),), (*incoming,), True, False, (*leaves.values(),), True, False
-            )
+            try:
+                found = _engine_run_backward(
+                    (*roots.values(),), (*incoming,), True, False, (*leaves.values(),), True, False
+                )
+            except RuntimeError as error:
+                if not recorder.refused and "is not implemented" in str(error):
+                    recorder.refuse(f"in PyTorch, {error}. Detach that operation's arguments")
+                raise
         gradients[members] = {
             i: recorder.value(gradient).node
             for i, gradient in zip(leaves, found, strict=True)

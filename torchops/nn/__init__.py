@@ -127,12 +127,20 @@ class Elementwise(torch.nn.Module):
                     "meta" if value.is_meta else "cpu", copy=True
                 )
                 moved = value.to(device=device, dtype=dtype)
-                if moved is not value or not isinstance(value, torch.nn.Parameter):
+                if not isinstance(value, torch.nn.Parameter):
                     value = torch.nn.Parameter(moved.detach().clone())
+                elif moved is not value:
+                    value = torch.nn.Parameter(moved.detach(), value.requires_grad)
             setattr(self, name, value)
 
     def reset_parameters(self) -> None:
         """Back to the values that the constructor was given."""
+        for name, value in self._initial.items():
+            if value.is_meta and not getattr(self, name).is_meta:
+                raise RuntimeError(
+                    f"torchops.nn.Elementwise: {name!r} was given as a meta tensor, which has no "
+                    "values to go back to. Give one on the CPU, with device='meta'"
+                )
         with torch.no_grad():
             for name, value in self._initial.items():
                 getattr(self, name).copy_(value)
