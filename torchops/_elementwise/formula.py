@@ -74,11 +74,12 @@ class Formula:
             self.trace, Request(outputs, wanted), sides, on_gpu=self._device.type == "cuda"
         )
         assert program.dtype == FLOATS[dtype]
-        # The backward will most likely be needed, and can be compiled meanwhile.
+        # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it
+        # will find so for itself.
         backward = None if wanted else self._likely_backward(outputs, sides)
-        meanwhile = in_new_thread(lambda: backward and self._load(backward, loop))
         try:
-            return self._load(program, loop)
+            with in_new_thread(lambda: backward and self._load(backward, loop)):
+                return self._load(program, loop)
         except CompileError as error:
             if self._device.type not in _warned:
                 _warned.add(self._device.type)
@@ -87,8 +88,6 @@ class Formula:
                     stacklevel=2,
                 )
             return 0
-        finally:
-            meanwhile.exception()  # waits; if it failed, the backward will find that for itself
 
     def _likely_backward(self, outputs: int, sides: int) -> Program | None:
         outputs &= _union(j for j, reaches in enumerate(self._reaches) if reaches)

@@ -91,8 +91,8 @@ def trace(
         return traced
 
     # A new thread has none of the caller's modes, saved-tensor hooks or grad mode.
-    with _lock:
-        return in_new_thread(run).result()
+    with _lock, in_new_thread(run) as future:
+        return future.result()
 
 
 def _trace(
