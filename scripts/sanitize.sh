@@ -8,7 +8,9 @@ cd "$(dirname "$0")/.."
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 (($#)) || set -- memcheck racecheck
 for tool; do
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=torchops \
+  # As cuda.bindings loads, it asks the driver for functions that it may lack, and each refusal would
+  # count as an error. torchops checks the status of its own calls.
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=torchops --report-api-errors no \
     python -m pytest -q -p no:cacheprovider -m gpu tests/test_loops.py tests/test_elementwise.py \
     -k 'awkward or mask_serves or every_compiled or broadcast'
 done
