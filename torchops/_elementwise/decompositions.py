@@ -19,6 +19,7 @@ _ACTIVATIONS = (
 _METHODS: dict[str, Lowering] = {
     **LOWERINGS,
     "conj_physical": lambda x: x,
+    "numel": lambda _: 1,
     "new_full": lambda x, _shape, value: x.graph.value(value),
 }
 

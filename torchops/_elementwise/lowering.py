@@ -109,8 +109,10 @@ def _elu(x: Node, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand =
     return (x > 0).select(x, (x * input_scale).apply("expm1") * alpha) * scale
 
 
-def _log_sigmoid(x: Node) -> Node:
-    return _minimum(x, 0) - (-abs(x)).apply("exp").apply("log1p")
+def _log_sigmoid(x: Node) -> tuple[Node, Node]:
+    """With the buffer that PyTorch's CPU kernel leaves for its backward."""
+    buffer = (-abs(x)).apply("exp")
+    return _minimum(x, 0) - buffer.apply("log1p"), buffer
 
 
 def _logit(x: Node, eps: float | None = None) -> Node:
@@ -216,7 +218,7 @@ LOWERINGS: dict[str, Lowering] = {
     "sigmoid": _sigmoid,
     "softplus": _softplus,
     "mish": lambda x: x * _softplus(x).apply("tanh"),
-    "log_sigmoid_forward": lambda x: (_log_sigmoid(x), x),
+    "log_sigmoid_forward": _log_sigmoid,
     "hardshrink": lambda x, width=0.5: _outside(x, width, x),
     "softshrink": lambda x, width=0.5: _outside(x, width, x - _sign(x) * width),
     "gelu": _gelu,
