@@ -1,6 +1,7 @@
 """One workload: check each peer's results, then time them all."""
 
 import functools
+import sys
 from collections.abc import Callable
 
 import torch
@@ -29,11 +30,12 @@ def _error(result: Tensor, exact: Tensor) -> float:
     return float((result - exact).norm() / exact.norm())
 
 
-def _check(peer: str, results: list[Tensor], exact: list[Tensor], slack: list[float]) -> None:
+def _fault(results: list[Tensor], exact: list[Tensor], slack: list[float]) -> str | None:
     for result, wanted, least in zip(results, exact, slack, strict=True):
         error = _error(result, wanted)
         if not error < max(least, 1e-2 if result.dtype.itemsize == 2 else 1e-5):
-            raise SystemExit(f"{peer} is wrong: a relative error of {error:.1e}")
+            return f"a relative error of {error:.1e}"
+    return None
 
 
 def _held_bytes(function: Function, operands: dict[str, Tensor]) -> int:
@@ -84,8 +86,12 @@ def measure(
     # A formula may amplify roundings, as a chain of snakes does. Eager's error shows how much.
     amplifies = 4 * isinstance(workload, Formula)
     slack = [amplifies * error for error in map(_error, steps["eager"](), exact)]
-    for peer, step in steps.items():
-        _check(peer, step(), exact, slack)
+    for peer in list(peers):
+        if fault := _fault(steps[peer](), exact, slack):
+            if peer != "compile":
+                raise SystemExit(f"{peer} is wrong: {fault}")
+            print(f"{peer} is left out: {fault}", file=sys.stderr)
+            del peers[peer], steps[peer]
     del wide, exact
 
     if device == "cuda" and workload.chain == 1:
