@@ -83,9 +83,10 @@ def measure(
         peer: functools.partial(_step, function, operands, grad, workload.chain)
         for peer, function in peers.items()
     }
-    # A formula may amplify roundings, as a chain of snakes does. Eager's error shows how much.
-    amplifies = 4 * isinstance(workload, Formula)
-    slack = [amplifies * error for error in map(_error, steps["eager"](), exact)]
+    slack = [0.0] * len(exact)
+    if isinstance(workload, Formula):
+        # It may amplify roundings, as a chain of snakes does. Eager's error shows how much.
+        slack = [4 * error for error in map(_error, steps["eager"](), exact)]
     for peer in list(peers):
         if fault := _fault(steps[peer](), exact, slack):
             if peer != "compile":

@@ -12,7 +12,7 @@ struct Packet {
 // Packets of kLanes elements of kType. Beside float32 operands, 16-bit ones fill only two words.
 template <DType kType, int kLanes>
 struct Format {
-  static constexpr int kSize = kType == DType::kFloat32 ? 4 : 2;
+  static constexpr int kSize = size_of(kType);
   static constexpr int kWords = kLanes * kSize / 4;
 
   static TORCHOPS_INLINE bool is_aligned(const char* address) {

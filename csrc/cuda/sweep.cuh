@@ -27,7 +27,7 @@ struct SweepShape {
 template <class Program, DType kType>
 class Sweep {
  public:
-  static constexpr int kLanes = kPacketBytes / (kType == DType::kFloat32 ? 4 : 2);
+  static constexpr int kLanes = kPacketBytes / size_of(kType);
   static constexpr int kSlots = Program::kSlots;
   using V = Lanes<Thread<float>, kLanes, kType != DType::kFloat32 && Program::kApproximates>;
 

@@ -78,16 +78,13 @@ at::DimVector axis_order(const Tensor& tensor) {
 
 Launch::Launch(const ProgramId& program, const Activation& act, const Tensor& like,
                at::IntArrayRef order)
-    : device_(like.device()), order_(order), dtype_(like.scalar_type()) {
+    : Launch({}, act.values, like.scalar_type(), like.device(), like.sizes(), order) {
   call_.program = program;
-  call_.params = act.values;
   visit_program(program, [&](auto tag) {
     using Program = typename decltype(tag)::type;
     call_.slots = Program::kSlots;
     for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = Program::roles[i];
   });
-  call_.axes.resize(order.size());
-  for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = like.size(axis(i));
 }
 
 Launch::Launch(c10::ArrayRef<Role> roles, c10::ArrayRef<double> params, at::ScalarType narrowest,

@@ -70,9 +70,7 @@ class Formula:
 
     def kernel(self, outputs: int, wanted: int, sides: int, loop: int, dtype: int) -> int:
         """Its address, or 0 after a warning."""
-        program = Program(
-            self.trace, Request(outputs, wanted), sides, on_gpu=self._device.type == "cuda"
-        )
+        program = self._program(outputs, wanted, sides)
         assert program.dtype == FLOATS[dtype]
         # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it
         # will find so for itself.
@@ -93,8 +91,11 @@ class Formula:
         outputs &= _union(j for j, reaches in enumerate(self._reaches) if reaches)
         if not outputs:
             return None
-        request = Request(outputs, _union(self.trace.gradients[outputs]))
-        return Program(self.trace, request, sides, on_gpu=self._device.type == "cuda")
+        return self._program(outputs, _union(self.trace.gradients[outputs]), sides)
+
+    def _program(self, outputs: int, wanted: int, sides: int) -> Program:
+        on_gpu = self._device.type == "cuda"
+        return Program(self.trace, Request(outputs, wanted), sides, on_gpu=on_gpu)
 
     def _load(self, program: Program, loop: int) -> int:
         if self._device.type == "cpu":

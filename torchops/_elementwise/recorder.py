@@ -148,11 +148,11 @@ class Recorder(TorchDispatchMode):
         self.computed += 1
         self.has_custom_backward |= self.in_backward and self.call is not None
 
+        rounds = name not in _COPIES and not self._in_derived_backward()
         made = []
         for result, node in zip(
             results, nodes if isinstance(nodes, tuple) else (nodes,), strict=True
         ):
-            rounds = name not in _COPIES and not self._in_derived_backward()
             rounded = self._in_precision_of(result.dtype, node) if rounds else node
             value = Value(self._as_dtype(rounded, result.dtype), shaped_by)
             if in_place:

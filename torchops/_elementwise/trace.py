@@ -73,16 +73,15 @@ def trace(
         recorder, tape = Recorder(name, device, definition, in_float64=in_float64), Tape(numbers)
         given = [Number(tape, i) for i in range(len(numbers))]
         given = [number.pin() for number in given] if pinned else given
-        traced = None
         try:
             traced = _trace(recorder, call, inputs, tape, given, autocast)
         except Exception:
-            if recorder.refused:
-                raise recorder.refused from None
             if pinned or not numbers:
                 raise
-        if recorder.refused:
-            raise recorder.refused
+            traced = None
+        finally:
+            if recorder.refused:  # even if the formula caught it
+                raise recorder.refused from None
         if traced is None:  # perhaps only because a Number is no number
             return run(in_float64=in_float64, pinned=True)
         narrower = any(dtype in FLOATS[:3] for dtype, _ in recorder.dtypes)
