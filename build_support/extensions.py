@@ -42,7 +42,8 @@ def _instruction_sets() -> dict[str, list[str]]:
         # GCC's generic tuning would split each unaligned 256-bit access in two.
         sets["AVX2"] = ["-mavx2", "-mfma", "-mf16c", "-mtune=haswell"]
         sets["AVX512"] = [*sets["AVX2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-        sets["AVX512"].append("-Wno-maybe-uninitialized")  # GCC 12 warns of its own intrinsics
+        # GCC 12 warns of its own intrinsics.
+        sets["AVX512"] += ["-Wno-maybe-uninitialized", "-Wno-uninitialized"]
     return {
         name: [*flags, f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
         for name, flags in sets.items()

@@ -2,61 +2,137 @@
 #pragma once
 
 #include <array>
+#include <string_view>
+#include <utility>
 
+#include "functions/binary.h"
 #include "functions/programs.h"
 
 namespace torchops {
 
 struct FunctionInfo {
-  const char* name;  // one that starts with _ is not for users
+  std::string_view name;  // one that starts with _ is not for users
   Derivative form;
+  Slope on, off;
   int param_count;
-  const double* defaults;
-  bool (*output_tells)(const double* params);
+  const Param* params;
+  const char* (*refuses)(const double* params);
+  Tells (*output_tells)(const double* params);
 };
 
-template <class... Functions>
+struct OperationInfo {
+  std::string_view name;  // likewise
+  Reads value_reads, by_x_reads, by_y_reads;
+};
+
+template <class... F>
 struct FunctionList {
-  static constexpr std::array<FunctionInfo, sizeof...(Functions)> info = {
-      FunctionInfo{Functions::name, Functions::form, Functions::param_count, Functions::defaults,
-                   Functions::output_tells}...};
+  static constexpr std::array<FunctionInfo, sizeof...(F)> info = {FunctionInfo{
+      F::name, F::form, F::on, F::off, kParamCount<F>, F::params, F::refuses, F::output_tells}...};
 
   template <class Visitor>
   static void visit(int index, const Visitor& visitor) {
     int i = 0;
-    ((i++ == index ? visitor(Tag<Functions>{}) : void()), ...);
+    static_cast<void>(((i++ == index && (visitor(Tag<F>{}), true)) || ...));
   }
 };
 
-using Catalogue = FunctionList<Identity, Relu, ReluDroppingNan, LeakyRelu, Gelu, GeluTanh, Silu>;
+template <int... kIndex>
+FunctionList<typename Entry<kIndex>::type...> list_functions(std::integer_sequence<int, kIndex...>);
+using Catalogue = decltype(list_functions(std::make_integer_sequence<int, kFunctions>{}));
 
-// A generated program is a user's formula, or its backward, which is compiled at run time.
-enum class Pass { kForward, kBackward, kSum, kGenerated };
+template <int... kIndex>
+constexpr auto list_operations(std::integer_sequence<int, kIndex...>) {
+  return std::array{OperationInfo{BinaryEntry<kIndex>::name, BinaryEntry<kIndex>::value_reads,
+                                  BinaryEntry<kIndex>::by_x_reads,
+                                  BinaryEntry<kIndex>::by_y_reads}...};
+}
+constexpr auto kOperationInfo = list_operations(std::make_integer_sequence<int, kOperations>{});
+
+enum class Pass {
+  kForward,
+  kBackward,
+  kSlopedBackward,
+  kBinaryForward,
+  kBinaryBackward,
+  kSum,
+  kGenerated,  // a user's formula, or its backward, which is compiled at run time
+};
 
 struct ProgramId {
   Pass pass;
   int function = 0;  // an index into Catalogue::info
-  bool has_residual = false;
-  bool has_mask = false;  // for a backward
+  // Join::kAny asks for the program that can do everything: integers, and adding to `out`, too.
+  Join join = Join::kNone;
+  bool has_sides = false;  // the function's parameters, or binary's second operand
 };
 
-// Calls visitor(Tag<Program>) for a forward or a backward. This decides which kernels are compiled.
-template <class Visitor>
-void visit_program(const ProgramId& id, const Visitor& visitor) {
+// Note [Few kernels]
+// A kernel for every function, way of joining, dtype, loop and direction would make thousands. So
+// only hot functions have their own, for their common uses. All else takes one of two programs that
+// choose the function as they run: a lean one for f(x + bias), and a general one.
+template <template <class, Join, bool> class Program, class Visitor>
+void visit_application(const ProgramId& id, const Visitor& visitor) {
+  bool found = false;
+  const auto offer = [&](auto program, Join join, bool has_sides) {
+    if (found || id.join != join || id.has_sides != has_sides) return;
+    found = true;
+    visitor(program);
+  };
   Catalogue::visit(id.function, [&](auto function) {
     using F = typename decltype(function)::type;
-    if (id.pass == Pass::kForward) {
-      id.has_residual ? visitor(Tag<Forward<F, true>>{}) : visitor(Tag<Forward<F, false>>{});
-    } else if constexpr (F::form == Derivative::kSmooth) {
-      id.has_residual ? visitor(Tag<Backward<F, Saved::kInputs, true>>{})
-                      : visitor(Tag<Backward<F, Saved::kInputs>>{});
-    } else if constexpr (F::form == Derivative::kTwoValued) {
-      id.has_mask ? visitor(Tag<Backward<F, Saved::kMask>>{})
-                  : visitor(Tag<Backward<F, Saved::kOutput>>{});
-    } else {
-      visitor(Tag<Backward<F, Saved::kNothing>>{});
+    constexpr bool kForward = std::is_base_of_v<ForwardSlots, Program<Any, Join::kNone, false>>;
+    constexpr bool kSmooth = F::form == Derivative::kSmooth;
+    if constexpr (F::kHot && (kForward || F::form != Derivative::kConstant)) {
+      offer(Tag<Program<Fixed<F>, Join::kNone, false>>{}, Join::kNone, false);
+    }
+    if constexpr (F::kHot && (kForward || kSmooth)) {
+      offer(Tag<Program<Fixed<F>, Join::kResidual, false>>{}, Join::kResidual, false);
+    }
+    if constexpr (F::kHot && kSmooth) {
+      offer(Tag<Program<Fixed<F>, Join::kGate, false>>{}, Join::kGate, false);
+    }
+    if constexpr (F::kHot && kParamCount<F> > 0) {
+      offer(Tag<Program<Fixed<F>, Join::kNone, true>>{}, Join::kNone, true);
     }
   });
+  offer(Tag<Program<Any, Join::kNone, false>>{}, Join::kNone, false);
+  if (!found) visitor(Tag<Program<Any, Join::kAny, true>>{});
+}
+
+constexpr bool is_backward(Pass pass) {
+  return pass == Pass::kBackward || pass == Pass::kSlopedBackward || pass == Pass::kBinaryBackward;
+}
+
+// These call visitor(Tag<Program>), and so decide which kernels are compiled. They are two so that
+// their kernels can be compiled in parallel.
+template <class Visitor>
+void visit_forward(const ProgramId& id, const Visitor& visitor) {
+  if (id.pass == Pass::kForward) return visit_application<Forward>(id, visitor);
+  id.has_sides ? visitor(Tag<BinaryForward<true>>{}) : visitor(Tag<BinaryForward<false>>{});
+}
+
+template <class Visitor>
+void visit_backward(const ProgramId& id, const Visitor& visitor) {
+  if (id.pass == Pass::kBackward) return visit_application<Backward>(id, visitor);
+  if (id.pass == Pass::kBinaryBackward) {
+    return id.has_sides ? visitor(Tag<BinaryBackward<true>>{})
+                        : visitor(Tag<BinaryBackward<false>>{});
+  }
+  Catalogue::visit(id.function, [&](auto function) {
+    using F = typename decltype(function)::type;
+    if constexpr (F::form != Derivative::kSmooth)
+      visitor(Tag<SlopedBackward<typename F::Slopes>>{});
+  });
+}
+
+template <bool kBackward, class Visitor>
+void visit_program(const ProgramId& id, const Visitor& visitor) {
+  if constexpr (kBackward) {
+    visit_backward(id, visitor);
+  } else {
+    visit_forward(id, visitor);
+  }
 }
 
 }  // namespace torchops

@@ -20,22 +20,28 @@ using Index = long long;
 constexpr int kMaxSlots = 20;
 constexpr int kMaxParams = 16;
 
-enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+// An operand may be of an integer type, but a call never is. int32 is only read.
+enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kUInt8, kInt32 };
 
 constexpr int size_of(DType dtype) {
-  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+  return dtype == DType::kFloat64                             ? 8
+         : dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4
+         : dtype == DType::kInt8 || dtype == DType::kUInt8    ? 1
+                                                              : 2;
 }
 
 // What a loop does with the operand in one of a program's slots.
 enum class Role : int {
   kUnused,
-  kInput,    // full size, read
-  kSide,     // broadcast, read; an absent one reads as -0.0, the identity of addition
+  kInput,    // full size, read; an absent one reads as -0.0, the identity of addition
+  kSide,     // broadcast, read; an absent one reads as a number, -0.0 unless the call has another
   kOutput,   // full size, written unless absent
   kReduced,  // summed down to a side operand's shape, unless absent
   kMaskIn,   // one bit per element, read
   kMaskOut,  // one bit per element, written unless absent
 };
+
+constexpr Role only_if(bool used, Role role) { return used ? role : Role::kUnused; }
 
 // Note [Mask layout]
 // Element i, counted in the order of the loop's axes, is bit i % 8 of byte i / 8. That depends on

@@ -54,6 +54,13 @@ def exp2m1_over_x(degree: int) -> tuple[list[np.float32], str]:
     return coefficients, f"relative error {worst * unit:.1e}"
 
 
+def log1p_over_x(degree: int) -> tuple[list[np.float32], str]:
+    x = np.linspace(1e-3, 1, 2000)
+    unit, y = 1e-8, np.log1p(x) / x
+    coefficients, worst = minimax(x, y - 1, unit * y, degree)
+    return [np.float32(1), *coefficients], f"relative error {worst * unit:.1e}"
+
+
 def log2_normal_tail(degree: int, unit: float) -> tuple[list[np.float32], str]:
     """The error that counts is absolute, in the tail and in a times the tail."""
     a = np.linspace(1e-3, 7, 4000)
@@ -113,6 +120,8 @@ def main() -> None:
         ),
         function("exp2m1_over_x_coarse", "(2^x - 1) / x on [-1/2, 1/2]", exp2m1_over_x(4)),
         function("exp2m1_over_x_fine", "(2^x - 1) / x on [-1/2, 1/2]", exp2m1_over_x(5)),
+        function("log1p_over_x_coarse", "log(1 + x) / x on [0, 1]", log1p_over_x(5)),
+        function("log1p_over_x_fine", "log(1 + x) / x on [0, 1]", log1p_over_x(8)),
         function(
             "erf_over_x", "erf(t) / t at x = t^2, for t up to 1", even(over_x(special.erf), 1, 6)
         ),

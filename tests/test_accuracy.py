@@ -2,98 +2,91 @@
 
 import math
 
-import mpmath
 import pytest
 import torch
+from accuracy import results_and_bounds, value_and_derivative
 from oracle import assert_same, assert_within, strided_like, tolerance
-from table import MPMATH, TORCH, each_dtype, each_keep, each_row
+from table import FUNCTIONS, ROWS, each_dtype, each_keep, each_kind, each_row
 
 import torchops
 
 pytestmark = pytest.mark.kernels
 
 
-def value_and_derivative(row, x, keep="mask", bias=None, dim=None):
-    x = x.detach().requires_grad_()
-    out = torchops.bias_act(x, bias, row.act, row.params, dim, keep=keep)
-    return out.detach(), torch.autograd.grad(out, x, torch.ones_like(out))[0]
+def as_tensors(row, device, dtype):
+    compute = torch.promote_types(dtype, torch.float32)
+    return tuple(torch.tensor(p, dtype=compute, device=device) for p in row.params)
 
 
-def finite_inputs(dtype, count):
-    """All of a 16-bit type. Otherwise where the curves bend, every magnitude, and the extremes."""
-    info = torch.finfo(dtype)
-    if info.bits == 16:
-        x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-        return x[x.isfinite()]
-    top = math.log2(info.max)
-    sizes = torch.cat(
-        [
-            torch.rand(count, dtype=torch.float64) * 7,
-            torch.rand(count // 4, dtype=torch.float64) * 120,
-            torch.exp2((torch.rand(count // 4, dtype=torch.float64) * 2 - 1) * (top - 1)),
-            torch.tensor(
-                [0, info.tiny * info.eps, info.tiny, 709, 746, 1e3, info.max], dtype=dtype
-            ),
-        ]
-    ).to(dtype)
-    return torch.cat([sizes, -sizes])
+def test_the_table_has_every_function():
+    assert [row.act for row in FUNCTIONS] == list(torchops.functions())
 
 
 @each_row
 @each_dtype
 def test_error_bound(device, row, dtype):
-    x = finite_inputs(dtype, 400 if dtype == torch.float64 else 200_000)
-    value, derivative = value_and_derivative(row, x.to(device))
-    x = x.double()
-    if dtype == torch.float64:
-        with mpmath.workprec(120):
-            # mpmath's erfc refuses the largest inputs. Each function is a straight line out there.
-            near = [mpmath.mpf(v) for v in x.clamp(-1e6, 1e6).tolist()]
-            exact = [
-                torch.tensor([float(formula(MPMATH, v)) for v in near], dtype=dtype)
-                for formula in (row.value, row.derivative)
-            ]
-        exact[0] = torch.where(x.abs() > 1e6, x * exact[1], exact[0])
-    else:
-        exact = row.value(TORCH, x), row.derivative(TORCH, x)
+    for params in {row.params: 0, as_tensors(row, device, dtype): 0}:
+        results = results_and_bounds(row, dtype, device, params)
+        for name, (actual, exact, bound) in zip(("value", "derivative"), results, strict=True):
+            assert_within(actual, exact, 0 if row.exact else bound, name)
 
-    scales = x.abs().clamp(max=1), torch.ones_like(x)
-    for name, *check in zip(
-        ("value", "derivative"), (value, derivative), exact, scales, strict=True
-    ):
-        actual, wanted, scale = check
-        assert_within(actual, wanted, 0 if row.exact else tolerance(wanted, dtype, scale), name)
+
+def ways(row, device, dtype):
+    """Each kernel that a function's derivative can come from."""
+    yield {"keep": "mask"}
+    yield {"keep": "output"}
+    if row.params:
+        yield {"params": as_tensors(row, device, dtype)}
+
+
+def assert_like(actual, expected, what):
+    """Exactly, if it is zero or not finite."""
+    expected = torch.as_tensor(expected, dtype=torch.float64).expand(actual.shape)
+    bound = tolerance(expected, actual.dtype, 0 * expected) * (expected != 0)
+    assert_within(actual, expected, bound, what)
 
 
 @each_row
 @each_dtype
-@each_keep
-def test_infinities_give_the_limits(device, row, dtype, keep):
+def test_infinities_give_the_limits(device, row, dtype):
     x = torch.tensor([-math.inf, math.inf], dtype=dtype, device=device)
-    value, derivative = value_and_derivative(row, x, keep)
-    assert_same(value, [row.limits[0], math.inf])
-    assert_same(derivative, [row.limits[1], 1])
+    for way in ways(row, device, dtype):
+        results = torch.stack(value_and_derivative(row, x, **way), 1).flatten()
+        for place, (actual, limit) in enumerate(zip(results, row.limits, strict=True)):
+            if limit is not None:
+                assert_like(actual, limit, f"limit {place} with {way}")
+
+
+def by_pytorch(row, x):
+    """At NaN its vector code and its scalar code disagree. If either gives NaN, that counts."""
+    many = torch.full((65,), x, dtype=torch.float64, requires_grad=True)
+    out = row.stock(many)
+    derivatives = torch.autograd.grad(out.sum(), many)[0]
+    return out[-1].item(), math.nan if derivatives.isnan().any() else derivatives[-1].item()
 
 
 @each_row
 @each_dtype
-@each_keep
-@pytest.mark.parametrize("count", [33, 65])  # one past a step of AVX2, and of AVX-512
-def test_nan_is_treated_as_pytorch_treats_it_in_body_and_tail(device, row, dtype, keep, count):
-    one = torch.tensor([math.nan], dtype=torch.float64, requires_grad=True)
-    row.stock(one).backward()
-    value, derivative = value_and_derivative(row, one.to(device, dtype).repeat(count), keep)
-    assert value.isnan().all()
-    assert_same(derivative, one.grad.to(dtype).repeat(count))
+def test_nan_is_treated_as_pytorch_treats_it_in_body_and_tail(device, row, dtype):
+    value, derivative = by_pytorch(row, math.nan)
+    for count in (33, 65):  # one past a step of AVX2, and of AVX-512
+        x = torch.full((count,), math.nan, dtype=dtype, device=device)
+        for way in ways(row, device, dtype):
+            actual = value_and_derivative(row, x, **way)
+            assert_like(actual[0], value, f"value with {way}")
+            assert_like(actual[1], derivative, f"derivative with {way}")
 
 
-@each_row
+@pytest.mark.parametrize("row", [row for row in ROWS if row.kinks], ids=repr)
 @each_dtype
-@each_keep
-def test_derivative_at_zero_is_pytorchs(device, row, dtype, keep):
-    x = torch.tensor([0.0, -0.0], dtype=torch.float64, requires_grad=True)
-    row.stock(x).sum().backward()
-    assert_same(value_and_derivative(row, x.to(device, dtype), keep)[1], x.grad.to(dtype))
+def test_derivatives_at_kinks_are_pytorchs(device, row, dtype):
+    x = torch.tensor(row.kinks, dtype=dtype, device=device)
+    expected = [by_pytorch(row, kink)[1] for kink in x.tolist()]
+    for way in ways(row, device, dtype):
+        assert_like(value_and_derivative(row, x, **way)[1], expected, way)
+        if dtype == torch.float64:
+            with torchops.force("reference"):
+                assert_like(value_and_derivative(row, x, **way)[1], expected, f"reference, {way}")
 
 
 @each_dtype
@@ -108,7 +101,7 @@ def test_relu_backward_selects(device, dtype, keep, propagate_nan):
     assert_same(x.grad, [5 if propagate_nan else 0, 0, 0, 0, nan, inf])
 
 
-@each_row
+@each_kind
 @each_dtype
 def test_a_result_does_not_depend_on_position_or_layout(device, row, dtype):
     x = (torch.randn(24, 3, 1100) * 3).to(device, dtype)
@@ -153,19 +146,42 @@ def test_a_positive_sum_that_rounds_to_zero_keeps_its_gradient(device, keep):
 
 
 @pytest.mark.parametrize(
-    ("act", "dtype", "x", "value", "derivative"),
+    ("act", "params", "dtype", "x", "value", "derivative"),
     [
-        ("gelu", torch.float32, -2.75, -0.00819435, -0.02202753),
-        ("gelu_tanh", torch.float32, -2.75, -0.00772314, -0.02194892),
-        ("gelu_tanh", torch.bfloat16, 12, 12, 1),
-        ("gelu_tanh", torch.bfloat16, -14, 0, 0),
-        ("silu", torch.float32, -1e4, 0, 0),
-        ("leaky_relu", torch.float32, -2, -0.02, 0.01),
+        ("gelu", (), torch.float32, -2.75, -0.00819435, -0.02202753),
+        ("gelu_tanh", (), torch.float32, -2.75, -0.00772314, -0.02194892),
+        ("gelu_tanh", (), torch.bfloat16, 12, 12, 1),
+        ("gelu_tanh", (), torch.bfloat16, -14, 0, 0),
+        ("silu", (), torch.float32, -1e4, 0, 0),
+        ("sigmoid", (), torch.float32, -1e4, 0, 0),
+        ("logsigmoid", (), torch.float32, -1e4, -1e4, 1),
+        ("leaky_relu", (), torch.float32, -2, -0.02, 0.01),
+        ("softplus", (1, 200), torch.float32, 100, 100, 1),
+        ("softplus", (10, 1), torch.float32, 0.25, 0.25, 1),
+        ("elu", (), torch.float32, -1e-8, -1e-8, 1),
+        ("hardswish", (), torch.float32, -3, 0, 0),
+        ("hardswish", (), torch.float32, 3, 3, 1),
+        ("relu6", (), torch.float32, 6, 6, 0),
+        ("clamp", (0, 6), torch.float32, 0, 0, 1),
+        ("clamp", (0, 6), torch.float32, 6, 6, 1),
+        ("clamp", (2, 1), torch.float32, 0, 1, 0),
+        ("snake", 0, torch.float32, 2, 2, 1),
+        ("snake", 0, torch.float32, math.inf, math.inf, 1),
     ],
 )
-def test_known_values(device, act, dtype, x, value, derivative):
+def test_known_values(device, act, params, dtype, x, value, derivative):
     x = torch.tensor([x], dtype=dtype, device=device, requires_grad=True)
-    out = torchops.bias_act(x, None, act)
+    out = torchops.activation(x, act, params)
     out.backward()
     assert out.item() == pytest.approx(value, rel=1e-5, abs=0)
     assert x.grad.item() == pytest.approx(derivative, rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("row", FUNCTIONS, ids=repr)
+def test_default_parameters(row):
+    x = row.sample(50)
+    if row.act in ("clamp", "linear", "pow", "threshold"):
+        with pytest.raises(TypeError, match=f"{row.act} needs its parameter"):
+            torchops.activation(x, row.act)
+    else:
+        assert_same(torchops.activation(x, row.act), torchops.activation(x, row.act, row.params))

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from oracle import assert_same, launches
-from table import each_inplace, each_keep, each_row
+from oracle import assert_same, held_by, launches
+from table import each_function, each_inplace, each_keep, each_kind, each_row
 from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -23,15 +23,6 @@ def check_all_orders(function, inputs):
         check_batched_forward_grad=True,
     )
     assert gradgradcheck(function, inputs, check_fwd_over_rev=True, check_batched_grad=True)
-
-
-def held_by(function):
-    held = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: held.append(t) or t.detach(), lambda t: t
-    ):
-        out = function()
-    return out, held
 
 
 @each_keep
@@ -57,7 +48,7 @@ def test_gradcheck_add_bias(device, inplace, shape, dim):
     check_all_orders(function, leaves(device, (2, 3, 2), shape))
 
 
-@each_row
+@each_kind
 @each_inplace
 @pytest.mark.parametrize("keep", ["mask", "output"])
 def test_gradcheck_bias_act(device, row, inplace, keep):
@@ -70,7 +61,68 @@ def test_gradcheck_bias_act(device, row, inplace, keep):
     check_all_orders(function, inputs if keep == "mask" else inputs[:1])
 
 
+def row_leaves(row, device, side_shape):
+    """x, a small bias and the parameters, all within the function's domain."""
+    options = {"device": device, "dtype": torch.float64}
+    x, bias = row.sample(2, 3, **options), torch.rand(side_shape, **options) / 10
+    params = (p + torch.rand(side_shape, **options) / 10 for p in row.params)
+    return [t.requires_grad_() for t in (x, bias, *params)]
+
+
 @each_row
+def test_gradcheck_with_numbers_for_parameters(device, row):
+    def function(x, bias):
+        return torchops.bias_act(x, bias, row.act, row.params)
+
+    inputs = row_leaves(row, device, 3)[:2]
+    assert gradcheck(function, inputs)
+    assert gradgradcheck(function, inputs)
+
+
+@each_function
+@each_inplace
+def test_gradcheck_in_input_bias_and_parameters(device, row, inplace):
+    def function(x, bias, *params):
+        return torchops.bias_act(x * 1, bias, row.act, params, 0, inplace=inplace)
+
+    check_all_orders(function, row_leaves(row, device, 2))
+
+
+@each_function
+@pytest.mark.parametrize("packed", [False, True])
+def test_gradcheck_gated(device, row, packed):
+    def function(up, gate, *params):
+        halves = (torch.cat([gate, up], 1), None) if packed else (gate, up)
+        return torchops.gated(*halves, row.act, params)
+
+    x, _, *params = row_leaves(row, device, 3)
+    inputs = [*leaves(device, x.shape), x, *params]
+    assert gradcheck(function, inputs, check_forward_ad=packed, check_batched_grad=packed)
+    assert gradgradcheck(function, inputs)
+
+
+@each_row
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_the_reference_path_and_a_differentiable_backward_agree_with_the_kernels(
+    device, row, as_tensors
+):
+    """gradgradcheck would not notice if both were wrong alike."""
+    x, bias, *params = inputs = row_leaves(row, device, 3)
+    if not as_tensors:
+        params, inputs = row.params, inputs[:2]
+    grad = torch.randn_like(x)
+
+    def results(create_graph=False):
+        out = torchops.bias_act(x, bias, row.act, params)
+        return out, torch.autograd.grad(out, inputs, grad, create_graph=create_graph)
+
+    expected = results()
+    torch.testing.assert_close(results(create_graph=True), expected)
+    with torchops.force("reference"):
+        torch.testing.assert_close(results(), expected)
+
+
+@each_kind
 def test_gradcheck_in_place_on_a_view(device, row):
     def function(x, bias):
         base = x * 1
@@ -81,7 +133,7 @@ def test_gradcheck_in_place_on_a_view(device, row):
     check_all_orders(function, leaves(device, (2, 4), (2,)))
 
 
-@each_row
+@each_kind
 def test_gradcheck_in_place_with_x_as_its_own_residual(device, row):
     def function(x):
         x = x * 1
@@ -90,7 +142,7 @@ def test_gradcheck_in_place_with_x_as_its_own_residual(device, row):
     check_all_orders(function, leaves(device, (2, 3)))
 
 
-@each_row
+@each_kind
 @each_inplace
 @each_keep
 def test_third_derivative_matches_pytorch(device, row, inplace, keep):
@@ -101,7 +153,7 @@ def test_third_derivative_matches_pytorch(device, row, inplace, keep):
         for _ in range(3):
             (out,) = torch.autograd.grad((out * out).sum(), x, create_graph=True)
             found.append(out)
-        if row.act != "identity":
+        if row.act not in ("identity", "linear"):
             (slope,) = torch.autograd.grad(function(x * 1).sum(), x, create_graph=True)
             found += torch.autograd.grad(slope.sum(), x)
         return found
@@ -115,7 +167,7 @@ def test_third_derivative_matches_pytorch(device, row, inplace, keep):
     )
 
 
-@each_row
+@each_kind
 @each_inplace
 @pytest.mark.parametrize("needed", range(3))
 def test_each_gradient_alone(device, row, inplace, needed):
@@ -130,7 +182,7 @@ def test_each_gradient_alone(device, row, inplace, needed):
     )
 
 
-@each_row
+@each_kind
 def test_differentiable_backward_keeps_mixed_dtypes(device, row):
     x = torch.randn(300, 4).to(device, torch.bfloat16).requires_grad_()
     bias = torch.randn(4, device=device, requires_grad=True)
@@ -170,9 +222,30 @@ def test_what_is_held(device, inplace):
     assert held(torchops.bias_act, bias, "leaky_relu", keep="output") == ["output"]
     assert held(torchops.bias_act, bias, "leaky_relu", -1, keep="output") == ["8 bytes"]
     assert held(torchops.bias_act, bias, "gelu") == ["252 bytes" if inplace else "x", "bias"]
+    for act in ("neg", "floor", "sign"):
+        assert held(torchops.activation, act) == []
+    for act in ("relu6", "hardtanh", "hardshrink"):
+        assert held(torchops.activation, act) == ["8 bytes"]
+        assert held(torchops.activation, act, keep="output") == ["output"]
+    assert held(torchops.activation, "clamp", (0, 1), keep="output") == ["8 bytes"]
+    assert held(torchops.activation, "threshold", (0, 1), keep="output") == ["8 bytes"]
+    assert held(torchops.activation, "leaky_relu", bias) == [
+        "252 bytes" if inplace else "x",
+        "bias",
+    ]
 
 
-@each_row
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_output_that_is_rounded_onto_a_kink_is_not_held(device, dtype):
+    x = torch.tensor([6, 0.25], dtype=dtype, device=device, requires_grad=True)
+    bias = torch.tensor(-1e-5, device=device)
+    torchops.bias_act(x, bias, "relu6", keep="output").sum().backward()
+    assert_same(x.grad, [1, 1])
+    out = torchops.activation(x, "hardtanh", (0.3, 0.6), keep="output")
+    assert_same(torch.autograd.grad(out.sum(), x)[0], [0, 0])
+
+
+@each_kind
 @each_keep
 def test_backward_leaves_what_is_held_alone(device, row, keep):
     x, bias = leaves(device, (9, 7), 7)
@@ -212,7 +285,7 @@ def test_a_later_write_is_seen_unless_a_mask_was_held(device, inplace):
     assert_same(x.grad, -(x > 0).double())
 
 
-@each_row
+@each_kind
 @each_inplace
 def test_a_node_called_outside_the_engine(device, row, inplace):
     x, grad = leaves(device, 4, 4)
@@ -220,7 +293,7 @@ def test_a_node_called_outside_the_engine(device, row, inplace):
     torch.testing.assert_close(out.grad_fn(grad), torch.autograd.grad(row.stock(x), x, grad)[0])
 
 
-@each_row
+@each_kind
 def test_gradcheck_in_place_under_a_dispatch_mode(device, row):
     def function(x, bias):
         base = x * 1

@@ -39,12 +39,12 @@ BAD = [
         RuntimeError,
         "residual has shape [3, 4], but must have the shape of x, [2, 3, 4]",
     ),
-    ({"act": "gelu-tanh"}, ValueError, "but is 'gelu-tanh'; did you mean 'gelu_tanh'?"),
+    ({"act": "gelu-tanh"}, ValueError, "act is 'gelu-tanh'; did you mean 'gelu_tanh'?"),
     ({"act": "SiLU"}, ValueError, "did you mean 'silu'?"),
     (
         {"act": ""},
         ValueError,
-        "act must be one of identity, relu, leaky_relu, gelu, gelu_tanh, silu",
+        "act must be one of identity, relu, relu6, leaky_relu",
     ),
     ({"act": "x" + "é" * 10**6}, ValueError, "act must be one of"),
     ({"act": "_relu_dropping_nan"}, ValueError, "act must be one of"),
@@ -53,8 +53,17 @@ BAD = [
         TypeError,
         "params has 2 values, but leaky_relu takes 1",
     ),
-    ({"params": "0.1"}, TypeError, "params must be numbers, but holds a str"),
-    ({"act": "leaky_relu", "params": [1]}, TypeError, "params must be numbers, but holds a Tensor"),
+    ({"params": "0.1"}, TypeError, "params must be a number or a tensor, but is a str"),
+    ({"params": [1]}, TypeError, "params has 1 value, but relu takes 0"),
+    ({"act": "elu", "params": (torch.ones(()),) * 3}, TypeError, "params has 3 values"),
+    ({"act": "clamp", "params": 0}, TypeError, "clamp needs its parameter 'high'"),
+    ({"act": "hardtanh", "params": (1, 0)}, RuntimeError, "hardtanh's low must not be above high"),
+    (
+        {"act": "leaky_relu", "params": [4], "dim": 1},
+        RuntimeError,
+        "slope has 4 elements, but x of shape [2, 3, 4] has 3 along dim=1",
+    ),
+    ({"act": "snake", "params": [2, 1, 1, 1]}, RuntimeError, "a of shape [2, 1, 1, 1] does not"),
     ({"keep": "input"}, ValueError, "keep must be 'mask' or 'output', but is 'input'"),
 ]
 
@@ -77,6 +86,34 @@ def test_bad_arguments(device, inplace, arguments, kind, message):
 def test_a_bias_never_enlarges_x(device):
     with refused(RuntimeError, "bias of shape [3] does not broadcast to x of shape [2, 1]"):
         torchops.add_bias(torch.ones(2, 1, device=device), torch.ones(3, device=device))
+
+
+def test_bad_arguments_of_gated_binary_and_fill(device):
+    x = torch.ones(2, 5, device=device)
+    gated, binary, fill_ = torchops.gated, torchops.binary, torchops.fill_
+    for function, args, kind, message in [
+        (gated, (x,), RuntimeError, "must have an even size, but gate has shape [2, 5]"),
+        (gated, (x[0, 0],), RuntimeError, "but gate has shape []"),
+        (gated, (x, x[0]), RuntimeError, "up has shape [5], but must have the shape of gate"),
+        (gated, (x.char(), x), RuntimeError, "gate must be float16"),
+        (gated, (x[:, :4], None, "elu", x[0, :4]), RuntimeError, "to gate of shape [2, 2]"),
+        (gated, (x, x, "swiglu"), ValueError, "act is 'swiglu'"),
+        (binary, (x, x, "max"), ValueError, "op must be one of add, sub, mul, div, maximum"),
+        (binary, (x, x, "_fill"), ValueError, "op is '_fill'"),
+        (binary, (x, x.t(), "add"), RuntimeError, "y of shape [5, 2] do not broadcast together"),
+        (binary, (x, x.int(), "add"), RuntimeError, "y must be float16"),
+        (binary, (x, x.to("meta"), "add"), RuntimeError, "y is on meta"),
+        (binary, (x, "1", "add"), TypeError, "y must be a number or a tensor, but is a str"),
+        (binary, (x, 1j, "add"), TypeError, "but is a complex"),
+        (binary, (None, x, "add"), TypeError, "x must be a tensor, but is None"),
+        (fill_, (x, x), RuntimeError, "value must be a number or a 0-d tensor"),
+        (fill_, (x, 1e39), RuntimeError, "overflows x's dtype, float32"),
+        (fill_, (x[:1].expand(2, 5), 0), RuntimeError, "overlaps itself"),
+        (fill_, (x.detach().requires_grad_(), 0), RuntimeError, "a leaf Variable"),
+    ]:
+        with refused(kind, message):
+            function(*args)
+    assert (x == 1).all()
 
 
 def test_none_for_a_tensor():
@@ -115,9 +152,8 @@ def test_an_inference_tensor_is_not_held(device, name, inplace):
 def test_other_dtypes(device, name, dtype):
     arguments = dict.fromkeys(["x", "bias", "residual"], torch.ones(2, device=device))
     arguments[name] = torch.empty(2, dtype=getattr(torch, dtype), device=device)
-    with refused(
-        RuntimeError, f"{name} must be float16, bfloat16, float32 or float64, but is {dtype}"
-    ):
+    allowed = "float32 or float64" if name == "bias" else "float32, float64, int8 or uint8"
+    with refused(RuntimeError, f"{name} must be float16, bfloat16, {allowed}, but is {dtype}"):
         torchops.bias_act(**arguments)
 
 
@@ -190,9 +226,11 @@ def test_a_tensor_whose_storage_was_freed(device):
 
 def test_helper_ops_check_their_arguments(device):
     x = torch.ones(4, 9, device=device)
-    mask = ops._bias_act(x, None, None, "relu", [], None, True)[1]
+    mask = ops._bias_act(x, *[None] * 5, False, "relu", [], None, True)[1]
     good = {
-        **dict.fromkeys(["x", "bias", "residual", "dim", "residual_dtype"]),
+        **dict.fromkeys(["x", "bias", "other", "first", "second", "dim"]),
+        **dict.fromkeys(["other_dtype", "first_dtype", "second_dtype"]),
+        "gated": False,
         **{"grad": x, "mask": mask, "act": "relu", "params": [], "order": [0, 1]},
         **{"bias_shape": [9], "x_dtype": x.dtype, "bias_dtype": x.dtype},
     }
@@ -204,6 +242,8 @@ def test_helper_ops_check_their_arguments(device):
         ({"order": [1, 1]}, "order must be a permutation of 2 axes"),
         ({"bias_shape": [8]}, "does not broadcast"),
         ({"x_dtype": torch.int8}, "a gradient must be float16"),
+        ({"first_dtype": x.dtype}, "a gradient is asked for a term that is absent"),
+        ({"gated": True}, "relu needs x"),
     ]:
         with refused(RuntimeError, message):
             ops._bias_act_backward(**{**good, **change})

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from oracle import assert_same, check_call, launches, strided_like
-from table import GELU, IDENTITY, RELU, each_dtype, each_inplace, each_keep, each_row
+from table import FIRST, GELU, IDENTITY, KINDS, RELU, each_dtype, each_inplace, each_keep, each_kind
 
 import torchops
 
@@ -57,6 +57,14 @@ def test_awkward_shapes(device, name, dtype):
 
 @each_awkward
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_awkward_shapes_in_the_shared_kernels(device, name, dtype):
+    x, bias, dim = operands(name, device, dtype)
+    check_call(FIRST["hardtanh"], x, bias, dim, grad=torch.randn_like(x))
+    check_call(FIRST["selu"], x, bias, dim, grad=torch.randn_like(x), params=[bias, bias.abs()])
+
+
+@each_awkward
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_mask_serves_a_backward_of_another_layout(device, name, dtype):
     x, bias, dim = operands(name, device, dtype)
     values = torch.randn(x.shape).to(dtype)
@@ -68,13 +76,16 @@ def test_a_mask_serves_a_backward_of_another_layout(device, name, dtype):
         check_call(RELU, x, bias, dim, grad=grad)
 
 
-@each_row
+@pytest.mark.parametrize(
+    "row", [*KINDS, *map(FIRST.get, ["gelu_tanh", "silu", "mish", "neg", "sign"])], ids=repr
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(67, 40), (2, 3, 1500)], ids=["rows", "planes"])
 def test_every_compiled_kernel(device, row, dtype, shape):
     x, bias = torch.randn(shape).to(device, dtype), torch.randn(shape[1]).to(device, dtype)
     check_call(row, x, bias, 1, keep="mask")
     check_call(row, x, bias, 1, residual=torch.randn_like(x), keep="output")
+    check_call(row, x, up=torch.randn_like(x))
 
 
 @each_dtype
@@ -121,7 +132,7 @@ def test_selector(device, shape, dim, layout, loop):
     assert launches(lambda: torchops.bias_act(x, bias, dim=dim))[0] == [loop]
 
 
-@each_row
+@each_kind
 @each_keep
 @each_inplace
 @pytest.mark.parametrize("residual_dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -156,7 +167,7 @@ def test_known_layouts(device):
         assert_same(bias.grad, expected)
 
 
-@each_row
+@each_kind
 @each_inplace
 @pytest.mark.parametrize("shape", [(0, 4), (3, 4, 0), (3, 0)], ids=str)
 def test_empty(device, row, inplace, shape):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_same, check_call, strided_like
-from table import DTYPES, RELU, ROWS
+from oracle import assert_same, check_binary, check_call, strided_like
+from table import DTYPES, KINDS, RELU
 
 import torchops
 
@@ -51,15 +51,21 @@ def tensors(draw, shape, dtype, device, like=None, writable=False):
 
 
 @st.composite
-def biases(draw, shape, device):
+def sides(draw, shape, dim, device):
     rank = len(shape)
-    dim = draw(st.none() | st.integers(-rank, rank - 1)) if rank else None
     if dim is None:
         own = [draw(st.sampled_from([size, 1])) for size in shape[draw(st.integers(0, rank)) :]]
     else:
         length = draw(st.sampled_from([shape[dim]] * 5 + [1]))
         own = [1] * draw(st.integers(0, 1)) + [length] + [1] * draw(st.integers(0, 2))
-    return draw(tensors(own, draw(st.sampled_from(DTYPES)), device)), dim
+    return draw(tensors(own, draw(st.sampled_from(DTYPES)), device))
+
+
+@st.composite
+def biases(draw, shape, device):
+    rank = len(shape)
+    dim = draw(st.none() | st.integers(-rank, rank - 1)) if rank else None
+    return draw(sides(shape, dim, device)), dim
 
 
 def same_order(out, x):
@@ -84,11 +90,15 @@ def test_bias_act(device, dtype, data):
         residual = draw(tensors(shape, draw(st.sampled_from([dtype] * 3 + DTYPES)), device, x))
         result = dtype if inplace else torch.promote_types(dtype, residual.dtype)
     grad = draw(tensors(shape, result, device, x))
-    row, keep = draw(st.sampled_from([RELU, *ROWS])), draw(st.sampled_from(["mask", "output"]))
+    row, keep = draw(st.sampled_from([RELU, *KINDS])), draw(st.sampled_from(["mask", "output"]))
+
+    params = None
+    if row.act in ("leaky_relu", "elu", "linear") and draw(st.booleans()):
+        params = [draw(sides(shape, dim, device)) for _ in row.params]
 
     storage = x.new_empty(0).set_(x.untyped_storage())
     before = storage.clone()
-    out = check_call(row, x, bias, dim, residual, grad, keep, inplace)
+    out = check_call(row, x, bias, dim, residual, grad, keep, inplace, params=params)
     if inplace:
         before.as_strided(x.shape, x.stride(), x.storage_offset()).copy_(out.detach())
     else:
@@ -111,3 +121,25 @@ def test_relu_and_add_bias_are_exact(device, data):
     out = torchops.add_bias(x, bias, dim, inplace=inplace)
     assert_same(out, total)
     assert_same(torchops.relu(out, inplace), torch.where(total > 0, total, 0))
+
+
+@settings(max_examples=200)
+@given(data=st.data())
+def test_gated(device, data):
+    torch.manual_seed(0)
+    draw = data.draw
+    shape, dtype = draw(shapes()), draw(st.sampled_from(DTYPES))
+    gate = draw(tensors(shape, dtype, device))
+    up, grad = (draw(tensors(shape, dtype, device, gate)) for _ in "ug")
+    assert same_order(check_call(draw(st.sampled_from(KINDS)), gate, up=up, grad=grad), gate)
+
+
+@settings(max_examples=200)
+@given(data=st.data())
+def test_binary(device, data):
+    torch.manual_seed(0)
+    draw = data.draw
+    shape = draw(shapes())
+    full = st.sampled_from(DTYPES).flatmap(lambda dtype: tensors(shape, dtype, device))
+    x, y = (draw(full | sides(shape, None, device)) for _ in "xy")
+    check_binary(draw(st.sampled_from(["sub", "mul", "maximum"])), x, y)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oracle import assert_same, launches
-from table import each_inplace, each_keep, each_row
+from table import each_inplace, each_keep, each_kind
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -28,12 +28,16 @@ class Network(torch.nn.Module):
         self.rest = torch.nn.Sequential(
             torchops.nn.AddBias(5, -1), torchops.nn.ReLU(inplace=True), torchops.nn.ReLU()
         )
+        self.learnt = torchops.nn.Activation("swish", channels=4, dim=1, learnable=True)
+        self.prelu = torchops.nn.PReLU(4)
+        self.gate = torchops.nn.Gated("hardtanh", (-2, 3))
         for parameter in self.parameters():
             torch.nn.init.normal_(parameter)
 
     def forward(self, x):
         x = self.conv(x)
-        return self.rest(self.second(self.first(x), x))
+        y = self.gate(self.learnt(x), torchops.binary(self.prelu(x), 0.5, "maximum"))
+        return self.rest(self.second(self.first(y), x))
 
 
 def output_and_gradients(model, x, parameters):
@@ -70,22 +74,52 @@ def test_opcheck(device, call, inplace):
     assert set(results.values()) == {"SUCCESS"}
 
 
+def test_opcheck_other_ops(device):
+    def leaf(*shape):
+        return torch.rand(shape, device=device, requires_grad=True)
+
+    x, side = torch.rand(5, 6, device=device), torch.rand(6, device=device)
+    for op, args, kwargs in [
+        (ops.activation.default, (leaf(5, 6), "selu", [0, 2], 1, "mask", leaf(6)), {}),
+        (ops.activation_.default, (leaf(5, 6) * 1, "mish"), {}),
+        (ops.activation.default, (x.mul(9).char(), "hardswish"), {}),
+        (ops.activation.out, (x, "tanh"), {"out": x.clone(), "accumulate": True}),
+        (ops.add_bias.out, (x, side), {"out": x.clone()}),
+        (ops.gated.default, (leaf(5, 6), leaf(5, 6), "gelu"), {}),
+        (ops.gated.default, (leaf(5, 6),), {}),
+        (ops.binary.default, (leaf(5, 1), leaf(6), "pow"), {}),
+        (ops.binary.Scalar, (leaf(5, 6), 0.5, "maximum"), {}),
+        (ops.binary.out, (x, side, "div"), {"out": x.clone(), "accumulate": True}),
+        (ops.fill_.default, (leaf(5, 6) * 1, 2.5), {}),
+        (ops.fill_.Tensor, (leaf(5, 6) * 1, leaf()), {}),
+    ]:
+        assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}
+
+
 def test_opcheck_helpers(device):
-    x, bias = torch.randn(5, 7, device=device), torch.randn(7, device=device)
-    mask = ops._bias_act(x, bias, None, "relu", [], None, True)[1]
-    wanted = [0, 1], [7], x.dtype, x.dtype, None
+    x, side = torch.randn(5, 8, device=device), torch.randn(8, device=device)
+    relu = None, None, None, None, None, False, "relu", []
+    elu = side, x, side, None, 1, False, "elu", [1]
+    gate = None, None, None, None, None, True, "silu", []
+    mask = ops._bias_act(x, *relu, None, True)[1]
+    wanted, absent = ([0, 1], [8], x.dtype), [None] * 4
     for op, args in [
-        (ops._bias_act, (x, bias, None, "relu", [], None, True)),
-        (ops._bias_act, (x, bias, x, "gelu", [], 1, False)),
-        (ops._bias_act_backward, (x, None, None, None, mask, "relu", [], None, *wanted)),
-        (ops._bias_act_backward, (x, x, bias, None, None, "silu", [], 1, *wanted)),
-        (ops._reference, (x, bias, None, "silu", [], 1)),
+        (ops._bias_act, (x, *relu, None, True)),
+        (ops._bias_act, (x, *elu, x, False)),
+        (ops._bias_act, (x, *gate, None, False)),
+        (ops._bias_act_backward, (x, None, *relu, mask, *wanted, x.dtype, *absent[1:])),
+        (ops._bias_act_backward, (x, x, *elu, None, *wanted, x.dtype, None, x.dtype, None)),
+        (ops._bias_act_backward, (x[:, :4], x, *gate, None, *wanted, *absent)),
+        (ops._binary, (side, x, 0, "sub", x)),
+        (ops._binary_backward, (x, x, side, 0, "mul", [5, 8], [8], x.dtype, x.dtype)),
+        (ops._reference, (x, *elu, None)),
+        (ops._binary_reference, (x, None, 2, "mul")),
     ]:
         assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
 
 
 def test_helpers_refuse_to_be_differentiated():
-    out, _ = ops._bias_act(torch.randn(3, requires_grad=True), None, None, "relu", [], None, False)
+    out = ops._binary(torch.randn(3, requires_grad=True), None, 2, "mul", None)
     with pytest.raises(RuntimeError, match="not implemented"):
         out.sum().backward()
 
@@ -101,6 +135,24 @@ def test_compile_fullgraph(device, backend, dynamic):
             *(output_and_gradients(m, x, list(model.parameters())) for m in (compiled, model))
         )
     assert launches(lambda: compiled(x))[0] == []  # the compiler was given the formula
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export", "strict export"])
+def test_destinations_and_packed_gates_can_be_traced(tracer):
+    class Writer(torch.nn.Module):
+        def forward(self, x):
+            out = torchops.fill_(x.new_empty(2, 4), 0.5).t()
+            torchops.activation(torchops.gated(x), "celu", 2, out=out, accumulate=True)
+            return torchops.binary(out, x[:, :1], "mul", out=out, accumulate=True)
+
+    x = torch.randn(4, 4)
+    if tracer == "compile":
+        torch.compiler.reset()
+        traced = torch.compile(Writer(), backend="aot_eager", fullgraph=True)
+    else:
+        traced = torch.export.export(Writer(), (x,), strict=tracer != "export").module()
+        assert not [node for node in traced.graph.nodes if "torchops" in str(node.target)]
+    torch.testing.assert_close(traced(x), Writer()(x))
 
 
 def test_compile_still_checks_arguments():
@@ -164,7 +216,7 @@ def test_transforms_of_relu(device):
 
 
 @pytest.mark.filterwarnings("error:There is a performance drop.*torchops")
-@each_row
+@each_kind
 @each_inplace
 def test_transforms_match_stock_ops(device, row, inplace):
     def results(function):
@@ -237,7 +289,7 @@ def test_checkpointing(device, reentrant):
     torch.testing.assert_close(x.grad, output_and_gradients(model, x, x)[1][0])
 
 
-@each_row
+@each_kind
 @each_keep
 @each_inplace
 @pytest.mark.parametrize("cached", ["mm", "torchops"])
@@ -258,7 +310,7 @@ def test_selective_checkpointing(device, row, keep, inplace, cached):
     torch.testing.assert_close(*(output_and_gradients(f, x, leaves) for f in (wrapped, function)))
 
 
-@each_row
+@each_kind
 @each_keep
 def test_in_place_where_saved_tensors_may_be_mutated(device, row, keep):
     def function(x, act):
@@ -279,7 +331,7 @@ def test_inference_mode_takes_the_fused_kernels(device):
     expected = model(x)
     with torch.inference_mode():
         assert_same(model(x), expected.detach())
-        assert len(launches(lambda: model(x))[0]) == 5
+        assert len(launches(lambda: model(x))[0]) == 9
 
 
 def test_a_lazily_negated_view_is_read_as_its_values(device):

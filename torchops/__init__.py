@@ -1,4 +1,4 @@
-"""Fused bias, activation and residual ops: one pass over memory forward, and one backward."""
+"""Fused bias, activation, gate and residual ops: one pass over memory forward, and one backward."""
 
 import pkgutil
 
@@ -6,7 +6,66 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from torchops import nn
+from torchops._activations import (
+    celu,
+    elu,
+    gelu,
+    hardshrink,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    logsigmoid,
+    mish,
+    prelu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    softshrink,
+    softsign,
+    tanh,
+    tanhshrink,
+    threshold,
+)
+from torchops._catalogue import functions
 from torchops._elementwise.op import elementwise
-from torchops._functional import add_bias, bias_act, relu
+from torchops._functional import activation, add_bias, bias_act, binary, fill_, gated, relu
+from torchops._inspection import explain, force
 
-__all__ = ["add_bias", "bias_act", "elementwise", "nn", "relu"]
+__all__ = [
+    "activation",
+    "add_bias",
+    "bias_act",
+    "binary",
+    "celu",
+    "elementwise",
+    "elu",
+    "explain",
+    "fill_",
+    "force",
+    "functions",
+    "gated",
+    "gelu",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "logsigmoid",
+    "mish",
+    "nn",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "tanh",
+    "tanhshrink",
+    "threshold",
+]

@@ -1,35 +1,59 @@
 """The Python functions. Argument checks, autograd and the choice of path are in csrc/ops/."""
 
-from collections.abc import Callable, Sequence
-from numbers import Real
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from torchops import _export
+from torchops import _inline
+from torchops._catalogue import Params, as_arguments, as_number
 from torchops._native import ops
 
 Keep = Literal["mask", "output"]
-Params = float | Sequence[float]
-
-_relu: Callable[..., Tensor] = ops.relu.default
-_relu_: Callable[..., Tensor] = ops.relu_.default
-_add_bias: Callable[..., Tensor] = ops.add_bias.default
-_add_bias_: Callable[..., Tensor] = ops.add_bias_.default
-_bias_act: Callable[..., Tensor] = ops.bias_act.default
-_bias_act_: Callable[..., Tensor] = ops.bias_act_.default
 
 
-def as_numbers(op: str, params: Params) -> tuple[float, ...]:
-    """`params` as a tuple: a bare number counts as a tuple of one."""
-    values = tuple(params) if isinstance(params, (tuple, list)) else (params,)
-    numbers = []
-    for value in values:
-        if not isinstance(value, (float, int, Real, torch.SymFloat)):
-            raise TypeError(f"{op}: params must be numbers, but holds a {type(value).__name__}")
-        numbers.append(float(value))
-    return tuple(numbers)
+class _Op(NamedTuple):
+    """The overloads for each place where a result can go."""
+
+    name: str
+    new: Callable[..., Tensor]
+    in_place: Callable[..., Tensor] | None = None
+    out: Callable[..., Tensor] | None = None
+
+
+_RELU = _Op("relu", ops.relu.default, ops.relu_.default)
+_ADD_BIAS = _Op("add_bias", ops.add_bias.default, ops.add_bias_.default, ops.add_bias.out)
+_ACTIVATION = _Op("activation", ops.activation.default, ops.activation_.default, ops.activation.out)
+_BIAS_ACT = _Op("bias_act", ops.bias_act.default, ops.bias_act_.default, ops.bias_act.out)
+_GATED = _Op("gated", ops.gated.default)
+_BINARY = _Op("binary", ops.binary.default, out=ops.binary.out)
+_BINARY_NUMBER = _Op("binary", ops.binary.Scalar, out=ops.binary.Scalar_out)
+
+
+def _call(
+    op: _Op,
+    args: tuple[object, ...],
+    inplace: bool = False,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """Each argument in `args` costs time, so callers leave out the last ones if they can."""
+    if out is None and not accumulate:
+        if _inline.is_exporting():
+            return _inline.export(op.name + "_" * bool(inplace), op.new, *args)
+        return op.in_place(*args) if inplace and op.in_place else op.new(*args)
+    if out is None:
+        raise ValueError(f"torchops.{op.name}: accumulate=True adds to out, but out is None")
+    if inplace:
+        raise ValueError(f"torchops.{op.name}: give inplace=True or out, but not both")
+    if _inline.is_exporting():
+        return _inline.export(op.name, op.new, *args, out=out, accumulate=accumulate)
+    if is_dynamo_compiling():  # which gives up on an op whose `out` is not contiguous
+        op.new(*args)  # for its checks; the result is unused, and so compiled away
+        return _inline.call(op.name, *args, out=out, accumulate=accumulate)
+    assert op.out
+    return op.out(*args, accumulate=accumulate, out=out)
 
 
 def relu(
@@ -42,29 +66,57 @@ def relu(
         propagate_nan: If false, a NaN gives 0, with gradient 0.
         keep: What to hold for the backward: a `"mask"` of one bit per element, or the `"output"`.
     """
-    if _export.is_active():
-        _export.check(_relu, input, propagate_nan, keep)
-        return _export.bias_act(
-            inplace, input, None, "relu" if propagate_nan else "_relu_dropping_nan"
-        )
-    op = _relu_ if inplace else _relu
-    if propagate_nan and keep == "mask":  # each argument that is passed costs time
-        return op(input)
-    return op(input, propagate_nan, keep)
+    plain = propagate_nan and keep == "mask"
+    return _call(_RELU, (input,) if plain else (input, propagate_nan, keep), inplace)
 
 
-def add_bias(x: Tensor, bias: Tensor, dim: int | None = None, *, inplace: bool = False) -> Tensor:
+def add_bias(
+    x: Tensor,
+    bias: Tensor,
+    dim: int | None = None,
+    *,
+    inplace: bool = False,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
     """x + bias, with the shape, dtype and order of axes of `x`.
 
     Args:
         bias: Of any float dtype. It broadcasts to `x`, or with `dim` is a vector along that axis.
         dim: 1 for NCHW, -1 for NHWC and for the output of a Linear.
         inplace: Write the result over `x`.
+        out: Write it here. Such a call is not differentiable.
+        accumulate: Add it to what `out` holds.
     """
-    if _export.is_active():
-        _export.check(_add_bias, x, bias, dim)
-        return _export.bias_act(inplace, x, bias, "identity", dim=dim)
-    return (_add_bias_ if inplace else _add_bias)(x, bias, dim)
+    return _call(_ADD_BIAS, (x, bias, dim), inplace, out, accumulate)
+
+
+def activation(
+    x: Tensor,
+    act: str,
+    params: Params = (),
+    dim: int | None = None,
+    *,
+    keep: Keep = "mask",
+    inplace: bool = False,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """act(x), with the shape, dtype and order of axes of `x`.
+
+    Args:
+        act: One of `torchops.functions()`.
+        params: The function's parameters, in order. A tensor is laid out as a bias is, and gets a
+            gradient. Those that are left out take their defaults.
+        keep: What a function with a two-valued derivative should hold for the backward: a `"mask"`
+            of one bit per element, or the `"output"`.
+        dim, inplace, out, accumulate: As in `add_bias`.
+    """
+    args: tuple[object, ...] = (x, act)
+    if type(params) is not tuple or params or dim is not None or keep != "mask":
+        numbers, tensors = as_arguments("torchops.activation", params)
+        args += (numbers, dim, keep, *tensors)
+    return _call(_ACTIVATION, args, inplace, out, accumulate)
 
 
 def bias_act(
@@ -77,25 +129,58 @@ def bias_act(
     residual: Tensor | None = None,
     keep: Keep = "mask",
     inplace: bool = False,
+    out: Tensor | None = None,
+    accumulate: bool = False,
 ) -> Tensor:
     """act(x + bias + residual), with the shape and order of axes of `x`.
 
     Args:
         bias: As in `add_bias`, or None.
-        act: identity, relu, leaky_relu, gelu, gelu_tanh or silu.
-        params: The function's parameters: leaky_relu's slope, 0.01 by default.
-        dim: As in `add_bias`.
         residual: Of the shape of `x`. Its dtype and that of `x` promote to the result's.
-        keep: What relu and leaky_relu hold for the backward: a `"mask"` of one bit per element, or
-            the `"output"`. The others hold their inputs.
-        inplace: Write the result over `x`.
+        act, params, dim, keep, inplace, out, accumulate: As in `activation`.
     """
-    no_params = isinstance(params, tuple) and not params
-    numbers = None if no_params else as_numbers("torchops.bias_act", params)
-    if _export.is_active():
-        _export.check(_bias_act, x, bias, act, numbers, dim, residual, keep)
-        return _export.bias_act(inplace, x, bias, act, numbers, dim, residual)
-    op = _bias_act_ if inplace else _bias_act
-    if residual is None and keep == "mask":  # each argument that is passed costs time
-        return op(x, bias, act, numbers, dim)
-    return op(x, bias, act, numbers, dim, residual, keep)
+    args: tuple[object, ...] = (x, bias, act, None, dim)
+    if type(params) is not tuple or params or residual is not None or keep != "mask":
+        numbers, tensors = as_arguments("torchops.bias_act", params)
+        args = (x, bias, act, numbers, dim, residual, keep, *tensors)
+    return _call(_BIAS_ACT, args, inplace, out, accumulate)
+
+
+def gated(gate: Tensor, up: Tensor | None = None, act: str = "silu", params: Params = ()) -> Tensor:
+    """act(gate) * up, holding only the two for the backward.
+
+    Args:
+        up: Of the shape of `gate`. If None, `gate` holds both along its last axis, the gate in the
+            first half. (`torch.nn.functional.glu` activates the second half.)
+        act, params: As in `activation`. A tensor parameter broadcasts to the result.
+    """
+    args: tuple[object, ...] = (gate, up, act)
+    if type(params) is not tuple or params:
+        numbers, tensors = as_arguments("torchops.gated", params)
+        args += (numbers, *tensors)
+    return _call(_GATED, args)
+
+
+def binary(
+    x: Tensor, y: Tensor | float, op: str, *, out: Tensor | None = None, accumulate: bool = False
+) -> Tensor:
+    """op(x, y). The two broadcast together, and promote, as in PyTorch.
+
+    Args:
+        op: add, sub, mul, div, maximum, minimum or pow.
+        out, accumulate: As in `add_bias`.
+    """
+    if isinstance(y, Tensor):
+        return _call(_BINARY, (x, y, op), False, out, accumulate)
+    number = as_number("torchops.binary", "y", y)
+    return _call(_BINARY_NUMBER, (x, number, op), False, out, accumulate)
+
+
+def fill_(x: Tensor, value: Tensor | float) -> Tensor:
+    """Writes a number, or a 0-d tensor, to each element of `x`, and returns `x`."""
+    if not isinstance(value, Tensor):
+        value = as_number("torchops.fill_", "value", value)
+    if _inline.is_exporting():
+        return x.fill_(value)
+    op = ops.fill_.Tensor if isinstance(value, Tensor) else ops.fill_.default
+    return op(x, value)  # type: ignore[no-any-return]

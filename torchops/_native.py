@@ -35,7 +35,8 @@ instruction_set = torch.backends.cpu.get_cpu_capability()
 if instruction_set not in build["instruction_sets"]:
     instruction_set = "DEFAULT"
 
-ctypes.CDLL(str(folder / "libtorchops_core.so")).torchops_attach(
+core = ctypes.CDLL(str(folder / "libtorchops_core.so"))
+core.torchops_attach(
     _backend(f"cpu_{instruction_set.lower()}"),
     None if "missing" in build["cuda"] else _backend("cuda"),
 )

@@ -1,54 +1,75 @@
-"""The reference path: each formula once in stock PyTorch ops, for autograd to differentiate.
+"""The reference path: each op once in stock PyTorch ops, for autograd to differentiate.
 
 It serves what the fused kernels do not: higher orders, forward mode, torch.func, compilers, export,
 tensor subclasses and other devices. The caller has checked the arguments.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "identity": lambda x: x,
-    "relu": torch.relu,
-    "_relu_dropping_nan": lambda x: torch.relu(x).masked_fill(x.isnan(), 0),
-    "leaky_relu": F.leaky_relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-}
+from torchops._formulas import FUNCTIONS, OPERATIONS
 
 
-def bias_act(
+def apply(
     x: Tensor,
     bias: Tensor | None,
-    residual: Tensor | None,
+    other: Tensor | None,
+    first: Tensor | None,
+    second: Tensor | None,
+    dim: int | None,
+    gated: bool,
     act: str,
     params: Sequence[float],
-    dim: int | None,
+    onto: Tensor | None,
 ) -> Tensor:
-    """act(x + bias + residual), as a new tensor. `dim` counts from 0."""
-    if bias is None and residual is None:
-        return x.clone() if act == "identity" else FUNCTIONS[act](x, *params)
+    """onto + act(x + bias + other), or act(x) * other, as a new tensor.
 
-    result = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    `dim` counts from 0. `params` is complete, and `first` and `second` replace its entries.
+    """
+    if gated and other is None:
+        half = x.size(-1) // 2
+        x, other = x.narrow(-1, 0, half), x.narrow(-1, half, half)
+    alone = bias is None and other is None and onto is None and not params
+    if alone and (x.is_floating_point() or act in ("relu", "_relu_dropping_nan")):
+        return x.clone() if act == "identity" else FUNCTIONS[act](x)
+
+    result = x.dtype if other is None else torch.promote_types(x.dtype, other.dtype)
     compute = torch.promote_types(result, torch.float32)
-    # An expanded x would leave the order of the result's axes to the other terms.
-    total = x.to(compute, copy=0 in x.stride())
-    if bias is not None:
+
+    def laid(side: Tensor) -> Tensor:
         if dim is not None:
-            bias = bias.reshape(bias.numel(), *[1] * (x.dim() - 1 - dim))
-        total = total + bias.to(compute)
-    if residual is not None:
-        total = total + residual
-    return FUNCTIONS[act](total, *params).to(result)
+            side = side.reshape(side.numel(), *[1] * (x.dim() - 1 - dim))
+        return side.to(compute)
+
+    # An expanded x would leave the order of the result's axes to the other terms.
+    total = x.to(compute, copy=x.layout == torch.strided and not x.is_nested and 0 in x.stride())
+    if bias is not None:
+        total = total + laid(bias)
+    if other is not None and not gated:
+        total = total + other
+    given = [n if t is None else laid(t) for n, t in zip(params, (first, second), strict=False)]
+    total = FUNCTIONS[act](total, *given)
+    if other is not None and gated:
+        total = total * other
+    if onto is not None:
+        total = total + onto
+    if not result.is_floating_point:
+        limits = torch.iinfo(result)
+        total = total.nan_to_num(0).round().clamp(limits.min, limits.max)
+    return total.to(result)
+
+
+def binary(x: Tensor, y: Tensor | None, number: float, op: str) -> Tensor:
+    return OPERATIONS[op](x, number if y is None else y)
 
 
 _library = torch.library.Library("torchops", "FRAGMENT")
 _library.define(
-    "_reference(Tensor x, Tensor? bias, Tensor? residual, str act, float[] params, int? dim)"
-    " -> Tensor"
+    "_reference(Tensor x, Tensor? bias, Tensor? other, Tensor? first, Tensor? second, int? dim,"
+    " bool gated, str act, float[] params, Tensor? onto) -> Tensor"
 )
-_library.impl("_reference", bias_act, "CompositeImplicitAutograd")
+_library.impl("_reference", apply, "CompositeImplicitAutograd")
+_library.define("_binary_reference(Tensor x, Tensor? y, float number, str op) -> Tensor")
+_library.impl("_binary_reference", binary, "CompositeImplicitAutograd")

@@ -21,7 +21,7 @@ T round_as(T value) {
   return static_cast<T>(TypeOf<kType>(single));
 }
 
-// Returns visitor(Tag<the C++ type of dtype>).
+// Returns visitor(Tag<the C++ type of a float dtype>).
 template <class Visitor>
 auto visit_dtype(DType dtype, const Visitor& visitor) {
   if (dtype == DType::kFloat32) return visitor(Tag<float>{});

@@ -43,7 +43,7 @@ void for_tasks(const Call& call, const Plan& plan, Run run, Index tasks, Index e
     const Runner runner(call, plan, run, room);
     for (int i = 0; i < call.slots; ++i) {
       if (call.operands[i].role == Role::kSide && !call.operands[i].data) {
-        std::fill_n(runner.side<C>(i), side_room, C(-0.0));
+        std::fill_n(runner.side<C>(i), side_room, C(call.operands[i].number));
       }
     }
     for (Index task = begin; task < end; ++task) body(runner, task);
@@ -148,19 +148,26 @@ void sum(const Call& call, const Plan& plan) {
 }
 
 template <class C>
-void launch_as(const Call& call, const Plan& plan) {
-  if (call.program.pass == Pass::kSum) return sum<C>(call, plan);
+void launch_program(const Call& call, const Plan& plan) {
   for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
     if (call.operands[i].role != Role::kMaskOut) continue;
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
+  const auto built_in = is_backward(call.program.pass) ? backward_run : forward_run;
   const Run run =
-      call.kernel ? reinterpret_cast<Run>(call.kernel) : run_for(call.program, call.dtype);
+      call.kernel ? reinterpret_cast<Run>(call.kernel) : built_in(call.program, call.dtype);
   plan.held_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
 }
 
-void launch(const Call& call, const Plan& plan) {
-  call.dtype == DType::kFloat64 ? launch_as<double>(call, plan) : launch_as<float>(call, plan);
+template <class C>
+Geometry launch_as(const Call& call, const Plan& plan) {
+  call.program.pass == Pass::kSum ? sum<C>(call, plan) : launch_program<C>(call, plan);
+  return {Vector<C>::kWidth};
+}
+
+Geometry launch(const Call& call, const Plan& plan) {
+  return call.dtype == DType::kFloat64 ? launch_as<double>(call, plan)
+                                       : launch_as<float>(call, plan);
 }
 
 }  // namespace

@@ -80,6 +80,7 @@ struct Vector {
   static Value fnma(Value a, Value b, Value c) { return c - a * b; }
   static Value abs(Value x) { return Raw(Mask(x.raw) & std::numeric_limits<Int>::max()); }
   static Value reciprocal(Value x) { return T(1) / x.raw; }
+  static Value rsqrt(Value x) { return reciprocal(library_sqrt(x)); }
   static Value copysign(Value size, Value sign) {
     return select(Mask{} + std::numeric_limits<Int>::min(), sign, size);
   }

@@ -13,7 +13,7 @@ namespace torchops::cpu {
 // Applies a program to `count` contiguous elements, a multiple of kRunMultiple. Slot i is at
 // data[i]: of type T if full-size, bytes if a mask, else of the compute type. Side operands are
 // read from, and reduced outputs added to, position `i & wrap`; unless `wrap` is -1, each side
-// operand has one value throughout. A null output is skipped.
+// operand has one value throughout. A null output is skipped, and an optional input may be null.
 using Run = void (*)(void* const* data, const double* params, Index count, Index wrap);
 
 // Asks for the memory of a later step. That may lie past the operand's end: a prefetch cannot
@@ -42,6 +42,10 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
   FrameOf<Program, V> frame(params);
   for (size_t i = 0; i < static_cast<size_t>(count); i += S::kLanes) {
     for_slots<Program, Role::kInput>([&](auto slot) {
+      if (Program::kOptional >> slot & 1 && !at[slot]) {
+        frame[slot] = V(-0.0);
+        return;
+      }
       const T* from = static_cast<T*>(at[slot]) + i;
       prefetch<false, S::kLanes>(from);
       frame[slot] = S::load(from);

@@ -8,6 +8,7 @@ Runner::Runner(const Call& call, const Plan& plan, Run run, Index room)
     : call_(call),
       run_(run),
       shares_mask_bytes_(plan.shares_mask_bytes),
+      buffers_all_(plan.buffers_all),
       slot_bytes_(round_up(room, kRunMultiple) * size_of(compute_type(call.dtype))),
       memory_(new char[call.slots * slot_bytes_ + kCacheLine]),
       start_(memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine) {
@@ -28,7 +29,7 @@ void Runner::run_whole(Index position, Index count, Index wrap) const {
     const Operand& operand = call_.operands[i];
     data[i] = operand.data || operand.role == Role::kSide ? buffer(i) : nullptr;
     if (operand.is_full()) {
-      if (void* direct = views_[i].find(position, count, call_.dtype)) {
+      if (void* direct = buffers_all_ ? nullptr : views_[i].find(position, count, call_.dtype)) {
         data[i] = direct;
       } else if (operand.role == Role::kInput) {
         views_[i].gather(position, count, data[i], call_.dtype);

@@ -33,7 +33,7 @@ class Runner {
 
   const Call& call_;
   const Run run_;
-  const bool shares_mask_bytes_;
+  const bool shares_mask_bytes_, buffers_all_;
   const Index slot_bytes_;
   const std::unique_ptr<char[]> memory_;
   char* const start_;

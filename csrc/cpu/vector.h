@@ -131,6 +131,7 @@ struct Vector : Masks<T> {
   static Value fnma(Value a, Value b, Value c) { return at::vec::fnmadd(a, b, c); }
   static Value abs(Value x) { return x.abs(); }
   static Value reciprocal(Value x) { return Value(1) / x; }
+  static Value rsqrt(Value x) { return Value(1) / x.sqrt(); }
   static Value copysign(Value size, Value sign) { return size.abs() | (sign & Value(-0.0)); }
   static Value nearest(Value x) { return x.round(); }
   static Value at_most(Value x, Value limit) { return at::vec::clamp_max(x, limit); }

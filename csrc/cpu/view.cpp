@@ -1,31 +1,53 @@
 #include "cpu/view.h"
 
 #include <ATen/cpu/vec/vec.h>
+#include <c10/util/bit_cast.h>
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "cpu/dtypes.h"
 
 namespace torchops::cpu {
 namespace {
 
+// To an integer type: rounded half to even, saturated, and 0 for a NaN.
+template <class To, class From>
+To converted(From value) {
+  if constexpr (std::is_integral_v<To>) {
+    constexpr float kLowest = std::numeric_limits<To>::min(),
+                    kMost = std::numeric_limits<To>::max();
+    // The sum is rounded to a whole number, which it holds in its lowest bits.
+    const float held = std::min(std::max(value == value ? value : 0, kLowest), kMost);
+    return static_cast<To>(c10::bit_cast<uint32_t>(held + 0x1.8p23f));
+  } else {
+    return c10::convert<To>(value);
+  }
+}
+
 template <class From, class To>
 void copy(const From* from, Index from_stride, To* to, Index to_stride, Index count) {
   if (from_stride == 0 && to_stride == 1) {
-    std::fill_n(to, count, c10::convert<To>(*from));
+    std::fill_n(to, count, converted<To>(*from));
   } else if (from_stride != 1 || to_stride != 1) {
-    for (Index i = 0; i < count; ++i) to[i * to_stride] = c10::convert<To>(from[i * from_stride]);
+    for (Index i = 0; i < count; ++i) to[i * to_stride] = converted<To>(from[i * from_stride]);
   } else if constexpr (std::is_same_v<From, To>) {
     std::copy_n(from, count, to);
+  } else if constexpr (std::is_integral_v<From> || std::is_integral_v<To>) {
+    std::transform(from, from + count, to, converted<To, From>);
   } else {
     at::vec::convert(from, to, count);
   }
 }
 
+// Calls visitor(Tag<stored>, Tag<buffered>). Integers are computed in float32.
 template <class Visitor>
-void visit_dtypes(DType first, DType second, const Visitor& visitor) {
-  visit_dtype(first, [&](auto a) { visit_dtype(second, [&](auto b) { visitor(a, b); }); });
+void visit_dtypes(DType stored, DType buffered, const Visitor& visitor) {
+  if (stored == DType::kInt8) return visitor(Tag<int8_t>{}, Tag<float>{});
+  if (stored == DType::kUInt8) return visitor(Tag<uint8_t>{}, Tag<float>{});
+  if (stored == DType::kInt32) return visitor(Tag<int32_t>{}, Tag<float>{});
+  visit_dtype(stored, [&](auto a) { visit_dtype(buffered, [&](auto b) { visitor(a, b); }); });
 }
 
 }  // namespace
@@ -89,7 +111,7 @@ void View::gather(Index position, Index count, void* buffer, DType dtype) const 
 
 void View::scatter(Index position, Index count, const void* buffer, DType dtype,
                    Index shift) const {
-  visit_dtypes(dtype, dtype_, [&](auto given, auto stored) {
+  visit_dtypes(dtype_, dtype, [&](auto stored, auto given) {
     const auto* from = static_cast<const typename decltype(given)::type*>(buffer);
     auto* to = static_cast<typename decltype(stored)::type*>(data_) + shift;
     for_stretches(position, count, [&](Index at, Index done, Index length) {

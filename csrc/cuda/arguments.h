@@ -20,6 +20,7 @@ struct Argument {
   // for a mask) from one of a thread's packets to the next.
   int lane_stride, step;
   Index split_stride;
+  double number;
   Index stride[kAxes];
 };
 

@@ -1,12 +1,11 @@
-// The compiled kernels, by program. They are spread over files only to build in parallel.
+// The compiled kernels, by program. They are in two files only to build in parallel.
 #pragma once
 
 #include "plan/plan.h"
 
 namespace torchops::cuda {
 
-const void* rows_kernel_for(const ProgramId& program, DType dtype);
-const void* planes_kernel_for(const ProgramId& program, DType dtype);
-const void* strided_kernel_for(const ProgramId& program, DType dtype);
+const void* forward_kernel(const ProgramId& program, Loop loop, DType dtype);  // and Sum's
+const void* backward_kernel(const ProgramId& program, Loop loop, DType dtype);
 
 }  // namespace torchops::cuda

@@ -63,6 +63,7 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
     args.operands[i].data = call.operands[i].data;
     args.operands[i].dtype = call.operands[i].dtype;
     args.operands[i].split_stride = call.operands[i].split_stride;
+    args.operands[i].number = call.operands[i].number;
   }
 }
 
@@ -84,12 +85,20 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
   }
 }
 
-void start(const void* kernel, Index blocks, dim3 block, void* args, cudaStream_t stream) {
+const void* kernel_for(const Call& call, const Plan& plan) {
+  if (call.kernel) return call.kernel;
+  return (is_backward(call.program.pass) ? backward_kernel : forward_kernel)(call.program,
+                                                                             plan.loop, call.dtype);
+}
+
+Geometry start(const void* kernel, Index blocks, dim3 block, int lanes, void* args,
+               cudaStream_t stream) {
   if (blocks > std::numeric_limits<int>::max()) {
     throw std::runtime_error("torchops: a call that needs " + std::to_string(blocks) +
                              " blocks is too large for one CUDA launch");
   }
   check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), block, &args, 0, stream));
+  return {lanes, blocks, static_cast<int>(block.x), static_cast<int>(block.y)};
 }
 
 }  // namespace
@@ -101,15 +110,13 @@ int multiprocessors() {
   return count;
 }
 
-void launch(const Call& call, const Plan& plan, cudaStream_t stream) {
+Geometry launch(const Call& call, const Plan& plan, cudaStream_t stream) {
   const Index tasks = ceil_div(extent(plan.held), plan.across) * plan.splits();
-  const auto kernel = [&](auto built_in) {
-    return call.kernel ? call.kernel : built_in(call.program, call.dtype);
-  };
+  const void* kernel = kernel_for(call, plan);
   if (plan.loop == Loop::kStrided) {
     Arguments<kMaxSlots, kStridedAxes> args;
     describe(args, call, plan);
-    return start(kernel(strided_kernel_for), tasks, dim3(kBlock), &args, stream);
+    return start(kernel, tasks, dim3(plan.block), 1, &args, stream);
   }
 
   for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
@@ -120,13 +127,13 @@ void launch(const Call& call, const Plan& plan, cudaStream_t stream) {
   describe(args, call, plan);
   const int lanes = kPacketBytes / size_of(call.dtype);
   if (plan.loop == Loop::kRows) {
-    const dim3 block(args.across / lanes, kBlock * lanes / args.across);
+    const dim3 block(args.across / lanes, plan.block * lanes / args.across);
     describe_steps(args, call, plan, plan.held[0], block.y);
-    start(kernel(rows_kernel_for), tasks, block, &args, stream);
-  } else {
-    describe_steps(args, call, plan, plan.walked[0], kWarp * lanes);
-    start(kernel(planes_kernel_for), ceil_div(tasks, kWarps), dim3(kWarp, kWarps), &args, stream);
+    return start(kernel, tasks, block, lanes, &args, stream);
   }
+  const dim3 block(kWarp, plan.block / kWarp);
+  describe_steps(args, call, plan, plan.walked[0], kWarp * lanes);
+  return start(kernel, ceil_div(tasks, block.y), block, lanes, &args, stream);
 }
 
 }  // namespace torchops::cuda

@@ -8,6 +8,6 @@ namespace torchops::cuda {
 
 // Both work on the current device, and throw std::runtime_error when CUDA refuses.
 int multiprocessors();
-void launch(const Call& call, const Plan& plan, cudaStream_t stream);
+Geometry launch(const Call& call, const Plan& plan, cudaStream_t stream);
 
 }  // namespace torchops::cuda

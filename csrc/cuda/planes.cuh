@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   constexpr int kLanes = S::kLanes;
   constexpr int kWidth = kWarp * kLanes;
 
-  Index split = static_cast<Index>(blockIdx.x) * kWarps + threadIdx.y;
+  Index split = static_cast<Index>(blockIdx.x) * blockDim.y + threadIdx.y;
   const Index plane = divide(split, args.tasks_per_row);
   if (plane >= args.held) return;
 
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   S sweep(args);
   for_slots<Program, Role::kSide>([&](auto slot) {
     const auto& side = args.operands[slot];
-    sweep.frame[slot] = side.data ? load_side(side, origin[slot]) : -0.0f;
+    sweep.frame[slot] = side.data ? load_side(side, origin[slot]) : static_cast<float>(side.number);
   });
   Program::prepare(sweep.frame);
 

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   Index tile = blockIdx.x;
   const Index split = divide(tile, args.tasks_per_row);
   const Index first = tile * args.across;
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
   const int columns = args.held - first < args.across ? args.held - first : args.across;
 
   S sweep(args);
@@ -40,10 +40,10 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
 
   for_slots<Program, Role::kSide>([&](auto slot) {
     const auto& side = args.operands[slot];
-    sweep.frame[slot] = -0.0f;
+    sweep.frame[slot] = static_cast<float>(side.number);
     if (!side.data) return;
 #pragma unroll 1
-    for (int i = thread; i < args.across; i += kBlock) {
+    for (int i = thread; i < args.across; i += threads) {
       exchange[i] = i < columns ? load_side(side, held_offset(args, slot, first + i)) : 0;
     }
     __syncthreads();
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     for (int i = 0; i < kLanes; ++i) exchange[thread * kLanes + i] = sweep.sums[slot].part[i];
     __syncthreads();
 #pragma unroll 1
-    for (int i = thread; i < columns; i += kBlock) {
+    for (int i = thread; i < columns; i += threads) {
       float sum = 0;
       TORCHOPS_UNROLL
       for (int y = 0; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;

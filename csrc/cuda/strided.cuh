@@ -28,9 +28,10 @@ __global__ void __launch_bounds__(kBlock)
   constexpr int kLanes = kStridedLanes;
   constexpr int kSlots = Program::kSlots;
   using V = Lanes<Thread<T>, kLanes, kCoarse>;
+  constexpr bool kIntegers = Program::kTakesIntegers && !V::kDouble && !kCoarse;
 
   // Both sides of the block are powers of two. Neighbouring threads differ along the faster one.
-  const int along = kBlock / args.across;
+  const int along = blockDim.x / args.across;
   const int fast = args.held_is_fastest ? args.across : along;
   const int near = threadIdx.x & (fast - 1), far = threadIdx.x >> (__ffs(fast) - 1);
   Index minor = blockIdx.x;
@@ -78,7 +79,8 @@ __global__ void __launch_bounds__(kBlock)
       if (!input.data) return;
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        elements[slot][i] = Element::fetch(input.data, input.dtype, exists[i] ? at[i][slot] : 0);
+        elements[slot][i] =
+            Element::fetch<kIntegers>(input.data, input.dtype, exists[i] ? at[i][slot] : 0);
       }
     });
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
@@ -90,11 +92,11 @@ __global__ void __launch_bounds__(kBlock)
     });
     for_slots<Program, Role::kInput, Role::kSide>([&](auto slot) {
       const auto& input = args.operands[slot];
-      frame[slot] = T(-0.0);
+      frame[slot] = static_cast<T>(input.number);
       if (!input.data) return;
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        frame[slot].part[i] = elements[slot][i].template decode<T>(input.dtype);
+        frame[slot].part[i] = elements[slot][i].template decode<T, kIntegers>(input.dtype);
       }
     });
 
@@ -106,7 +108,8 @@ __global__ void __launch_bounds__(kBlock)
       if (!output.data) return;
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        if (exists[i]) Element::store(output.data, output.dtype, at[i][slot], frame[slot].part[i]);
+        if (exists[i])
+          Element::store<kIntegers>(output.data, output.dtype, at[i][slot], frame[slot].part[i]);
       }
     });
     for_slots<Program, Role::kReduced>([&](auto slot) {

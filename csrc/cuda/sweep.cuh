@@ -12,14 +12,15 @@ using VectorArguments = Arguments<Program::kSlots, kVectorAxes>;
 template <class Program>
 struct SweepShape {
   static constexpr int inputs = kSlotCount<Program, Role::kInput>;
-  // About four packets in flight per thread fill the memory pipeline.
-  static constexpr int batch = Program::kLong ? 1 : inputs == 1 ? 4 : inputs <= 3 ? 2 : 1;
+  // About four packets in flight per thread fill the memory pipeline. A call leaves room for two.
+  static constexpr int packets = Program::kLong ? 1 : Program::kCalls ? 2 : 4;
+  static constexpr int batch = inputs == 1 ? packets : inputs <= 3 && packets == 4 ? 2 : 1;
   // Resident blocks to ask for, which caps the registers where the compiler need not spill.
   static constexpr int sums = kSlotCount<Program, Role::kReduced>;
   static constexpr int held = kSlotCount<Program, Role::kSide> + Program::kHeld + sums;
-  static constexpr int blocks = Program::kCrowded || inputs > 3 || held > 4 ? 2
-                                : sums > 0 || held > 2                      ? 3
-                                                                            : 4;
+  static constexpr int blocks = Program::kCrowded || inputs > 3 || held > 4             ? 2
+                                : sums > 0 || inputs > 2 || held > 2 || Program::kCalls ? 3
+                                                                                        : 4;
 };
 
 // A kernel sets the side operands in `frame` and prepares it, seeks each streamed operand, calls
@@ -67,7 +68,7 @@ class Sweep {
     TORCHOPS_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       if (first + i >= end) continue;
-      for_slots<Program, Role::kInput>([&](auto slot) {
+      for_present_inputs([&](auto slot) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(packet_at(slot, first + i)));
       });
     }
@@ -102,6 +103,26 @@ class Sweep {
   TORCHOPS_INLINE char* packet_at(int slot, int step) const {
     return start_[slot] + static_cast<Index>(step) * args_.operands[slot].step;
   }
+  template <int kSlot>
+  TORCHOPS_INLINE bool is_absent(Slot<kSlot>) const {
+    return Program::kOptional >> kSlot & 1 && !args_.operands[kSlot].data;
+  }
+  template <class Body>
+  TORCHOPS_INLINE void for_present_inputs(const Body& body) const {
+    for_slots<Program, Role::kInput>([&](auto slot) {
+      if (!is_absent(slot)) body(slot);
+    });
+  }
+  TORCHOPS_INLINE void decode(const Packet (&packets)[kSlots]) {
+    for_slots<Program, Role::kInput>([&](auto slot) {
+      if (is_absent(slot)) {
+        frame[slot] = -0.0f;
+      } else {
+        format(slot).decode(packets[slot], frame[slot]);
+      }
+    });
+  }
+
   // A mask's step is in bits; this is for one of whole bytes.
   TORCHOPS_INLINE unsigned char* byte_at(int slot, int step) const {
     return reinterpret_cast<unsigned char*>(start_[slot]) +
@@ -118,7 +139,7 @@ class Sweep {
       TORCHOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + i >= mine) continue;
-        for_slots<Program, Role::kInput>(
+        for_present_inputs(
             [&](auto slot) { packets[i][slot] = format(slot).load(packet_at(slot, first + i)); });
         for_slots<Program, Role::kMaskIn>([&](auto slot) { bytes[i] = *byte_at(slot, first + i); });
       }
@@ -129,8 +150,7 @@ class Sweep {
         const int step = first + i;
         unsigned bits = 0;
         if (step < mine) {
-          for_slots<Program, Role::kInput>(
-              [&](auto slot) { format(slot).decode(packets[i][slot], frame[slot]); });
+          decode(packets[i]);
           for_slots<Program, Role::kMaskIn>([&](auto) {
             frame.mask = V::from_bits(kLanes == 8 ? bytes[i] : bytes[i] >> first_bit_);
           });
@@ -141,7 +161,9 @@ class Sweep {
           });
           for_slots<Program, Role::kReduced>(
               [&](auto slot) { sums[slot] = sums[slot] + frame[slot]; });
-          for_slots<Program, Role::kMaskOut>([&](auto) { bits = V::to_bits(frame.mask); });
+          for_slots<Program, Role::kMaskOut>([&](auto slot) {
+            if (args_.operands[slot].data) bits = V::to_bits(frame.mask);
+          });
         }
         for_slots<Program, Role::kMaskOut>([&](auto slot) {
           if (!args_.operands[slot].data) return;
@@ -162,7 +184,7 @@ class Sweep {
     });
 
     Packet packets[kSlots];
-    for_slots<Program, Role::kInput>([&](auto slot) {
+    for_present_inputs([&](auto slot) {
       packets[slot] =
           format(slot).load(packet_at(slot, step), lanes, args_.operands[slot].lane_stride);
     });
@@ -170,8 +192,7 @@ class Sweep {
       const unsigned low = lanes > 0 ? byte[0] : 0, high = bit + lanes > 8 ? byte[1] : 0;
       frame.mask = V::from_bits((low | high << 8) >> bit);
     });
-    for_slots<Program, Role::kInput>(
-        [&](auto slot) { format(slot).decode(packets[slot], frame[slot]); });
+    decode(packets);
 
     Program::apply(frame);
 

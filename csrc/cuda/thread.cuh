@@ -47,9 +47,20 @@ TORCHOPS_INLINE unsigned narrow(float first, float second) {
 #endif
 }
 
+template <class T>
+struct Library {
+#define TORCHOPS_UNARY(name) \
+  static TORCHOPS_INLINE T library_##name(T x) { return ::name(x); }
+#define TORCHOPS_BINARY(name) \
+  static TORCHOPS_INLINE T library_##name(T a, T b) { return ::name(a, b); }
+  TORCHOPS_LIBRARY(TORCHOPS_UNARY, TORCHOPS_BINARY)
+#undef TORCHOPS_UNARY
+#undef TORCHOPS_BINARY
+};
+
 // The Unit of Lanes, for float or double.
 template <class T>
-struct Thread {
+struct Thread : Library<T> {
   using Scalar = T;
   using Value = T;
   using Mask = bool;
@@ -75,13 +86,9 @@ struct Thread {
     }
   }
 
-#define TORCHOPS_UNARY(name) \
-  static TORCHOPS_INLINE T library_##name(T x) { return ::name(x); }
-#define TORCHOPS_BINARY(name) \
-  static TORCHOPS_INLINE T library_##name(T a, T b) { return ::name(a, b); }
-  TORCHOPS_LIBRARY(TORCHOPS_UNARY, TORCHOPS_BINARY)
-#undef TORCHOPS_UNARY
-#undef TORCHOPS_BINARY
+  // A copy of these for each lane would crowd the registers of every function in their kernel.
+  static TORCHOPS_OUTLINE T library_tan(T x) { return ::tan(x); }
+  static TORCHOPS_OUTLINE T library_pow(T a, T b) { return ::pow(a, b); }
 
   // The special function unit is good to 1 ulp here and to 2 ulp for exp2.
   static TORCHOPS_INLINE T reciprocal(T x) {
@@ -92,6 +99,7 @@ struct Thread {
       return 1 / x;
     }
   }
+  static TORCHOPS_INLINE T rsqrt(T x) { return ::rsqrt(x); }
   template <bool>
   static TORCHOPS_INLINE T exp2(T x) {
     if constexpr (kFloat) {
@@ -131,29 +139,40 @@ struct Thread {
 };
 
 // Elements whose dtype is known only at run time. Fetching is apart from decoding so that a thread
-// can issue all its loads before it waits for the first.
+// can issue all its loads before it waits for the first. Only with kIntegers may they be integers.
 struct Element {
   unsigned low, high;
 
+  template <bool kIntegers = false>
   static TORCHOPS_INLINE Element fetch(const void* data, DType dtype, Index at) {
-    if (dtype == DType::kFloat32) return {static_cast<const unsigned*>(data)[at], 0};
+    if (kIntegers && is_byte(dtype)) return {static_cast<const unsigned char*>(data)[at], 0};
+    if (dtype == DType::kFloat32 || (kIntegers && dtype == DType::kInt32))
+      return {static_cast<const unsigned*>(data)[at], 0};
     if (dtype != DType::kFloat64) return {static_cast<const unsigned short*>(data)[at], 0};
     const uint2 words = static_cast<const uint2*>(data)[at];
     return {words.x, words.y};
   }
 
-  template <class T>
+  template <class T, bool kIntegers = false>
   TORCHOPS_INLINE T decode(DType dtype) const {
+    if (kIntegers && dtype >= DType::kInt8) {
+      return dtype == DType::kInt8 ? static_cast<signed char>(low) : static_cast<int>(low);
+    }
     if (dtype == DType::kFloat64) return static_cast<T>(__hiloint2double(high, low));
     return dtype == DType::kFloat32   ? __uint_as_float(low)
            : dtype == DType::kFloat16 ? widen<DType::kFloat16>(low, 0)
                                       : widen<DType::kBFloat16>(low, 0);
   }
 
-  template <class T>
+  template <bool kIntegers = false, class T>
   static TORCHOPS_INLINE void store(void* data, DType dtype, Index at, T value) {
     const float single = static_cast<float>(value);
-    if (dtype == DType::kFloat64) {
+    if (kIntegers && is_byte(dtype)) {
+      // The conversion rounds half to even, saturates, and turns a NaN into 0.
+      const int lowest = dtype == DType::kInt8 ? -128 : 0;
+      static_cast<unsigned char*>(data)[at] =
+          min(max(__float2int_rn(single), lowest), lowest + 255);
+    } else if (dtype == DType::kFloat64) {
       static_cast<double*>(data)[at] = value;
     } else if (dtype == DType::kFloat32) {
       static_cast<float*>(data)[at] = single;
@@ -162,6 +181,11 @@ struct Element {
                                                    ? narrow<DType::kFloat16>(single, 0)
                                                    : narrow<DType::kBFloat16>(single, 0);
     }
+  }
+
+ private:
+  static TORCHOPS_INLINE bool is_byte(DType dtype) {
+    return dtype == DType::kInt8 || dtype == DType::kUInt8;
   }
 };
 

@@ -6,7 +6,7 @@
 namespace torchops::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kBlock = 256;
+constexpr int kBlock = 256;  // threads, unless fewer are forced
 constexpr int kWarps = kBlock / kWarp;
 // What a thread of a vector kernel loads at once.
 constexpr int kPacketBytes = 16;

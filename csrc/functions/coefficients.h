@@ -62,6 +62,19 @@ TORCHOPS_INLINE V exp2m1_over_x_fine(V x) {
                     0.00015382086);
 }
 
+// log(1 + x) / x on [0, 1]; relative error 9.6e-06.
+template <class V>
+TORCHOPS_INLINE V log1p_over_x_coarse(V x) {
+  return polynomial(x, 1, -0.499539465, 0.326225996, -0.212403953, 0.103592359, -0.0247344356);
+}
+
+// log(1 + x) / x on [0, 1]; relative error 3.3e-08.
+template <class V>
+TORCHOPS_INLINE V log1p_over_x_fine(V x) {
+  return polynomial(x, 1, -0.499996483, 0.3332133, -0.248572171, 0.191538483, -0.137541875,
+                    0.0792088285, -0.0300683007, 0.00536542246);
+}
+
 // erf(t) / t at x = t^2, for t up to 1; relative error 5.2e-08.
 template <class V>
 TORCHOPS_INLINE V erf_over_x(V x) {

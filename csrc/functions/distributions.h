@@ -42,6 +42,26 @@ struct Logistic {
   static TORCHOPS_INLINE Tail<V> at(V a) {
     return with_odds(exp2(a * V(-kLog2e)));
   }
+  // log(1 + e^-a)
+  template <class V>
+  static TORCHOPS_INLINE V minus_log_cdf(V a) {
+    const V odds = exp2(a * V(-kLog2e));
+    if constexpr (V::kDouble) {
+      return library_log1p(odds);
+    } else {
+      return odds * (V::kCoarse ? log1p_over_x_coarse(odds) : log1p_over_x_fine(odds));
+    }
+  }
+};
+
+// The CDF is sigmoid(1.702 a).
+struct LogisticNormal {
+  template <class V>
+  static TORCHOPS_INLINE Tail<V> at(V a) {
+    constexpr double kScale = 1.702;
+    const Tail<V> tail = Logistic::with_odds(exp2(a * V(-kLog2e * kScale)));
+    return {tail.mass, tail.density * V(kScale)};
+  }
 };
 
 // The CDF is (1 + tanh(u)) / 2 = sigmoid(2u), with u = sqrt(2 / pi) (a + 0.044715 a^3).

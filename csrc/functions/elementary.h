@@ -1,4 +1,4 @@
-// The functions that users' formulas call most, for any argument. In float32 they are inline
+// The functions that formulas call most, for any argument. In float32 they are inline
 // arithmetic wherever that beats the maths library. Plain ones are good to about 2 ulp, and coarse
 // ones to about 1/100 of a float16 ulp.
 #pragma once
@@ -61,6 +61,10 @@ TORCHOPS_INLINE V expm1(V x) {
     const V shifted = fma(x, V(kLog2eHigh), V(kShifter + 126));
     const V fraction = fma(x, V(kLog2eHigh), V(kShifter + 126) - shifted);
     return V(2) * half_exp2m1(shifted, fma(x, V(kLog2eLow), fraction));
+  } else if constexpr (kInline<V> && V::kCoarse) {
+    // exp(x) - 1 cancels near zero, where three terms of the series are enough.
+    const V near = x * polynomial(x, 1, 1.0 / 2, 1.0 / 6);
+    return select(abs(x) > V(0x1p-5), exp2(x * V(kLog2e)) - V(1), near);
   } else {
     return library_expm1(x);
   }

@@ -29,6 +29,12 @@ struct ProgramDefaults {
   static constexpr bool kLong = false;
   // Whether many values are alive at once, as in a derived backward, and need a GPU's registers.
   static constexpr bool kCrowded = false;
+  // Whether apply() calls a function, which needs registers of its own.
+  static constexpr bool kCalls = false;
+  // The inputs that may be absent, one bit per slot.
+  static constexpr unsigned kOptional = 0;
+  // Whether an operand may be of an integer type.
+  static constexpr bool kTakesIntegers = false;
   // The dtype of a full-size operand, in a call of dtype kCall.
   template <int kSlot, DType kCall>
   static constexpr DType kStored = kCall;

@@ -64,6 +64,13 @@ struct Lanes {
   }
 
   using In = const Lanes&;
+  using Fine = Lanes<Unit, N, false>;
+
+  template <bool kOtherIsCoarse>
+  TORCHOPS_INLINE explicit Lanes(const Lanes<Unit, N, kOtherIsCoarse>& other) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < N; ++i) part[i] = other.part[i];
+  }
 
   // clang-format off
   friend TORCHOPS_INLINE Lanes operator+(In a, In b) {
@@ -84,9 +91,11 @@ struct Lanes {
     TORCHOPS_LANEWISE(Lanes, Unit::fnma(a.part[i], b.part[i], c.part[i])) }
   friend TORCHOPS_INLINE Lanes abs(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::abs(x.part[i])) }
-  // For x whose reciprocal is a normal number.
+  // A subnormal x, or result, may count as zero.
   friend TORCHOPS_INLINE Lanes reciprocal(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::reciprocal(x.part[i])) }
+  friend TORCHOPS_INLINE Lanes rsqrt(In x) {
+    TORCHOPS_LANEWISE(Lanes, Unit::rsqrt(x.part[i])) }
   // For x up to 127, or any x on a GPU. A subnormal result may be flushed to zero.
   friend TORCHOPS_INLINE Lanes exp2(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::template exp2<kCoarse>(x.part[i])) }

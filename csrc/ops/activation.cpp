@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -27,41 +28,71 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-std::string unknown_name(std::string_view name) {
+template <class Infos>
+int find_in(const Infos& infos, const char* op, const char* argument, std::string_view name,
+            bool for_users) {
+  const auto info =
+      std::find_if(infos.begin(), infos.end(), [&](auto& f) { return f.name == name; });
+  if (info != infos.end() && !(for_users && name[0] == '_')) return int(info - infos.begin());
+
   if (name.size() > kLongestName) {
     size_t end = kLongestName;
     while (end > 0 && (name[end] & 0xc0) == 0x80) --end;  // not inside a UTF-8 sequence
     name = name.substr(0, end);
   }
   std::string all;
-  const char* nearest = nullptr;
-  for (const FunctionInfo& info : Catalogue::info) {
-    if (info.name[0] == '_') continue;
-    all += (all.empty() ? "" : ", ") + std::string(info.name);
-    if (!nearest || edit_distance(name, info.name) < edit_distance(name, nearest)) {
-      nearest = info.name;
-    }
+  std::string_view nearest = infos[0].name;
+  for (const auto& known : infos) {
+    if (known.name[0] == '_') continue;
+    all.append(all.empty() ? "" : ", ").append(known.name);
+    if (edit_distance(name, known.name) < edit_distance(name, nearest)) nearest = known.name;
   }
-  return c10::str("act must be one of ", all, ", but is '", name, "'; did you mean '", nearest,
-                  "'?");
+  TORCH_CHECK_VALUE(false, op, ": ", argument, " is '", name, "'; did you mean '", nearest, "'? ",
+                    argument, " must be one of ", all);
 }
 
 }  // namespace
 
 Activation Activation::find(const char* op, std::string_view name, c10::ArrayRef<double> params,
-                            bool for_users) {
-  const auto& all = Catalogue::info;
-  const auto info = std::find_if(all.begin(), all.end(), [&](auto& f) { return name == f.name; });
-  TORCH_CHECK_VALUE(info != all.end() && !(for_users && name[0] == '_'), op, ": ",
-                    unknown_name(name));
-  TORCH_CHECK_TYPE(params.size() <= size_t(info->param_count), op, ": params has ", params.size(),
-                   params.size() == 1 ? " value" : " values", ", but ", name, " takes ",
-                   info->param_count);
+                            std::array<bool, kMaxFunctionParams> is_tensor, bool for_users) {
+  Activation act{find_in(Catalogue::info, op, "act", name, for_users)};
+  const FunctionInfo& info = act.info();
+  const size_t given = std::max<size_t>(params.size(), is_tensor[1] ? 2 : is_tensor[0]);
+  TORCH_CHECK_TYPE(given <= size_t(info.param_count), op, ": params has ", given,
+                   given == 1 ? " value" : " values", ", but ", name, " takes ", info.param_count);
 
-  Activation act{static_cast<int>(info - all.begin())};
-  std::copy_n(info->defaults, kMaxParams, act.values.begin());
-  std::copy(params.begin(), params.end(), act.values.begin());
+  for (size_t i = 0; i < size_t(info.param_count); ++i) {
+    if (is_tensor[i]) continue;
+    const Param& param = info.params[i];
+    TORCH_CHECK_TYPE(i < params.size() || param.fallback != kRequired, op, ": params has ", given,
+                     given == 1 ? " value" : " values", ", but ", name, " needs its parameter '",
+                     param.name, "', which has no default");
+    act.values[i] = i < params.size() ? params[i] : param.fallback;
+  }
+  const char* rule = is_tensor[0] || is_tensor[1] ? nullptr : info.refuses(act.values.data());
+  TORCH_CHECK(!rule, op, ": ", name, "'s ", rule, ", but params is ", act.params());
   return act;
+}
+
+double Activation::slope(Slope which) const {
+  if (which == Slope::kFirstParam) return values[0];
+  return which == Slope::kOne ? 1 : which == Slope::kMinusOne ? -1 : 0;
+}
+
+int find_operation(const char* op, std::string_view name, bool for_users) {
+  return find_in(kOperationInfo, op, "op", name, for_users);
+}
+
+// For torchops/_catalogue.py: the name of a function, or null past the last, and its parameters.
+extern "C" __attribute__((visibility("default"))) const char* torchops_function(size_t index,
+                                                                                Param* params) {
+  if (index >= Catalogue::info.size()) return nullptr;
+  const FunctionInfo& info = Catalogue::info[index];
+  std::copy_n(info.params, kMaxFunctionParams, params);
+  for (int i = 0; i < kMaxFunctionParams; ++i) {
+    if (params[i].fallback == kRequired) params[i].fallback = std::nan("");
+  }
+  return info.name.data();
 }
 
 }  // namespace torchops

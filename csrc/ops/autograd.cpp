@@ -2,7 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/arange.h>
-#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
@@ -16,21 +16,37 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+// What a backward reads to find the derivative.
+enum class Saved : int { kNothing, kMask, kOutput, kTerms };
+
 // Whether a positive sum can be too small for the result's dtype, so that the output is 0 where the
 // derivative is 1. bfloat16 reaches as low as a normal float32.
 bool can_underflow(const Terms& terms, at::ScalarType result) {
   const auto differs = [&](const Tensor& term) {
     return term.defined() && term.scalar_type() != result;
   };
-  if (result == at::kHalf) return differs(terms.bias) || differs(terms.residual);
+  if (result == at::kHalf) return differs(terms.bias) || differs(terms.other);
   return result != at::kDouble && terms.result_type() == at::kDouble;
 }
 
+// Whether the store can round a value onto a kink, or a kink to another value.
+bool can_round(const Terms& terms, const Activation& act, at::ScalarType result) {
+  if (result == c10::promoteTypes(terms.result_type(), at::kFloat)) return false;
+  const auto fits = [&](float value) {
+    return value == (result == at::kHalf ? float(at::Half(value)) : float(at::BFloat16(value)));
+  };
+  return terms.bias.defined() || terms.other.defined() ||
+         !std::all_of(act.values.begin(), act.values.end(), fits);
+}
+
 Saved choose_saved(const Terms& terms, const Activation& act, Keep keep, at::ScalarType result) {
-  if (act.info().form == Derivative::kOne) return Saved::kNothing;
-  if (act.info().form == Derivative::kSmooth) return Saved::kInputs;
-  const bool by_output = keep == Keep::kOutput && act.info().output_tells(act.values.data()) &&
-                         !can_underflow(terms, result);
+  if (needs_terms(terms, act)) return Saved::kTerms;
+  if (act.info().form == Derivative::kConstant) return Saved::kNothing;
+  const Tells tells =
+      keep == Keep::kOutput ? act.info().output_tells(act.values.data()) : Tells::kNever;
+  const bool by_output = tells == Tells::kUnlessRounded
+                             ? !can_round(terms, act, result)
+                             : tells == Tells::kUnlessUnderflown && !can_underflow(terms, result);
   return by_output ? Saved::kOutput : Saved::kMask;
 }
 
@@ -39,19 +55,19 @@ struct Record {
   Activation act;
   Saved saved;
   std::optional<int64_t> dim;
+  bool gated;
   at::DimVector order;
   Wanted terms;  // the dtype of each term that is present
 
   // Two flat lists, as a context holds only IValues, and each costs an allocation.
   void store(autograd::AutogradContext& ctx) const {
-    const auto code = [](std::optional<at::ScalarType> type) { return type ? int64_t(*type) : -1; };
     c10::List<int64_t> list;
-    list.reserve(kFixed + order.size() + terms.bias_shape.size());
-    for (const int64_t value : std::initializer_list<int64_t>{
-             act.function, int64_t(saved), dim.value_or(-1), code(terms.x), code(terms.bias),
-             code(terms.residual), int64_t(order.size())}) {
+    list.reserve(kFixed + Terms::kCount + order.size() + terms.bias_shape.size());
+    for (const int64_t value : std::array<int64_t, kFixed>{
+             act.function, int64_t(saved), dim.value_or(-1), gated, int64_t(order.size())}) {
       list.push_back(value);
     }
+    for (const MaybeType type : terms.types) list.push_back(type ? int64_t(*type) : -1);
     for (const int64_t axis : order) list.push_back(axis);
     for (const int64_t size : terms.bias_shape) list.push_back(size);
     ctx.saved_data["record"] = std::move(list);
@@ -60,49 +76,51 @@ struct Record {
 
   static Record load(const autograd::AutogradContext& ctx) {
     const std::vector<int64_t> list = ctx.saved_data.at("record").toIntVector();
-    const auto type = [](int64_t code) {
-      return code < 0 ? std::nullopt : std::optional(at::ScalarType(code));
-    };
-    const auto order = list.begin() + kFixed, shape = order + list[6];
+    const auto types = list.begin() + kFixed, order = types + Terms::kCount,
+               shape = order + list[4];
     Record record{{int(list[0])},
                   Saved(list[1]),
                   list[2] < 0 ? std::nullopt : std::optional(list[2]),
+                  list[3] != 0,
                   at::DimVector(order, shape),
-                  {type(list[3]), type(list[4]), type(list[5]), at::DimVector(shape, list.end())}};
+                  {{}, at::DimVector(shape, list.end())}};
+    for (int i = 0; i < Terms::kCount; ++i) {
+      if (types[i] >= 0) record.terms.types[i] = at::ScalarType(types[i]);
+    }
     for (size_t i = 0; i < record.act.params().size(); ++i) {
       record.act.values[i] = ctx.saved_data.at("params").toListRef()[i].toDouble();
     }
     return record;
   }
 
-  static constexpr int kFixed = 7;
+  static constexpr int kFixed = 5;
 };
 
 Terms backward_fused(const Tensor& grad, const Terms& saved, const Tensor& mask,
                      const Record& record, const Wanted& wanted) {
   // A gradient that already exists in the right dtype is not written again.
-  const bool passes_through = record.saved == Saved::kNothing;
+  const bool passes_through =
+      record.saved == Saved::kNothing && record.act.slope(record.act.info().on) == 1;
+  const MaybeType x = wanted.types[Terms::kX], other = wanted.types[Terms::kOther];
+  const bool shared = !record.gated && other == x;
   Wanted missing = wanted;
-  if (wanted.residual == wanted.x) missing.residual.reset();
-  for (auto* type : {&missing.x, &missing.residual}) {
-    if (passes_through && *type == grad.scalar_type()) type->reset();
+  if (shared) missing.types[Terms::kOther].reset();
+  for (const int i : {Terms::kX, Terms::kOther}) {
+    if (passes_through && missing.types[i] == grad.scalar_type()) missing.types[i].reset();
   }
 
   Terms grads;
-  if (missing.x || missing.bias || missing.residual) {
-    const bool follow_grad = passes_through && grad.is_non_overlapping_and_dense();
+  if (missing.types != Wanted().types) {
+    const bool follow_grad = record.saved == Saved::kNothing && grad.is_non_overlapping_and_dense();
     grads = fused_backward(grad, saved, mask, record.act,
                            follow_grad ? axis_order(grad) : record.order, missing);
   }
-  if (wanted.x && !missing.x) grads.x = grad;
-  if (wanted.residual && !missing.residual) {
-    grads.residual = wanted.residual == wanted.x ? grads.x : grad;
-  }
+  if (x && !grads.x.defined()) grads.x = grad;
+  if (other && !grads.other.defined()) grads.other = shared ? grads.x : grad;
   return grads;
 }
 
-// 1 where a mask's bit is set and -1 elsewhere: arguments with the same derivative as the real
-// ones.
+// 1 where a mask's bit is set and -1 elsewhere.
 Tensor signs_of(const Tensor& mask, const Tensor& like, at::IntArrayRef order) {
   const Tensor bits = mask.unsqueeze(1).bitwise_right_shift(at::arange(8, mask.options()));
   at::DimVector strides(order.size());
@@ -115,42 +133,77 @@ Tensor signs_of(const Tensor& mask, const Tensor& like, at::IntArrayRef order) {
   return set.to(like.scalar_type()).mul(2).sub(1);
 }
 
-// Lets autograd differentiate the reference formula, so that the result can be differentiated,
-// batched or traced in turn. The engine casts each gradient to its term's dtype.
-Terms backward_by_reference(const Tensor& grad, Terms saved, const Tensor& mask,
-                            const Record& record, const Wanted& wanted, autograd::Edge output) {
+// The gradients of the reference formula. That of its argument, x + bias + residual, is given as
+// x's.
+Terms differentiate(const Tensor& grad, Terms terms, const Activation& act, const Wanted& wanted) {
   const bool create_graph = at::GradMode::is_enabled();
-  if (record.saved == Saved::kMask) {
-    saved.x = signs_of(mask, grad, record.order);
-    // The next derivative is zero, but as with stock ops it must find the inputs in the graph.
-    if (create_graph && output.is_valid()) {
-      autograd::impl::set_gradient_edge(saved.x, std::move(output));
-    }
+  const at::AutoGradMode grad_mode(true);
+  const at::ScalarType compute = c10::promoteTypes(terms.result_type(), at::kFloat);
+  Terms sum{terms.x.to(compute), std::exchange(terms.bias, {}),
+            terms.gated ? Tensor() : std::exchange(terms.other, {})};
+  sum.dim = terms.dim;
+  terms.x = reference(sum, Activation::find("torchops", Identity::name));
+
+  std::vector<Tensor> leaves;
+  std::vector<int> places;
+  for (int i = 0; i < Terms::kCount; ++i) {
+    if (!terms[i].defined() || (i != Terms::kX && !wanted.types[i])) continue;
+    // The alias keeps apart terms that are one tensor, or that come from one another.
+    terms[i] = terms[i].to(compute).alias();
+    if (!terms[i].requires_grad()) terms[i] = terms[i].detach().set_requires_grad(true);
+    leaves.push_back(terms[i]);
+    places.push_back(i);
   }
+  const std::vector<Tensor> found = autograd::grad({reference(terms, act)}, leaves,
+                                                   {grad.to(compute)}, create_graph, create_graph);
+  Terms grads;
+  for (size_t i = 0; i < found.size(); ++i) grads[places[i]] = found[i];
+  return grads;
+}
+
+// In stock ops, so that the result can be differentiated, batched or traced in turn. The engine
+// casts each gradient to its term's dtype.
+Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor& mask,
+                            const Record& record, const Wanted& wanted, autograd::Edge output) {
+  const Activation& act = record.act;
+  Label label = label_of(saved, act);
+  label.backward = true;
+  report_reference(label);
 
   const at::ScalarType compute = c10::promoteTypes(grad.scalar_type(), at::kFloat);
-  Tensor grad_sum = grad;
-  if (record.saved != Saved::kNothing) {
-    saved.x = saved.x.to(compute);
-    Tensor sum = reference(saved, Activation::find("torchops", Identity::name));
-    const at::AutoGradMode grad_mode(true);
-    if (!sum.requires_grad()) sum.set_requires_grad(true);
-    const Tensor out = reference({sum}, record.act);
-    grad_sum =
-        autograd::grad({out}, {sum}, {grad.to(out.scalar_type())}, create_graph, create_graph)[0];
+  const double on = act.slope(act.info().on), off = act.slope(act.info().off);
+  const auto sloped = [&] {
+    return on == 1 ? grad : on == 0 ? at::zeros_like(grad) : grad.to(compute).mul(on);
+  };
+  Terms grads;
+  if (record.saved == Saved::kNothing) {
+    grads.x = sloped();
+  } else if (record.saved == Saved::kMask) {
+    // At these, relu or leaky_relu has the function's derivative, up to the factor `on`.
+    const Tensor signs = signs_of(mask, grad, record.order);
+    // The next derivative is zero, but as with stock ops it must find the inputs in the graph.
+    if (at::GradMode::is_enabled() && output.is_valid()) {
+      autograd::impl::set_gradient_edge(signs, std::move(output));
+    }
+    const Activation like = off == 0 ? Activation::find("torchops", Relu::name)
+                                     : Activation::find("torchops", LeakyRelu::name, off);
+    grads = differentiate(sloped(), {signs}, like, {});
+  } else {
+    grads = differentiate(grad, saved, act, wanted);
   }
 
-  Terms grads;
-  if (wanted.x) grads.x = grad_sum;
-  if (wanted.residual) grads.residual = grad_sum;
-  if (wanted.bias) {
+  if (!record.gated) grads.other = grads.x;
+  if (wanted.types[Terms::kBias]) {
     at::DimVector laid = wanted.bias_shape;
     if (record.dim) {
       laid.assign(grad.dim() - *record.dim, 1);
       laid[0] = c10::multiply_integers(wanted.bias_shape);
     }
-    const Tensor terms = grad_sum.to(c10::promoteTypes(grad_sum.scalar_type(), compute));
+    const Tensor terms = grads.x.to(c10::promoteTypes(grads.x.scalar_type(), compute));
     grads.bias = at::sum_to(terms, at::IntArrayRef(laid)).reshape(wanted.bias_shape);
+  }
+  for (int i = 0; i < Terms::kCount; ++i) {
+    if (!wanted.types[i]) grads[i] = Tensor();
   }
   return grads;
 }
@@ -159,35 +212,38 @@ Terms backward_by_reference(const Tensor& grad, Terms saved, const Tensor& mask,
 
 // Not in the unnamed namespace: its name is what users see as a result's grad_fn.
 struct BiasAct : autograd::Function<BiasAct> {
-  // The three tensors repeat `terms`, for autograd to see.
-  static Tensor forward(autograd::AutogradContext* ctx, const Tensor& x,
-                        const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
+  // The five tensors repeat `terms`, for autograd to see.
+  static Tensor forward(autograd::AutogradContext* ctx, const Tensor& x, const MaybeTensor&,
+                        const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
                         const Terms& terms, const Activation& act, Keep keep, bool in_place) {
     const Saved saved =
         choose_saved(terms, act, keep, in_place ? x.scalar_type() : terms.result_type());
     Tensor out, kept;
     if (in_place) {
-      kept = fused_forward_(terms, act, saved == Saved::kMask || saved == Saved::kInputs);
+      kept = fused_forward_into(x, terms, act, /*accumulate=*/false,
+                                saved == Saved::kMask || saved == Saved::kTerms);
       // With x's history, the copy lets the next order of derivative reach what x came from.
-      if (saved == Saved::kInputs && x.requires_grad()) {
+      if (saved == Saved::kTerms && x.requires_grad()) {
         autograd::impl::set_gradient_edge(kept, autograd::impl::gradient_edge(x));
       }
-      out = x.tensor_data();  // see Note [In place]
+      out = x.tensor_data();
     } else {
       std::tie(out, kept) = fused_forward(terms, act, saved == Saved::kMask);
     }
 
     if (saved == Saved::kMask) ctx->save_for_backward({kept});
     if (saved == Saved::kOutput) ctx->save_for_backward({out});
-    if (saved == Saved::kInputs) {
-      ctx->save_for_backward({in_place ? kept : x, terms.bias, terms.residual});
+    if (saved == Saved::kTerms) {
+      autograd::variable_list held{in_place ? kept : x, terms.bias, terms.other, terms.first,
+                                   terms.second};
+      while (!held.back().defined()) held.pop_back();
+      ctx->save_for_backward(std::move(held));
     }
-    Record record{act, saved, terms.dim, axis_order(out), {x.scalar_type()}};
-    if (bias) {
-      record.terms.bias = bias->scalar_type();
-      record.terms.bias_shape = bias->sizes();
+    Record record{act, saved, terms.dim, terms.gated, axis_order(out)};
+    for (int i = 0; i < Terms::kCount; ++i) {
+      if (terms[i].defined()) record.terms.types[i] = terms[i].scalar_type();
     }
-    if (residual) record.terms.residual = residual->scalar_type();
+    if (terms.bias.defined()) record.terms.bias_shape = terms.bias.sizes();
     record.store(*ctx);
     return out;
   }
@@ -197,22 +253,23 @@ struct BiasAct : autograd::Function<BiasAct> {
     const Record record = Record::load(*ctx);
     Wanted wanted = record.terms;
     size_t edge = 0;  // only the terms that are present have one
-    for (auto* type : {&wanted.x, &wanted.bias, &wanted.residual}) {
-      if (*type && !ctx->needs_input_grad(edge++)) type->reset();
+    for (MaybeType& type : wanted.types) {
+      if (type && !ctx->needs_input_grad(edge++)) type.reset();
     }
 
-    autograd::variable_list tensors = ctx->get_saved_variables();
-    tensors.resize(3);
-    Terms saved{tensors[0], tensors[1], tensors[2], record.dim};
+    autograd::variable_list held = ctx->get_saved_variables();
+    Terms saved{.dim = record.dim, .gated = record.gated};
+    for (size_t i = 0; i < held.size(); ++i) saved[i] = std::move(held[i]);
+    const Tensor& grad = incoming[0];
+    const bool fused =
+        !at::GradMode::is_enabled() &&
+        !needs_reference({&grad, &saved.x, &saved.bias, &saved.other, &saved.first, &saved.second});
     const Tensor mask = record.saved == Saved::kMask ? std::exchange(saved.x, Tensor()) : Tensor();
 
-    const Tensor& grad = incoming[0];
-    const bool fused = !at::GradMode::is_enabled() &&
-                       !needs_reference({&grad, &tensors[0], &tensors[1], &tensors[2]});
     const Terms grads =
         fused ? backward_fused(grad, saved, mask, record, wanted)
               : backward_by_reference(grad, saved, mask, record, wanted, output_edge(ctx));
-    return {grads.x, grads.bias, grads.residual, Tensor(), Tensor(), Tensor(), Tensor()};
+    return {grads.x, grads.bias, grads.other, grads.first, grads.second, {}, {}, {}, {}};
   }
 
   // The edge to the node that owns `ctx`; none if someone other than the engine has called it.
@@ -224,24 +281,9 @@ struct BiasAct : autograd::Function<BiasAct> {
   }
 };
 
-Tensor record_bias_act(const Terms& terms, const Activation& act, Keep keep) {
-  return BiasAct::apply(terms.x, optional(terms.bias), optional(terms.residual), terms, act, keep,
-                        /*in_place=*/false);
-}
-
-// Note [In place]
-// mark_dirty would overwrite a leaf before it raised, and fails under compiled autograd. So x is
-// checked first, the Function returns an alias that shares x's memory and version counter, and x
-// then takes over the alias's history.
-void record_bias_act_(const char* op, const Terms& terms, const Activation& act, Keep keep) {
-  try {
-    autograd::check_inplace(terms.x, true);
-  } catch (const c10::Error& error) {
-    TORCH_CHECK(false, op, ": ", error.what_without_backtrace());
-  }
-  const Tensor alias = BiasAct::apply(terms.x, optional(terms.bias), optional(terms.residual),
-                                      terms, act, keep, /*in_place=*/true);
-  autograd::impl::rebase_history(terms.x, {alias.grad_fn(), 0});
+Tensor record_bias_act(const Terms& terms, const Activation& act, Keep keep, bool in_place) {
+  return BiasAct::apply(terms.x, optional(terms.bias), optional(terms.other), optional(terms.first),
+                        optional(terms.second), terms, act, keep, in_place);
 }
 
 }  // namespace torchops

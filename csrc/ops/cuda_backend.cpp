@@ -6,9 +6,11 @@
 namespace torchops {
 
 extern "C" __attribute__((visibility("default"))) const Backend torchops_backend = {
-    [](const Call& call) { return plan_cuda(call, cuda::multiprocessors()); },
+    [](const Call& call, const Forced& forced) {
+      return plan_cuda(call, forced, cuda::multiprocessors());
+    },
     [](const Call& call, const Plan& plan) {
-      cuda::launch(call, plan, c10::cuda::getCurrentCUDAStream());
+      return cuda::launch(call, plan, c10::cuda::getCurrentCUDAStream());
     },
 };
 

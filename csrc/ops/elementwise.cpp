@@ -4,10 +4,11 @@
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
 
 #include "ops/formula_passes.h"
+#include "ops/inspection.h"
 #include "ops/reference.h"
+#include "ops/registration.h"
 
 namespace torchops {
 namespace {
@@ -49,6 +50,7 @@ void check_linear(const FormulaCall& call) {
 // Lets autograd differentiate the plain function, so that the result can be differentiated, batched
 // or traced in turn.
 std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList grads, Set wanted) {
+  report_reference({"elementwise", call.formula.name, /*backward=*/true});
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode grad_mode(true);
   std::vector<Tensor> inputs, leaves;
@@ -190,14 +192,10 @@ std::vector<Tensor> elementwise(const Tensor& handle, std::vector<Tensor> inputs
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
-  const auto define = [&](const char* name, const char* signature, auto kernel) {
-    m.def((std::string(name) + signature).c_str());
-    for (const auto key : kCompositeKeys)
-      m.impl(name, torch::dispatch(key, decltype(kernel)(kernel)));
-  };
-  define("_elementwise", "(Tensor formula, Tensor[] inputs, float[]? numbers=None) -> Tensor[]",
-         TORCH_FN(elementwise));
-  define("_can_fuse", "(Tensor[] inputs) -> bool", TORCH_FN(can_fuse));
+  define_composite(
+      m, "_elementwise(Tensor formula, Tensor[] inputs, float[]? numbers=None) -> Tensor[]",
+      TORCH_FN(elementwise));
+  define_composite(m, "_can_fuse(Tensor[] inputs) -> bool", TORCH_FN(can_fuse));
 }
 
 }  // namespace torchops

@@ -1,21 +1,11 @@
 #include "ops/formula.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
+#include "ops/registration.h"
 
 namespace torchops {
 namespace {
 
 void destroy(void* formula) { delete static_cast<Formula*>(formula); }
-
-// Straight to the Python function, past any mode.
-template <class... Arguments>
-c10::IValue ask(const char* name, const Arguments&... arguments) {
-  torch::jit::Stack stack{c10::IValue(arguments)...};
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
-      c10::DispatchKey::CompositeImplicitAutograd, stack);
-  return std::move(stack[0]);
-}
 
 // Two threads may both compute an entry; the first to finish is kept.
 template <class Map, class Compute>
@@ -72,7 +62,8 @@ Formula& Formula::of(const Tensor& handle) {
 Effects Formula::effects(const Tensor& handle, Request request) {
   return remembered(mutex_, effects_, {request.outputs, request.wanted}, [&] {
     const std::vector<int64_t> sets =
-        ask("torchops::_formula_effects", handle, request.outputs, request.wanted).toIntVector();
+        call_python("torchops::_formula_effects", handle, request.outputs, request.wanted)
+            .toIntVector();
     return Effects{sets.at(0), sets.at(1)};
   });
 }
@@ -80,15 +71,16 @@ Effects Formula::effects(const Tensor& handle, Request request) {
 const void* Formula::kernel(const Tensor& handle, Request request, Set sides, Loop loop,
                             DType dtype) {
   return remembered(mutex_, kernels_, {request.outputs, request.wanted, sides, int64_t(loop)}, [&] {
-    return reinterpret_cast<const void*>(ask("torchops::_formula_kernel", handle, request.outputs,
-                                             request.wanted, sides, int64_t(loop), int64_t(dtype))
+    return reinterpret_cast<const void*>(call_python("torchops::_formula_kernel", handle,
+                                                     request.outputs, request.wanted, sides,
+                                                     int64_t(loop), int64_t(dtype))
                                              .toInt());
   });
 }
 
 std::vector<Tensor> run_plain(const Tensor& handle, at::TensorList inputs,
                               c10::ArrayRef<double> numbers) {
-  return ask("torchops::_formula_plain", handle, inputs, numbers.vec()).toTensorVector();
+  return call_python("torchops::_formula_plain", handle, inputs, numbers.vec()).toTensorVector();
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {

@@ -7,7 +7,7 @@
 #include <map>
 #include <mutex>
 
-#include "ops/terms.h"
+#include "ops/checks.h"
 #include "plan/plan.h"
 
 namespace torchops {

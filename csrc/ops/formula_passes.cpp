@@ -82,7 +82,8 @@ class FormulaLaunch {
 
     size_t first = 0;
     while (!has(request_.outputs, first)) ++first;
-    Launch launch({roles.data(), slots}, call_.numbers.slice(0, formula.params),
+    Launch launch({"elementwise", formula.name, request_.wanted != 0}, {roles.data(), slots},
+                  call_.numbers.slice(0, formula.params),
                   formula.in_float64 ? at::kDouble : formula.outputs[first].dtype, formula.device,
                   shape_, order_);
     for (size_t slot = 0; slot < slots; ++slot) {

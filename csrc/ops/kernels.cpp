@@ -1,26 +1,19 @@
 #include "ops/kernels.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_permuted.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/library.h>
 
 #include "ops/launch.h"
+#include "ops/registration.h"
 
 namespace torchops {
 namespace {
 
-using MaybeTensor = std::optional<Tensor>;
-using MaybeType = std::optional<at::ScalarType>;
-
-bool has_work(const Tensor& x) { return !x.is_meta() && x.numel() > 0; }
-
 c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
 
 void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
-  check_device(op, "the mask", mask, x);
+  check_device(op, {"the mask", mask}, {"grad", x});
   TORCH_CHECK(mask.scalar_type() == at::kByte && mask.dim() == 1 && mask.is_contiguous() &&
                   mask.sym_size(0) == mask_bytes(x),
               op, ": the mask must be ", mask_bytes(x), " contiguous uint8 values, but is ",
@@ -35,34 +28,96 @@ Tensor empty_mask(const Tensor& x) {
   return at::empty_symint({(bytes + 3) / 4 * 4}, options).resize__symint({bytes});
 }
 
-void launch_forward(const Terms& terms, const Activation& act, const Tensor& out,
-                    const Tensor& kept) {
+// For unpacked terms.
+ProgramId program_for(Pass pass, const Terms& terms, const Activation& act) {
+  const Join join = terms.gated             ? Join::kGate
+                    : terms.other.defined() ? Join::kResidual
+                                            : Join::kNone;
+  return {pass, act.function, join, terms.has_params()};
+}
+
+std::array<double, 4> params_for(const Terms& terms, const Activation& act) {
+  std::array<double, 4> params{act.values[0], act.values[1]};
+  params[kWhichFunction] = act.function;
+  params[kIsGated] = terms.gated;
+  return params;
+}
+
+// The loops read three of the integer types. A side operand of another is converted first.
+Tensor readable(const Tensor& side) {
+  if (!side.defined()) return side;
+  const at::ScalarType dtype = side.scalar_type();
+  return is_float(dtype) || is_byte(dtype) || dtype == at::kInt ? side : side.to(at::kFloat);
+}
+
+void launch_forward(const Terms& terms, const Activation& act, const Tensor& onto,
+                    const Tensor& out, const Tensor& kept) {
   if (!has_work(out)) return;
+  ProgramId program = program_for(Pass::kForward, terms, act);
+  if (onto.defined() || is_byte(terms.x.scalar_type())) program.join = Join::kAny;
+  const bool copies = needs_terms(terms, act);
   const at::DimVector order = axis_order(out);
   using S = ForwardSlots;
-  Launch({Pass::kForward, act.function, terms.residual.defined()}, act, out, order)
+  Launch(label_of(terms, act), program, params_for(terms, act), out, order)
       .full(S::kX, terms.x)
-      .side(S::kBias, terms.bias, terms.dim)
-      .full(S::kResidual, terms.residual)
+      .side(S::kBias, readable(terms.bias), terms.dim)
+      .full(S::kOther, terms.other)
+      .side(S::kFirst, readable(terms.first), terms.dim, act.values[0])
+      .side(S::kSecond, readable(terms.second), terms.dim, act.values[1])
+      .full(S::kOnto, onto)
       .full(S::kOut, out)
-      .full(S::kCopy, kept)
-      .mask(S::kMask, kept)
+      .full(S::kCopy, copies ? kept : Tensor())
+      .mask(S::kMask, copies ? Tensor() : kept)
       .run();
 }
 
+Activation find_checked(const char* op, std::string_view name, at::ArrayRef<double> params,
+                        const Terms& terms) {
+  TORCH_CHECK(!terms.gated || (!terms.bias.defined() && !terms.dim), op,
+              ": a gate has no bias and no dim");
+  return Activation::find(op, name, params, {terms.first.defined(), terms.second.defined()});
+}
+
 std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias,
-                                        const MaybeTensor& residual, std::string_view name,
-                                        at::ArrayRef<double> params, std::optional<int64_t> dim,
+                                        const MaybeTensor& other, const MaybeTensor& first,
+                                        const MaybeTensor& second, std::optional<int64_t> dim,
+                                        bool gated, std::string_view name,
+                                        at::ArrayRef<double> params, const MaybeTensor& onto,
                                         bool with_mask) {
   const char* op = "torchops._bias_act";
-  const Activation act = Activation::find(op, name, params);
-  const Terms terms = Terms::checked(op, x, bias, residual, dim);
-  TORCH_CHECK(!with_mask || act.info().form == Derivative::kTwoValued, op, ": ", name,
-              " has no mask");
-  Tensor out = at::empty_like(x, x.options().dtype(terms.result_type()));
+  Terms terms = Terms::of(x, bias, other, first, second, dim, gated);
+  const Activation act = find_checked(op, name, params, terms);
+  terms.check(op, act);
+  if (terms.is_packed()) terms = terms.unpacked();
+  TORCH_CHECK(!with_mask || (act.info().form == Derivative::kTwoValued && !needs_terms(terms, act)),
+              op, ": this call of ", name, " has no mask");
+  if (onto) {
+    check_full(op, {"onto", *onto}, {"x", terms.x});
+    TORCH_CHECK(onto->scalar_type() == terms.result_type(), op,
+                ": onto must be of the result's dtype");
+  }
+  Tensor out = at::empty_like(terms.x, x.options().dtype(terms.result_type()));
   const Tensor mask = with_mask ? empty_mask(x) : Tensor();
-  launch_forward(terms, act, out, mask);
+  launch_forward(terms, act, onto.value_or(Tensor()), out, mask);
   return {std::move(out), optional(mask)};
+}
+
+// A saved-tensor hook, or an assignment to .data, can hand back anything.
+void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor& mask,
+                 const Activation& act) {
+  check_present(op, {"grad", grad});
+  const bool has_x = saved.x.defined();
+  const Derivative form = act.info().form;
+  const bool by_mask = form == Derivative::kTwoValued && !needs_terms(saved, act);
+  TORCH_CHECK(has_x || (!needs_terms(saved, act) && (!by_mask || mask.defined())), op, ": ",
+              act.info().name, " needs x", by_mask ? " or a mask" : "");
+  if (mask.defined()) check_mask(op, mask, grad);
+  if (!has_x) saved.x = grad;
+  saved.check(op, act);
+  check_float(op, "grad", grad.scalar_type());
+  check_float(op, "x", saved.x.scalar_type());
+  check_full(op, {"x", saved.is_packed() ? saved.unpacked().x : saved.x}, {"grad", grad});
+  if (!has_x) saved.x = Tensor();
 }
 
 void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
@@ -72,113 +127,119 @@ void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
               ": order must be a permutation of ", rank, " axes, but is ", order);
 }
 
-std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> backward(
-    const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& residual,
-    const MaybeTensor& maybe_mask, std::string_view name, at::ArrayRef<double> params,
-    std::optional<int64_t> dim, at::IntArrayRef order, c10::SymIntArrayRef bias_shape,
-    MaybeType x_type, MaybeType bias_type, MaybeType residual_type) {
-  const char* op = "torchops._bias_act_backward";
-  const Activation act = Activation::find(op, name, params);
-  Terms saved = Terms::checked(op, grad, bias, residual, dim);
-  saved.x = x.value_or(Tensor());
-  const Tensor mask = maybe_mask.value_or(Tensor());
-  if (saved.x.defined()) check_full(op, "x", saved.x, grad);
-  if (mask.defined()) check_mask(op, mask, grad);
-  const Derivative form = act.info().form;
-  TORCH_CHECK(form == Derivative::kOne || saved.x.defined() ||
-                  (form == Derivative::kTwoValued && mask.defined()),
-              op, ": ", name, " needs x", form == Derivative::kSmooth ? "" : " or a mask");
-  check_order(op, order, grad.dim());
-  for (const MaybeType& type : {x_type, bias_type, residual_type}) {
-    if (type) check_float(op, "a gradient", *type);
-  }
-  if (bias_type) check_side_shape(op, bias_shape, grad, dim);
-
-  const auto full = [&](MaybeType type) {
-    return type ? at::empty_permuted_symint(grad.sym_sizes(), order, grad.options().dtype(*type))
-                : Tensor();
-  };
-  const Tensor grad_x = full(x_type), grad_residual = full(residual_type);
-  const Tensor grad_bias =
-      bias_type ? at::empty_symint(bias_shape, grad.options().dtype(*bias_type)) : Tensor();
-
-  if (has_work(grad)) {
-    using S = BackwardSlots;
-    const ProgramId program{Pass::kBackward, act.function, saved.residual.defined(),
-                            mask.defined()};
-    Launch(program, act, grad, order)
-        .full(S::kGrad, grad)
-        .full(S::kX, saved.x)
-        .side(S::kBias, saved.bias, saved.dim)
-        .full(S::kResidual, saved.residual)
-        .mask(S::kMask, mask)
-        .full(S::kGradX, grad_x)
-        .full(S::kGradResidual, grad_residual)
-        .side(S::kGradBias, grad_bias, saved.dim)
-        .run();
-  } else if (grad_bias.defined()) {
-    grad_bias.zero_();
-  }
-  return {optional(grad_x), optional(grad_bias), optional(grad_residual)};
+void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
+                     const Activation& act, at::IntArrayRef order, const Terms& grads) {
+  const Pass pass = saved.x.defined() ? Pass::kBackward : Pass::kSlopedBackward;
+  Label label = label_of(grads.bias.defined() ? grads : saved, act);
+  label.backward = true;
+  using S = BackwardSlots;
+  Launch(label, program_for(pass, saved, act), params_for(saved, act), grad, order)
+      .full(S::kGrad, grad)
+      .full(S::kX, saved.x)
+      .side(S::kBias, saved.bias, saved.dim)
+      .full(S::kOther, saved.other)
+      .side(S::kFirst, saved.first, saved.dim, act.values[0])
+      .side(S::kSecond, saved.second, saved.dim, act.values[1])
+      .mask(S::kMask, mask)
+      .full(S::kGradX, grads.x)
+      .full(S::kGradOther, grads.other)
+      .side(S::kGradBias, grads.bias, saved.dim)
+      .side(S::kGradFirst, grads.first, saved.dim)
+      .side(S::kGradSecond, grads.second, saved.dim)
+      .run();
 }
 
-template <auto& kKernel, class... Arguments>
-auto dispatch(const char* name, const Arguments&... arguments) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow(name, "")
-                             .typed<std::remove_reference_t<decltype(kKernel)>>();
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return op.call(arguments...);
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
+    const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& other,
+    const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim, bool gated,
+    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& maybe_mask,
+    at::IntArrayRef order, c10::SymIntArrayRef bias_shape, MaybeType x_type, MaybeType bias_type,
+    MaybeType other_type, MaybeType first_type, MaybeType second_type) {
+  const char* op = "torchops._bias_act_backward";
+  Terms saved = Terms::of(x.value_or(Tensor()), bias, other, first, second, dim, gated);
+  const Activation act = find_checked(op, name, params, saved);
+  const Tensor mask = maybe_mask.value_or(Tensor());
+  check_saved(op, grad, saved, mask, act);
+  check_order(op, order, grad.dim());
+  TORCH_CHECK(!(gated && bias_type) && !(saved.is_packed() && other_type) &&
+                  (first || !first_type) && (second || !second_type),
+              op, ": a gradient is asked for a term that is absent");
+  if (bias_type) check_side_shape(op, "bias", bias_shape, {"x", grad}, dim);
+
+  Terms grads{.gated = gated};
+  const MaybeType types[] = {x_type, bias_type, other_type, first_type, second_type};
+  for (int i = 0; i < Terms::kCount; ++i) {
+    if (!types[i]) continue;
+    check_float(op, "a gradient", *types[i]);
+    const at::TensorOptions options = grad.options().dtype(*types[i]);
+    if (Terms::is_side(i)) {
+      grads[i] = at::empty_symint(i == Terms::kBias ? bias_shape : saved[i].sym_sizes(), options);
+      if (!has_work(grad)) grads[i].zero_();
+    } else {
+      grads[i] = at::empty_permuted_symint((saved.is_packed() ? saved.x : grad).sym_sizes(), order,
+                                           options);
+    }
+  }
+
+  if (has_work(grad) && saved.is_packed()) {
+    launch_backward(grad, saved.unpacked(), mask, act, order, x_type ? grads.unpacked() : grads);
+  } else if (has_work(grad)) {
+    launch_backward(grad, saved, mask, act, order, grads);
+  }
+  return {optional(grads.x), optional(grads.bias), optional(grads.other), optional(grads.first),
+          optional(grads.second)};
 }
 
 }  // namespace
 
-std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask) {
-  auto [out, bits] =
-      dispatch<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
-                        optional(terms.residual), act.info().name, act.params(), terms.dim, mask);
+Label label_of(const Terms& terms, const Activation& act) {
+  const bool adds = terms.bias.defined() || terms.other.defined();
+  return {terms.gated ? "gated" : adds ? "bias_act" : "activation", act.info().name};
+}
+
+std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask,
+                                        const Tensor& onto) {
+  auto [out, bits] = call_helper<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
+                                          optional(terms.other), optional(terms.first),
+                                          optional(terms.second), terms.dim, terms.gated,
+                                          act.info().name, act.params(), optional(onto), mask);
   return {std::move(out), bits.value_or(Tensor())};
 }
 
-Tensor fused_forward_(const Terms& terms, const Activation& act, bool keep) {
+Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activation& act,
+                          bool accumulate, bool keep) {
   Tensor kept;
-  if (keep) {
-    kept = act.info().form == Derivative::kSmooth ? at::empty_like(terms.x) : empty_mask(terms.x);
-  }
-  // Before the write, as this refuses an inference tensor outside inference mode.
-  terms.x.unsafeGetTensorImpl()->bump_version();
-  launch_forward(terms, act, terms.x, kept);
+  if (keep) kept = needs_terms(terms, act) ? at::empty_like(terms.x) : empty_mask(terms.x);
+  launch_forward(terms, act, accumulate ? out : Tensor(), out, kept);
+  out.unsafeGetTensorImpl()->bump_version();
   return kept;
 }
 
 Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
                      const Activation& act, at::IntArrayRef order, const Wanted& wanted) {
-  const auto [x, bias, residual] = dispatch<backward>(
+  const auto& types = wanted.types;
+  const auto [x, bias, other, first, second] = call_helper<backward>(
       "torchops::_bias_act_backward", grad, optional(saved.x), optional(saved.bias),
-      optional(saved.residual), optional(mask), act.info().name, act.params(), saved.dim, order,
-      c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape), wanted.x, wanted.bias,
-      wanted.residual);
-  return {x.value_or(Tensor()), bias.value_or(Tensor()), residual.value_or(Tensor()), saved.dim};
+      optional(saved.other), optional(saved.first), optional(saved.second), saved.dim, saved.gated,
+      act.info().name, act.params(), optional(mask), order,
+      c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape), types[0], types[1], types[2],
+      types[3], types[4]);
+  return Terms::of(x.value_or(Tensor()), bias, other, first, second, saved.dim, saved.gated);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
-  const auto define = [&](const char* name, const char* signature, auto kernel) {
-    m.def((std::string(name) + signature).c_str());
-    for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
-      m.impl(name, torch::dispatch(key, decltype(kernel)(kernel)));
-    }
-    m.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
-                                 torch::autograd::autogradNotImplementedFallback()));
-  };
-  define("_bias_act",
-         "(Tensor x, Tensor? bias, Tensor? residual, str act, float[] params, int? dim, bool mask)"
-         " -> (Tensor, Tensor?)",
-         TORCH_FN(forward));
-  define("_bias_act_backward",
-         "(Tensor grad, Tensor? x, Tensor? bias, Tensor? residual, Tensor? mask, str act,"
-         " float[] params, int? dim, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"
-         " ScalarType? bias_dtype, ScalarType? residual_dtype) -> (Tensor?, Tensor?, Tensor?)",
-         TORCH_FN(backward));
+  const std::string terms =
+      "Tensor? bias, Tensor? other, Tensor? first, Tensor? second, int? dim, bool gated, str act,"
+      " float[] params";
+  define_helper(m,
+                "_bias_act(Tensor x, " + terms + ", Tensor? onto, bool mask) -> (Tensor, Tensor?)",
+                TORCH_FN(forward));
+  define_helper(m,
+                "_bias_act_backward(Tensor grad, Tensor? x, " + terms +
+                    ", Tensor? mask, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"
+                    " ScalarType? bias_dtype, ScalarType? other_dtype, ScalarType? first_dtype,"
+                    " ScalarType? second_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+                TORCH_FN(backward));
 }
 
 }  // namespace torchops

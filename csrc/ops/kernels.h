@@ -1,27 +1,36 @@
-// The helper ops, which run the fused loops and know nothing of autograd. They are reached through
-// the dispatcher, so that dispatch modes see them.
+// The fused forward and backward of a function of the catalogue, below autograd.
 #pragma once
 
-#include "ops/activation.h"
+#include "ops/inspection.h"
 #include "ops/terms.h"
 
 namespace torchops {
 
-// Returns the result, and its mask if asked.
-std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask);
+// By the simplest of activation, bias_act and gated that makes this call.
+Label label_of(const Terms& terms, const Activation& act);
 
-// Writes the result over a writable x. If asked, returns the mask or, for a smooth function, the
-// old x. This one is no op, and must not run under a dispatch mode: see Note [Writes under a mode].
-Tensor fused_forward_(const Terms& terms, const Activation& act, bool keep);
+// Whether a backward needs the terms themselves, and not just a mask, or nothing.
+inline bool needs_terms(const Terms& terms, const Activation& act) {
+  return act.info().form == Derivative::kSmooth || terms.gated || terms.has_params();
+}
 
-// The gradients to compute, by their dtypes.
+// Returns the result, added to `onto` if that is defined, and its mask if asked.
+std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask,
+                                        const Tensor& onto = {});
+
+// Writes the result to a checked `out`, which may be x. If asked, returns the mask or, where
+// needs_terms(), the old x. This one is no op: see Note [Writes under a mode].
+Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activation& act,
+                          bool accumulate, bool keep = false);
+
+// The gradients to compute, by their dtypes, in the order of Terms.
 struct Wanted {
-  std::optional<at::ScalarType> x, bias, residual;
+  std::array<MaybeType, Terms::kCount> types;
   at::DimVector bias_shape;
 };
 
-// Returns the gradients of the terms. A smooth function needs `saved`; a two-valued one needs
-// `mask`, or its output in saved.x. `order` is the forward's order of axes.
+// Returns the gradients of the terms. Without saved.x, the function's derivative must be constant,
+// or told by `mask`. `order` is the forward's order of axes.
 Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
                      const Activation& act, at::IntArrayRef order, const Wanted& wanted);
 

@@ -18,24 +18,42 @@ const Backend* backend_for(c10::DeviceType device) {
 }
 
 DType dtype_of(at::ScalarType type) {
-  return type == at::kHalf       ? DType::kFloat16
-         : type == at::kBFloat16 ? DType::kBFloat16
-         : type == at::kDouble   ? DType::kFloat64
-                                 : DType::kFloat32;
+  switch (type) {
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kDouble:
+      return DType::kFloat64;
+    case at::kChar:
+      return DType::kInt8;
+    case at::kByte:
+      return DType::kUInt8;
+    case at::kInt:
+      return DType::kInt32;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "torchops: no loop reads ", type);
+  }
 }
 
-// What the profiler calls a launch.
-const char* label(const Call& call, const Plan& plan) {
-  constexpr const char* kLoops[] = {"torchops::flat", "torchops::rows", "torchops::planes",
-                                    "torchops::strided"};
-  return call.program.pass == Pass::kSum ? "torchops::sum" : kLoops[static_cast<int>(plan.loop)];
+Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
+  const Forced wish = forced();
+  try {
+    return backend.plan(call, wish);
+  } catch (const Unfit& reason) {
+    TORCH_CHECK(false, "torchops.force(kernel=",
+                wish.loop ? c10::str("'", kLoopNames[int(*wish.loop)], "'") : "None",
+                ", block_size=", wish.block_size ? c10::str(wish.block_size) : "None",
+                ") does not fit this ", label.backward ? "backward" : "call", " of ", label.op,
+                ": ", reason.what());
+  }
 }
 
-bool execute(const Backend& backend, c10::DeviceType device, Call& call, Launch::FindKernel find) {
-  collapse(call);
-  Plan plan = backend.plan(call);
-  if (find && !(call.kernel = find(plan.loop, call.dtype))) return false;
-
+// Returns the launch's geometry, and how many sums were added up after it.
+std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device, Call& call,
+                                 Plan& plan) {
   // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
   std::vector<std::pair<Call, c10::DataPtr>> sums;
   for (int slot = 0; slot < call.slots; ++slot) {
@@ -46,12 +64,20 @@ bool execute(const Backend& backend, c10::DeviceType device, Call& call, Launch:
     Call sum = divert_sums(call, plan, slot, scratch.get());
     sums.emplace_back(std::move(sum), std::move(scratch));
   }
+  Geometry geometry;
   {
-    RECORD_FUNCTION(label(call, plan), c10::ArrayRef<const c10::IValue>());
-    backend.launch(call, plan);
+    RECORD_FUNCTION(std::string("torchops::") +
+                        (call.program.pass == Pass::kSum ? "sum" : kLoopNames[int(plan.loop)]),
+                    c10::ArrayRef<const c10::IValue>());
+    geometry = backend.launch(call, plan);
   }
-  for (auto& [sum, scratch] : sums) execute(backend, device, sum, {});
-  return true;
+  int launches = 0;
+  for (auto& [sum, scratch] : sums) {
+    collapse(sum);
+    Plan of_sum = backend.plan(sum, {});
+    launches += 1 + execute(backend, device, sum, of_sum).second;
+  }
+  return {geometry, launches};
 }
 
 }  // namespace
@@ -76,20 +102,24 @@ at::DimVector axis_order(const Tensor& tensor) {
   return order;
 }
 
-Launch::Launch(const ProgramId& program, const Activation& act, const Tensor& like,
-               at::IntArrayRef order)
-    : Launch({}, act.values, like.scalar_type(), like.device(), like.sizes(), order) {
+Launch::Launch(const Label& label, const ProgramId& program, c10::ArrayRef<double> params,
+               const Tensor& like, at::IntArrayRef order)
+    : Launch(label, {}, params, is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(),
+             like.device(), like.sizes(), order) {
   call_.program = program;
-  visit_program(program, [&](auto tag) {
+  const auto take_roles = [&](auto tag) {
     using Program = typename decltype(tag)::type;
     call_.slots = Program::kSlots;
     for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = Program::roles[i];
-  });
+  };
+  is_backward(program.pass) ? visit_backward(program, take_roles)
+                            : visit_forward(program, take_roles);
 }
 
-Launch::Launch(c10::ArrayRef<Role> roles, c10::ArrayRef<double> params, at::ScalarType narrowest,
-               c10::Device device, at::IntArrayRef shape, at::IntArrayRef order)
-    : device_(device), order_(order), dtype_(narrowest) {
+Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,
+               at::ScalarType narrowest, c10::Device device, at::IntArrayRef shape,
+               at::IntArrayRef order)
+    : label_(label), device_(device), order_(order), dtype_(narrowest) {
   call_.program = {Pass::kGenerated};
   std::copy(params.begin(), params.end(), call_.params.begin());
   call_.slots = static_cast<int>(roles.size());
@@ -114,15 +144,17 @@ bool Launch::attach(int slot, const Tensor& tensor) {
 Launch& Launch::full(int slot, const Tensor& tensor) {
   if (!attach(slot, tensor)) return *this;
   dtype_ = c10::promoteTypes(dtype_, tensor.scalar_type());
-  const at::IntArrayRef strides = tensor.strides();
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   const int64_t missing = order_.size() - strides.size();  // leading axes of size 1
   for (size_t i = 0; i < order_.size(); ++i) {
-    call_.axes[i].stride[slot] = axis(i) < missing ? 0 : strides[axis(i) - missing];
+    const int64_t own = axis(i) - missing;
+    call_.axes[i].stride[slot] = own < 0 || sizes[own] == 1 ? 0 : strides[own];
   }
   return *this;
 }
 
-Launch& Launch::side(int slot, const Tensor& tensor, std::optional<int64_t> dim) {
+Launch& Launch::side(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number) {
+  call_.operands[slot].number = number;
   if (!attach(slot, tensor)) return *this;
   for (size_t i = 0; i < order_.size(); ++i) {
     call_.axes[i].stride[slot] = side_stride(tensor, dim, order_.size(), axis(i));
@@ -145,7 +177,12 @@ bool Launch::run(FindKernel find) {
   TORCH_CHECK(backend, "torchops: this build has no kernels for ", device_.type());
   call_.dtype = dtype_of(dtype_);
   const c10::DeviceGuard guard(device_);
-  return execute(*backend, device_.type(), call_, find);
+  collapse(call_);
+  Plan plan = plan_for(*backend, call_, label_);
+  if (find && !(call_.kernel = find(plan.loop, call_.dtype))) return false;
+  const auto [geometry, sums] = execute(*backend, device_.type(), call_, plan);
+  report(label_, kLoopNames[int(plan.loop)], geometry, sums);
+  return true;
 }
 
 }  // namespace torchops

@@ -4,14 +4,15 @@
 #include <ATen/core/DimVector.h>
 #include <c10/util/FunctionRef.h>
 
-#include "ops/activation.h"
-#include "ops/terms.h"
-#include "plan/plan.h"
+#include "ops/checks.h"
+#include "ops/inspection.h"
 
 namespace torchops {
 
 // Whether this build has kernels for the device.
 bool has_backend(c10::DeviceType device);
+
+inline bool has_work(const Tensor& tensor) { return !tensor.is_meta() && tensor.numel() > 0; }
 
 // A tensor's axes from the slowest to the fastest.
 at::DimVector axis_order(const Tensor& tensor);
@@ -21,14 +22,17 @@ at::DimVector axis_order(const Tensor& tensor);
 class Launch {
  public:
   // The loop covers the shape of `like` on its device, in the given order of axes.
-  Launch(const ProgramId& program, const Activation& act, const Tensor& like,
-         at::IntArrayRef order);
+  Launch(const Label& label, const ProgramId& program, c10::ArrayRef<double> params,
+         const Tensor& like, at::IntArrayRef order);
   // For a generated program, whose arithmetic is at least as wide as `narrowest`.
-  Launch(c10::ArrayRef<Role> roles, c10::ArrayRef<double> params, at::ScalarType narrowest,
-         c10::Device device, at::IntArrayRef shape, at::IntArrayRef order);
+  Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,
+         at::ScalarType narrowest, c10::Device device, at::IntArrayRef shape,
+         at::IntArrayRef order);
 
+  // A tensor that is smaller than the loop is broadcast.
   Launch& full(int slot, const Tensor& tensor);
-  Launch& side(int slot, const Tensor& tensor, std::optional<int64_t> dim);
+  // If it is absent, it reads as `number`.
+  Launch& side(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number = -0.0);
   Launch& mask(int slot, const Tensor& tensor);
   // Finds the kernel of a generated program. If there is none, run() does nothing and says so.
   using FindKernel = c10::function_ref<const void*(Loop, DType)>;
@@ -39,6 +43,7 @@ class Launch {
   int64_t axis(size_t fastest_first) const { return order_[order_.size() - 1 - fastest_first]; }
 
   Call call_;
+  const Label label_;
   const c10::Device device_;
   const at::IntArrayRef order_;
   at::ScalarType dtype_;

@@ -1,17 +1,18 @@
-// The public ops. Each is a composite: it checks its arguments, then takes the fused kernels or
-// the reference path. Tracers therefore see one or the other, never the public op.
+// The public ops that apply a function of the catalogue. Each is a composite: it checks its
+// arguments, then takes the fused kernels or the reference path. Tracers therefore see one or the
+// other, never the public op.
 #include <ATen/core/grad_mode.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/library.h>
 
 #include "ops/autograd.h"
+#include "ops/destination.h"
 #include "ops/kernels.h"
 #include "ops/reference.h"
+#include "ops/registration.h"
 
 namespace torchops {
 namespace {
 
-using MaybeTensor = std::optional<Tensor>;
+using Numbers = std::optional<at::ArrayRef<double>>;
 
 Keep find_keep(const char* op, std::string_view keep) {
   TORCH_CHECK_VALUE(keep == "mask" || keep == "output", op,
@@ -19,106 +20,179 @@ Keep find_keep(const char* op, std::string_view keep) {
   return keep == "mask" ? Keep::kMask : Keep::kOutput;
 }
 
-bool needs_gradient(const Terms& terms) {
-  const auto needs = [](const Tensor& term) { return term.defined() && term.requires_grad(); };
-  return at::GradMode::is_enabled() &&
-         (needs(terms.x) || needs(terms.bias) || needs(terms.residual));
-}
+// A checked call, and the three places where its result can go.
+struct Application {
+  const char* op;
+  Terms terms;
+  Activation act;
+  Keep keep;
 
-// A backward must not hold a view of x's storage: it would be stale, or look it, once x is written.
-void clone_if_alias(Tensor& term, const Tensor& x) {
-  if (term.defined() && term.is_alias_of(x)) term = term.clone();
-}
-
-// Note [Writes under a mode]
-// A dispatch mode may answer an op without running it, as selective checkpointing does from its
-// cache. A write of ours could then be lost unnoticed, whereas modes know what to do with copy_.
-bool under_a_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
-
-template <bool kInPlace>
-Tensor apply(const char* op, Terms terms, const Activation& act, Keep keep) {
-  const Tensor x = terms.x;
-  // Only relu lets other dtypes get this far; it treats them as PyTorch does.
-  if (!is_float(x.scalar_type()) || needs_reference({&x, &terms.bias, &terms.residual})) {
-    if (!kInPlace) return reference(terms, act);
-    // With nothing to add, the formula's own backward would save x itself.
-    if (!terms.bias.defined() && !terms.residual.defined()) terms.x = x.clone();
-    return x.copy_(reference(terms, act));
-  }
-  const bool record = needs_gradient(terms);
-  const bool holds_terms = record && act.info().form == Derivative::kSmooth;
-  if (holds_terms) terms.check_holdable(op);
-  if (!kInPlace) {
-    return record ? record_bias_act(terms, act, keep) : fused_forward(terms, act, false).first;
+  Tensor to_new() const {
+    if (!fuses()) return by_reference(terms);
+    if (!records()) return fused_forward(terms, act, false).first;
+    check_holdable_terms();
+    return record_bias_act(terms, act, keep, /*in_place=*/false);
   }
 
-  terms.check_writable(op);
-  if (holds_terms) {
-    clone_if_alias(terms.bias, x);
-    clone_if_alias(terms.residual, x);
+  Tensor in_place() {
+    const Tensor x = terms.x;
+    const bool fused = fuses(), record = records(), holds = record && needs_terms(terms, act);
+    if (fused) check_destination({"x", x});
+    if (fused && record) check_holdable_terms();
+    // A backward must not hold x's storage: it would be stale, or look it, once x is written. A
+    // reference formula's own backward may hold anything.
+    const bool apart = !fused || under_a_mode();
+    for (int i = apart ? Terms::kX : Terms::kBias; i < Terms::kCount && (holds || !fused); ++i) {
+      if (terms[i].defined() && (!fused || terms[i].is_alias_of(x))) terms[i] = terms[i].clone();
+    }
+    if (apart) return x.copy_(to_new());
+    if (record) {
+      record_in_place(op, x, [&] { return record_bias_act(terms, act, keep, /*in_place=*/true); });
+    } else {
+      fused_forward_into(x, terms, act, /*accumulate=*/false);
+    }
+    return x;
   }
-  if (under_a_mode()) {
-    if (holds_terms) terms.x = x.clone();
-    return x.copy_(apply<false>(op, std::move(terms), act, keep));
+
+  Tensor to_out(const Tensor& out, bool accumulate) const {
+    check_out(op, out, terms.x.sym_sizes(), terms.result_type(), {"x", terms.x});
+    for (int i = 0; i < Terms::kCount && is_float(out.scalar_type()); ++i) {
+      check_no_gradient(op, terms.named(i, act));
+    }
+    const Tensor onto = accumulate ? out : Tensor();
+    if (!fuses(out)) return out.copy_(by_reference(terms, onto));
+    check_destination({"out", out});
+    if (under_a_mode()) return out.copy_(fused_forward(terms, act, false, onto).first);
+    fused_forward_into(out, terms, act, accumulate);
+    return out;
   }
-  if (record) {
-    record_bias_act_(op, terms, act, keep);
-  } else {
-    fused_forward_(terms, act, false);
+
+  // relu of another dtype than the floats is PyTorch's, even for 8-bit integers.
+  bool stock = false;
+
+ private:
+  bool fuses(const Tensor& out = {}) const {
+    return !stock && !needs_reference(
+                         {&terms.x, &terms.bias, &terms.other, &terms.first, &terms.second, &out});
   }
-  return x;
-}
+  Tensor by_reference(const Terms& given, const Tensor& onto = {}) const {
+    report_reference(label_of(given, act));
+    return reference(given, act, onto);
+  }
+  bool records() const {
+    if (!at::GradMode::is_enabled() || !is_float(terms.x.scalar_type())) return false;
+    for (int i = 0; i < Terms::kCount; ++i) {
+      if (requires_grad(terms[i])) return true;
+    }
+    return false;
+  }
+  void check_holdable_terms() const {
+    for (int i = 0; i < Terms::kCount && needs_terms(terms, act); ++i) {
+      check_holdable(op, terms.named(i, act));
+    }
+  }
+  void check_destination(Named destination) const {
+    check_writable(op, destination);
+    for (int i = 0; i < Terms::kCount; ++i) {
+      check_apart(op, terms.named(i, act), Terms::is_side(i) ? terms.dim : std::nullopt,
+                  destination);
+    }
+  }
+};
 
-template <bool kInPlace>
-Tensor relu(const Tensor& input, bool propagate_nan, std::string_view keep) {
-  const char* op = kInPlace ? "torchops.relu_" : "torchops.relu";
-  check_present(op, "input", input);
-  const Activation act = Activation::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name);
-  return apply<kInPlace>(op, {input}, act, find_keep(op, keep));
-}
-
-template <bool kInPlace>
-Tensor add_bias(const Tensor& x, const Tensor& bias, std::optional<int64_t> dim) {
-  const char* op = kInPlace ? "torchops.add_bias_" : "torchops.add_bias";
-  check_present(op, "bias", bias);
-  return apply<kInPlace>(op, Terms::checked(op, x, bias, std::nullopt, dim),
-                         Activation::find(op, Identity::name), Keep::kMask);
-}
-
-template <bool kInPlace>
-Tensor bias_act(const Tensor& x, const MaybeTensor& bias, std::string_view name,
-                std::optional<at::ArrayRef<double>> params, std::optional<int64_t> dim,
-                const MaybeTensor& residual, std::string_view keep) {
-  const char* op = kInPlace ? "torchops.bias_act_" : "torchops.bias_act";
+Application checked(const char* op, Terms terms, std::string_view name, Numbers params = {},
+                    std::string_view keep = "mask") {
   const Activation act =
-      Activation::find(op, name, params.value_or(at::ArrayRef<double>()), /*for_users=*/true);
-  return apply<kInPlace>(op, Terms::checked(op, x, bias, residual, dim), act, find_keep(op, keep));
+      Activation::find(op, name, params.value_or(at::ArrayRef<double>()),
+                       {terms.first.defined(), terms.second.defined()}, /*for_users=*/true);
+  terms.check(op, act);
+  return {op, std::move(terms), act, find_keep(op, keep)};
+}
+
+Application relu(const char* op, const Tensor& input, bool propagate_nan, std::string_view keep) {
+  check_present(op, {"input", input});
+  return {op,
+          {input},
+          Activation::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name),
+          find_keep(op, keep),
+          /*stock=*/!is_float(input.scalar_type())};
+}
+
+Application add_bias(const char* op, const Tensor& x, const Tensor& bias,
+                     std::optional<int64_t> dim) {
+  check_present(op, {"bias", bias});
+  return checked(op, {.x = x, .bias = bias, .dim = dim}, Identity::name);
+}
+
+Application bias_act(const char* op, const Tensor& x, const MaybeTensor& bias,
+                     std::string_view name, Numbers params, std::optional<int64_t> dim,
+                     const MaybeTensor& residual, std::string_view keep, const MaybeTensor& first,
+                     const MaybeTensor& second) {
+  Terms terms = Terms::of(x, bias, residual, first, second, dim, false);
+  // Beside a float operand an 8-bit one is promoted, unless it is to hold the result.
+  if (x.defined() && terms.other.defined()) {
+    const at::ScalarType own = x.scalar_type(), other = terms.other.scalar_type();
+    if (is_float(own) && is_byte(other)) terms.other = terms.other.to(own);
+    if (is_byte(own) && is_float(other) && std::string_view(op).back() != '_')
+      terms.x = x.to(other);
+  }
+  return checked(op, std::move(terms), name, params, keep);
+}
+
+Application activation(const char* op, const Tensor& x, std::string_view name, Numbers params,
+                       std::optional<int64_t> dim, std::string_view keep, const MaybeTensor& first,
+                       const MaybeTensor& second) {
+  return bias_act(op, x, {}, name, params, dim, {}, keep, first, second);
+}
+
+Tensor gated(const Tensor& gate, const MaybeTensor& up, std::string_view name, Numbers params,
+             const MaybeTensor& first, const MaybeTensor& second) {
+  return checked("torchops.gated", Terms::of(gate, {}, up, first, second, {}, true), name, params)
+      .to_new();
+}
+
+// Defines `name(Tensor first, rest)`, its in-place twin `name_`, and, if asked, `name.out`.
+template <class... Rest>
+void define_forms(torch::Library& m, const std::string& name, const char* first,
+                  const std::string& rest,
+                  Application (*prepare)(const char*, const Tensor&, Rest...),
+                  bool with_out = true) {
+  const std::string op = "torchops." + name;
+  define_composite(
+      m, c10::str(name, "(Tensor ", first, ", ", rest, ") -> Tensor"),
+      [=](const Tensor& x, Rest... args) { return prepare(op.c_str(), x, args...).to_new(); });
+  define_composite(m, c10::str(name, "_(Tensor(a!) ", first, ", ", rest, ") -> Tensor(a!)"),
+                   [prepare, op = op + "_"](const Tensor& x, Rest... args) {
+                     return prepare(op.c_str(), x, args...).in_place();
+                   });
+  if (!with_out) return;
+  define_composite(m,
+                   c10::str(name, ".out(Tensor ", first, ", ", rest,
+                            ", *, bool accumulate=False, Tensor(a!) out) -> Tensor(a!)"),
+                   [=](const Tensor& x, Rest... args, bool accumulate, const Tensor& out) {
+                     return prepare(op.c_str(), x, args...).to_out(out, accumulate);
+                   });
 }
 
 }  // namespace
 
 TORCH_LIBRARY(torchops, m) {
-  // Defines name(Tensor first, rest) and its in-place twin.
-  const auto define = [&](const std::string& name, const char* first, const char* rest, auto kernel,
-                          auto kernel_in_place) {
-    m.def(c10::str(name, "(Tensor ", first, ", ", rest, ") -> Tensor").c_str(),
-          {at::Tag::pt2_compliant_tag});
-    m.def(c10::str(name, "_(Tensor(a!) ", first, ", ", rest, ") -> Tensor(a!)").c_str(),
-          {at::Tag::pt2_compliant_tag});
-    for (const auto key : kCompositeKeys) {
-      m.impl(name.c_str(), torch::dispatch(key, decltype(kernel)(kernel)));
-      m.impl((name + "_").c_str(),
-             torch::dispatch(key, decltype(kernel_in_place)(kernel_in_place)));
-    }
-  };
-  define("relu", "input", "bool propagate_nan=True, str keep='mask'", TORCH_FN(relu<false>),
-         TORCH_FN(relu<true>));
-  define("add_bias", "x", "Tensor bias, int? dim=None", TORCH_FN(add_bias<false>),
-         TORCH_FN(add_bias<true>));
-  define("bias_act", "x",
-         "Tensor? bias, str act='relu', float[]? params=None, int? dim=None, "
-         "Tensor? residual=None, str keep='mask'",
-         TORCH_FN(bias_act<false>), TORCH_FN(bias_act<true>));
+  // A tensor in one of these takes the place of that entry of `params`.
+  const std::string tensors = "Tensor? first=None, Tensor? second=None";
+  define_forms(m, "relu", "input", "bool propagate_nan=True, str keep='mask'", relu, false);
+  define_forms(m, "add_bias", "x", "Tensor bias, int? dim=None", add_bias);
+  define_forms(m, "activation", "x",
+               "str act, float[]? params=None, int? dim=None, str keep='mask', " + tensors,
+               activation);
+  define_forms(m, "bias_act", "x",
+               "Tensor? bias, str act='relu', float[]? params=None, int? dim=None, "
+               "Tensor? residual=None, str keep='mask', " +
+                   tensors,
+               bias_act);
+  define_composite(m,
+                   "gated(Tensor gate, Tensor? up=None, str act='silu', float[]? params=None, " +
+                       tensors + ") -> Tensor",
+                   TORCH_FN(gated));
 }
 
 }  // namespace torchops

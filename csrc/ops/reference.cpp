@@ -1,9 +1,9 @@
 #include "ops/reference.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "ops/launch.h"
+#include "ops/registration.h"
 
 namespace torchops {
 namespace {
@@ -22,6 +22,7 @@ bool is_plain(const Tensor& tensor) {
 }  // namespace
 
 bool needs_reference(c10::ArrayRef<const Tensor*> tensors) {
+  if (reference_is_forced()) return true;
   // Inside torch.func, even on tensors that it has not wrapped, a C++ Function cannot run.
   if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode)) {
     return true;
@@ -43,13 +44,11 @@ bool needs_reference(c10::ArrayRef<const Tensor*> tensors) {
   return false;
 }
 
-Tensor reference(const Terms& terms, const Activation& act) {
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("torchops::_reference", "");
-  torch::jit::Stack stack{terms.x,         optional(terms.bias), optional(terms.residual),
-                          act.info().name, act.params().vec(),   terms.dim};
-  // Straight to the Python function, so that a tracer or a subclass sees only the stock ops.
-  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
-  return std::move(stack[0]).toTensor();
+Tensor reference(const Terms& terms, const Activation& act, const Tensor& onto) {
+  return call_python("torchops::_reference", terms.x, optional(terms.bias), optional(terms.other),
+                     optional(terms.first), optional(terms.second), terms.dim, terms.gated,
+                     act.info().name, act.params().vec(), optional(onto))
+      .toTensor();
 }
 
 }  // namespace torchops

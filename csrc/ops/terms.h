@@ -1,49 +1,48 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <array>
 
-#include <optional>
+#include "ops/activation.h"
+#include "ops/checks.h"
 
 namespace torchops {
 
-using at::Tensor;
-
-inline std::optional<Tensor> optional(const Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
-}
-
-// The terms of x + bias + residual. An absent one is undefined.
+// The tensors of act(x + bias + other), or of act(x) * other, or else their gradients. An absent
+// one is undefined.
 struct Terms {
-  Tensor x, bias, residual;
-  std::optional<int64_t> dim;  // from 0
+  enum : int { kX, kBias, kOther, kFirst, kSecond, kCount };
 
-  // Checks shapes, dtypes and devices, and wraps `dim`. Sizes may be symbolic.
-  static Terms checked(const char* op, const Tensor& x, const std::optional<Tensor>& bias,
-                       const std::optional<Tensor>& residual, std::optional<int64_t> dim);
+  Tensor x, bias, other;
+  Tensor first, second;        // the function's parameters, where they are tensors
+  std::optional<int64_t> dim;  // of the side operands; from 0 once checked
+  bool gated = false;
+
+  static Terms of(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& other,
+                  const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim,
+                  bool gated);
+
+  Tensor& operator[](int i) { return this->*kMembers[i]; }
+  const Tensor& operator[](int i) const { return this->*kMembers[i]; }
+  Named named(int i, const Activation& act) const;
+  static constexpr bool is_side(int i) { return i != kX && i != kOther; }
+
+  bool has_params() const { return first.defined() || second.defined(); }
+  // Whether x holds the gate in the first half of its last axis, and the rest in the second.
+  bool is_packed() const { return gated && !other.defined(); }
+  // The same with a packed x as its two halves.
+  Terms unpacked() const;
 
   at::ScalarType result_type() const {
-    return residual.defined() ? c10::promoteTypes(x.scalar_type(), residual.scalar_type())
-                              : x.scalar_type();
+    return other.defined() ? c10::promoteTypes(x.scalar_type(), other.scalar_type())
+                           : x.scalar_type();
   }
 
-  // Refuses an x that overlaps itself, or that overlaps another term without being that term.
-  void check_writable(const char* op) const;
+  // Checks shapes, dtypes and devices, and wraps `dim`.
+  void check(const char* op, const Activation& act);
 
-  // Refuses a term that a backward may not hold.
-  void check_holdable(const char* op) const;
+ private:
+  static constexpr Tensor Terms::* kMembers[kCount] = {&Terms::x, &Terms::bias, &Terms::other,
+                                                       &Terms::first, &Terms::second};
 };
-
-bool is_float(at::ScalarType dtype);
-void check_present(const char* op, const char* name, const Tensor& tensor);
-void check_float(const char* op, const char* name, at::ScalarType dtype);
-void check_device(const char* op, const char* name, const Tensor& tensor, const Tensor& x);
-// That `tensor` is a float tensor of x's shape, on x's device.
-void check_full(const char* op, const char* name, const Tensor& tensor, const Tensor& x);
-// That a bias of this shape can be laid along `dim` of x, or be broadcast to x.
-void check_side_shape(const char* op, c10::SymIntArrayRef shape, const Tensor& x,
-                      std::optional<int64_t> dim);
-
-// The stride of a checked side operand along one of x's `rank` axes.
-int64_t side_stride(const Tensor& side, std::optional<int64_t> dim, int64_t rank, int64_t axis);
 
 }  // namespace torchops

@@ -35,6 +35,7 @@ struct Operand {
   DType dtype = DType::kFloat32;
   Role role = Role::kUnused;
   Index split_stride = 0;  // for a reduced output, from one split's partial sums to the next's
+  double number = -0.0;    // what a side operand reads as when it is absent
 
   bool is_full() const { return data && (role == Role::kInput || role == Role::kOutput); }
   bool is_side() const { return data && (role == Role::kSide || role == Role::kReduced); }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <string>
 
 #include "cpu/tuning.h"
 #include "plan/tables.h"
@@ -21,10 +22,14 @@ Plan plan_sum(const Call& call) {
   return plan;
 }
 
-Plan plan_planes(const Call& call, int axes) {
-  // A long first axis is a plane of its own, so that no run spans a gap between rows of a view.
-  Plan plan = as_planes(call, call.axes[0].size >= kShortestRun ? 1 : axes);
-  plan.chunk = even_chunk(extent(plan.walked), kLongestRun, kRunMultiple);
+// Cuts `length` into runs of at most `longest`.
+Index run_length(Index length, Index longest) {
+  return even_chunk(length, longest, std::min(longest, kRunMultiple));
+}
+
+Plan plan_planes(const Call& call, int axes, Index longest) {
+  Plan plan = as_planes(call, axes);
+  plan.chunk = run_length(extent(plan.walked), longest);
   return plan;
 }
 
@@ -43,10 +48,10 @@ Plan fold_rows(const Call& call) {
   return as_rows(call, axes, fold);
 }
 
-Plan plan_rows(const Call& call) {
+Plan plan_rows(const Call& call, Index longest) {
   Plan plan = fold_rows(call);
   const Index rows = extent(plan.walked);
-  plan.across = even_chunk(plan.width, kLongestRun, kRunMultiple);
+  plan.across = run_length(plan.width, longest);
   const Index tiles = extent(plan.held) / plan.width * ceil_div(plan.width, plan.across);
   const Index most =
       std::max({kFewestRows, ceil_div(kGrain, plan.across), ceil_div(rows * tiles, kMostTasks)});
@@ -56,18 +61,28 @@ Plan plan_rows(const Call& call) {
 
 }  // namespace
 
-Plan plan_cpu(const Call& call) {
+Plan plan_cpu(const Call& call, const Forced& forced) {
   if (call.program.pass == Pass::kSum) return plan_sum(call);
+  const Index longest = forced.block_size ? forced.block_size : kLongestRun;
+  if (longest < 8 || longest > kLongestRun) {
+    throw Unfit("on a CPU a block is 8 to " + std::to_string(kLongestRun) + " elements");
+  }
 
-  const int axes = constant_axes(call);
-  const bool planes = period_axes(call) == 0 || leading_extent(call, axes) >= kShortestRun;
-  Plan plan = planes ? plan_planes(call, axes) : plan_rows(call);
+  int axes = constant_axes(call);
+  bool planes = period_axes(call) == 0 || leading_extent(call, axes) >= kShortestRun;
+  if (forced.loop) check_fit(call, *forced.loop);
+  if (forced.loop && forced.loop != Loop::kStrided) planes = forced.loop != Loop::kRows;
+  // A long first axis is a plane of its own, so that no run spans a gap between rows of a view.
+  if (call.axes[0].size >= kShortestRun && forced.loop != Loop::kFlat) axes = 1;
+  Plan plan = planes ? plan_planes(call, axes, longest) : plan_rows(call, longest);
   plan.shares_mask_bytes = splits_mask_bytes(call, plan);
 
   // The strided loop is either of these with an operand that has to be gathered or scattered.
   for (int i = 0; i < call.slots; ++i) {
     if (call.operands[i].is_full() && call.axes[0].stride[i] != 1) plan.loop = Loop::kStrided;
   }
+  plan.loop = forced.loop.value_or(plan.loop);
+  plan.buffers_all = forced.loop == Loop::kStrided;
   return plan;
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <climits>
 #include <optional>
+#include <string>
 
 #include "cuda/tuning.h"
 #include "plan/tables.h"
@@ -44,8 +45,10 @@ int contiguous_axes(const Call& call) {
 
 class Selector {
  public:
-  Selector(const Call& call, int multiprocessors)
+  Selector(const Call& call, int block, int multiprocessors)
       : call_(call),
+        block_(block),
+        warps_(block / kWarp),
         multiprocessors_(multiprocessors),
         rank_(static_cast<int>(call.axes.size())),
         lanes_(kPacketBytes / size_of(call.dtype)),
@@ -61,10 +64,28 @@ class Selector {
     // A plane that starts inside a packet costs its warp two slow steps, so it must be longer.
     if (plane >= (plane % 8 == 0 ? 4 : 32) * warp_width_) return planes();
 
-    std::optional<Plan> by_rows = rows(contiguous);
+    std::optional<Plan> by_rows = rows(contiguous, warp_width_ / 4);
     if (by_rows && extent(by_rows->walked) >= kFewRows) return *std::move(by_rows);
     if (plane >= warp_width_ / 2) return planes();
     return by_rows ? *std::move(by_rows) : strided();
+  }
+
+  Plan insist(Loop loop) const {
+    if (loop == Loop::kStrided) return strided();
+    check_fit(call_, loop);
+    const int contiguous = contiguous_axes(call_);
+    if (contiguous == 0) {
+      throw Unfit("on CUDA only strided takes float64, integers and mixed dtypes");
+    }
+    std::optional<Plan> plan;
+    if (loop == Loop::kRows) {
+      plan = rows(contiguous, 1);
+    } else if (rank_ <= (loop == Loop::kFlat ? 1 : kVectorAxes)) {
+      plan = planes();
+    }
+    if (!plan) throw Unfit(std::to_string(rank_) + " of its axes cannot be merged");
+    plan->loop = loop;
+    return *std::move(plan);
   }
 
  private:
@@ -73,7 +94,7 @@ class Selector {
   // Either way a small call is spread over the whole GPU first.
   Index steps(Index unreduced) const {
     const Index spread =
-        ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * kBlock * lanes_);
+        ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * block_ * lanes_);
     return std::min(spread, reduces_ ? most_steps() : unreduced);
   }
   Index most_steps() const { return 4 * lanes_; }
@@ -92,7 +113,7 @@ class Selector {
     const Index periods = extent(call_.axes) / period;
     for (const Index multiple : {warp_width_, 8 * lanes_}) {
       const Index fold = fold_for(period, multiple);
-      if (periods / fold >= kWarps * most_steps()) return fold;
+      if (periods / fold >= warps_ * most_steps()) return fold;
     }
     return fold_for(period, 8);
   }
@@ -106,7 +127,8 @@ class Selector {
     return plan;
   }
 
-  std::optional<Plan> rows(int contiguous) const {
+  // A view with a gap after each row cannot be folded, and needs rows of at least `narrowest`.
+  std::optional<Plan> rows(int contiguous, Index narrowest) const {
     Plan plan;
     if (std::optional<Plan> by_blocks = blocks(contiguous)) {
       plan = *std::move(by_blocks);
@@ -114,8 +136,8 @@ class Selector {
       const int axes = period_axes(call_);
       plan = as_rows(call_, axes, fold(leading_extent(call_, axes)));
     } else if (contiguous == rank_ - 1 && period_axes(call_) <= contiguous &&
-               leading_extent(call_, contiguous) >= warp_width_ / 4) {
-      plan = as_rows(call_, contiguous, 1);  // a view, with a gap after each row
+               leading_extent(call_, contiguous) >= narrowest) {
+      plan = as_rows(call_, contiguous, 1);
     } else {
       return std::nullopt;
     }
@@ -123,12 +145,12 @@ class Selector {
 
     // A block's warps lie one under another, or side by side when the rows are few.
     const Index rows = extent(plan.walked);
-    const Index down = std::min<Index>(kWarps, ceil_pow2(ceil_div(rows, 4)));
+    const Index down = std::min(warps_, ceil_pow2(ceil_div(rows, 4)));
     for (int i = 0; i < call_.slots; ++i) {
       // The kernel's steps are 32-bit.
       if (plan.walked[0].stride[i] * down * size_of(call_.dtype) > INT_MAX) return std::nullopt;
     }
-    plan.across = kWarps / down * warp_width_;
+    plan.across = warps_ / down * warp_width_;
     // One split saves the launch that adds up the partial sums.
     const bool one_split = reduces_ && rows <= down * most_steps();
     plan.chunk = one_split ? rows : even_chunk(rows, down * steps(4), down);
@@ -140,11 +162,11 @@ class Selector {
   Plan strided() const {
     Plan plan = as_strided(call_);
     if (!reduces_) {
-      plan.chunk = kBlock * kStridedLanes * 2;
+      plan.chunk = block_ * kStridedLanes * 2;
       return plan;
     }
     const Index held = extent(plan.held), walked = extent(plan.walked);
-    Index along = std::min<Index>(kBlock, ceil_pow2(ceil_div(walked, kStridedLanes)));
+    Index along = std::min(block_, ceil_pow2(ceil_div(walked, kStridedLanes)));
     if (plan.held_is_fastest) {
       // Neighbouring threads should read neighbours, unless the cache forgives it and the GPU
       // would otherwise stand idle.
@@ -152,14 +174,15 @@ class Selector {
       while (across > 1 && plan.numel <= kCachedTerms && held / across < multiprocessors_) {
         across /= 2;
       }
-      along = std::min(along, kBlock / across);
+      along = std::min(along, block_ / across);
     }
-    plan.across = kBlock / along;
+    plan.across = block_ / along;
     plan.chunk = even_chunk(walked, along * 64, along);
     return plan;
   }
 
   const Call& call_;
+  const Index block_, warps_;
   const int multiprocessors_;
   const int rank_;
   const Index lanes_;       // elements in a packet
@@ -169,8 +192,16 @@ class Selector {
 
 }  // namespace
 
-Plan plan_cuda(const Call& call, int multiprocessors) {
-  return Selector(call, multiprocessors).select();
+Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors) {
+  const int block = forced.block_size ? forced.block_size : kBlock;
+  if (block < kWarp || block > kBlock) {
+    throw Unfit("on CUDA a block is " + std::to_string(kWarp) + " to " + std::to_string(kBlock) +
+                " threads");
+  }
+  const Selector selector(call, block, multiprocessors);
+  Plan plan = forced.loop ? selector.insist(*forced.loop) : selector.select();
+  plan.block = block;
+  return plan;
 }
 
 }  // namespace torchops

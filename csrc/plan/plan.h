@@ -1,11 +1,24 @@
 // The selector: which loop runs a call, and how the work is cut up.
 #pragma once
 
+#include <optional>
+#include <stdexcept>
+
 #include "plan/call.h"
 
 namespace torchops {
 
 enum class Loop { kFlat, kRows, kPlanes, kStrided };
+constexpr const char* kLoopNames[] = {"flat", "rows", "planes", "strided"};
+
+// What torchops.force asks of a selector.
+struct Forced {
+  std::optional<Loop> loop;
+  int block_size = 0;  // a power of two, or 0
+};
+
+// A selector throws this, with the reason, for what it was forced to do and cannot.
+using Unfit = std::domain_error;
 
 // Every loop sees a call as a table of held x walked elements. A task holds a few positions of the
 // first kind, with their side operands and running sums, while it walks one chunk of the second.
@@ -28,13 +41,15 @@ struct Plan {
   Index across = 1;  // held positions per task
   Index chunk;       // walked positions per task
   bool shares_mask_bytes = false;  // tasks meet inside bytes of a mask, which must start out zero
+  int block = 0;                   // threads in a GPU's block
+  bool buffers_all = false;        // a CPU copies even operands that it could use where they lie
 
   Index splits() const { return ceil_div(extent(walked), chunk); }
 };
 
 // Both take a call whose axes are collapsed and which has at least one element.
-Plan plan_cpu(const Call& call);
-Plan plan_cuda(const Call& call, int multiprocessors);
+Plan plan_cpu(const Call& call, const Forced& forced);
+Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
 // Drops axes of size 1 and merges neighbours that every operand crosses evenly. Leaves at least
 // one axis, and never changes the order of the elements.
@@ -47,10 +62,17 @@ bool sums_are_final(const Plan& plan, int slot);
 // type, and returns the call that adds those up into the output.
 Call divert_sums(Call& call, Plan& plan, int slot, void* scratch);
 
+// What torchops.explain reports of a launch.
+struct Geometry {
+  int vector_width;  // elements
+  Index grid = 0;    // these are for a GPU
+  int block_x = 0, block_y = 0;
+};
+
 // What a device's library gives the core.
 struct Backend {
-  Plan (*plan)(const Call&);
-  void (*launch)(const Call&, const Plan&);
+  Plan (*plan)(const Call&, const Forced&);
+  Geometry (*launch)(const Call&, const Plan&);
 };
 
 }  // namespace torchops

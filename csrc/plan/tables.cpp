@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <string>
 
 namespace torchops {
 namespace {
@@ -37,6 +38,19 @@ Index leading_extent(const Call& call, int count) {
   return product;
 }
 
+void check_fit(const Call& call, Loop loop) {
+  if (loop == Loop::kStrided) return;
+  for (int i = 0; i < call.slots; ++i) {
+    if (!call.operands[i].is_full() || call.axes[0].stride[i] <= 1) continue;
+    throw Unfit("an operand has a stride of " + std::to_string(call.axes[0].stride[i]) +
+                " along the fastest axis");
+  }
+  if (loop == Loop::kFlat && period_axes(call) > 0) throw Unfit("a side operand varies");
+  if (loop == Loop::kPlanes && constant_axes(call) == 0) {
+    throw Unfit("a side operand varies along the fastest axis");
+  }
+}
+
 Plan as_planes(const Call& call, int axes) {
   Plan plan;
   plan.walked.assign(call.axes.begin(), call.axes.begin() + axes);
@@ -56,7 +70,7 @@ Plan as_rows(const Call& call, int axes, Index fold) {
   Axis rows = axes < static_cast<int>(call.axes.size()) ? call.axes[axes] : Axis{};
   rows.size = plan.numel / extent(plan.held);
   fold = std::min(fold, rows.size);
-  if (fold > 1) {
+  if (fold > 1 || plan.held.empty()) {
     plan.held.push_back({fold, rows.stride});
     rows.size = ceil_div(rows.size, fold);
     for (Index& stride : rows.stride) stride *= fold;

@@ -14,6 +14,9 @@ int period_axes(const Call& call);
 // The number of elements in the `count` fastest axes.
 Index leading_extent(const Call& call, int count);
 
+// Throws Unfit if the loop is not for a call with these side operands and these fastest strides.
+void check_fit(const Call& call, Loop loop);
+
 // Walks the `axes` fastest axes. The flat loop if they are all.
 Plan as_planes(const Call& call, int axes);
 

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchops import _reference
+from torchops import _inline
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.recorder import Recorder
+from torchops._formulas import FUNCTIONS, OPERATIONS
 
 MAX_OPERATIONS = 2000
 
@@ -172,27 +173,17 @@ class Screen(TorchFunctionMode):
             )
 
         def reference(*args: Any, **kwargs: Any) -> Tensor:
-            schema = getattr(op, "default", op)._schema.arguments
-            given = {a.name: a.default_value for a in schema}
-            given.update(zip(given, args, strict=False), **kwargs)
-            x, bias = given[schema[0].name], given.get("bias")
+            names = [a.name for a in getattr(op, "default", op)._schema.arguments]
+            given = {**dict(zip(names, args, strict=False)), **kwargs}
             if given.get("dim") is not None:
                 self._recorder.refuse(
-                    f"`{name}` with `dim` depends on shapes. Let the bias broadcast"
+                    f"`{name}` with `dim` depends on shapes. Let its operands broadcast"
                 )
-            act = given.get("act", "relu" if name.startswith("relu") else "identity")
-            act = act if given.get("propagate_nan", True) else "_relu_dropping_nan"
-            if act not in _reference.FUNCTIONS:
-                self._recorder.refuse(f"`{name}` has no function {act!r}")
-            in_place = name.endswith("_")
-            result = _reference.bias_act(
-                x.clone() if in_place else x,
-                bias,
-                given.get("residual"),
-                act,
-                given.get("params") or (),
-                None,
-            )
-            return x.copy_(result) if in_place else result
+            if name == "gated" and given.get("up") is None:
+                self._recorder.refuse("`gated` of one tensor depends on shapes. Pass both halves")
+            for argument, known in (("act", FUNCTIONS), ("op", OPERATIONS)):
+                if argument in given and given[argument] not in known:
+                    self._recorder.refuse(f"`{name}` has no function {given[argument]!r}")
+            return _inline.call(name, given.pop(names[0]), **given)
 
         return reference

@@ -130,7 +130,6 @@ class Program:
         dtypes = ", ".join(DTYPES[FLOATS.index(dtype)] for dtype in self._dtypes)
 
         yield '#include "functions/activations.h"'
-        yield '#include "functions/elementary.h"'
         yield '#include "functions/frame.h"'
         yield "using namespace torchops;"
         calls = {}
@@ -187,8 +186,7 @@ class Program:
             return f" {_OPERATORS[op]} ".join(args) if len(args) == 2 else _OPERATORS[op] + args[0]
         if op in calls:
             return f"{calls[op]}({', '.join(args)})"
-        params = ["nullptr"] if op.removesuffix("_slope") in _BUILT_IN else []
-        return f"{_FUNCTIONS[op][0]}({', '.join(args + params)})"
+        return f"{_FUNCTIONS[op][0]}({', '.join(args)})"
 
 
 def _cost(node: Node) -> int:

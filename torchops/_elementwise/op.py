@@ -18,6 +18,7 @@ from torchops._elementwise.formula import Formula
 from torchops._elementwise.outside import Snapshot, is_constant
 from torchops._elementwise.recorder import FLOATS
 from torchops._elementwise.trace import MAX_INPUTS, Input, Trace, trace
+from torchops._inspection import Launch, note
 from torchops._native import ops
 
 P = ParamSpec("P")
@@ -85,7 +86,7 @@ class ElementwiseOp(Generic[P, R]):
             elif isinstance(value, (torch.SymInt, torch.SymFloat)) or hasattr(
                 kind, "__torch_function__"
             ):
-                return self._fn(*args, **kwargs)
+                return self._unfused(*args, **kwargs)
             else:
                 raise TypeError(
                     f"{self._label}: an argument must be a tensor, a number or another constant, "
@@ -96,7 +97,7 @@ class ElementwiseOp(Generic[P, R]):
         for read, seen in watches:
             if read() is not seen:
                 if not _can_fuse(tensors):
-                    return self._fn(*args, **kwargs)
+                    return self._unfused(*args, **kwargs)
                 function, variants = self._look_outside()
                 break
 
@@ -106,7 +107,7 @@ class ElementwiseOp(Generic[P, R]):
                 break
         else:
             if not _can_fuse(tensors):
-                return self._fn(*args, **kwargs)
+                return self._unfused(*args, **kwargs)
             variant = self._trace(function, values, tuple(keywords), tensors, scalars)
             variants.setdefault(signature, []).insert(0, variant)
             run_time = variant.trace.tape.replay(scalars)
@@ -118,8 +119,12 @@ class ElementwiseOp(Generic[P, R]):
             _elementwise(handle, tensors, run_time) if scalars else _elementwise(handle, tensors)
         )
         if not outputs:
-            return self._fn(*args, **kwargs)
+            return self._unfused(*args, **kwargs)
         return outputs[0] if traced.container is None else traced.container(outputs)  # type: ignore[no-any-return]
+
+    def _unfused(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        note(Launch(self._label.removeprefix("torchops."), "reference"))
+        return self._fn(*args, **kwargs)
 
     def _look_outside(self) -> tuple[Callable[..., Any], _Variants]:
         snapshot = Snapshot(self._label, self._fn, _plain)

@@ -1,0 +1,136 @@
+// A function as a program sees it: one that is fixed when the program is compiled, or any of the
+// catalogue, chosen as it runs. Both have value() and gradients(). There P, the type of the
+// parameters, is V, or V's Scalar where they are numbers and have no gradients.
+#pragma once
+
+// clang-format off: this is the catalogue's order
+#include "functions/piecewise.h"
+#include "functions/activations.h"
+#include "functions/maths.h"
+// clang-format on
+
+namespace torchops {
+
+constexpr int kFunctions = __COUNTER__ - kFirstCount;
+
+template <class V>
+struct Evaluated {
+  V value;
+  typename V::Mask passes;  // of a two-valued function
+};
+
+template <class V, class P>
+struct Gradients {
+  V x;
+};
+template <class V>
+struct Gradients<V, V> {
+  V x, first, second;
+};
+
+// grad * slope. A slope of zero selects: it does not multiply.
+template <Slope kSlope, class V>
+TORCHOPS_INLINE V sloped(V grad, V first) {
+  if constexpr (kSlope == Slope::kZero) return V(0);
+  if constexpr (kSlope == Slope::kOne) return grad;
+  if constexpr (kSlope == Slope::kMinusOne) return -grad;
+  if constexpr (kSlope == Slope::kFirstParam) return grad * first;
+}
+
+template <class F>
+struct Fixed {
+  static constexpr bool kMayHaveMask = F::form == Derivative::kTwoValued;
+  static constexpr bool kMayBeSmooth = F::form == Derivative::kSmooth;
+  static constexpr bool kCalls = false;
+  static constexpr int kParams = kParamCount<F>;
+
+  template <class V, class P>
+  static TORCHOPS_INLINE Evaluated<V> value(int, const V& x, const P& a, const P& b) {
+    Evaluated<V> result;
+    with_params<V>(a, b, [&](auto... p) {
+      result.value = F::value(x, p...);
+      if constexpr (kMayHaveMask) result.passes = F::passes(x, p...);
+    });
+    return result;
+  }
+
+  template <class V, class P>
+  static TORCHOPS_INLINE Gradients<V, P> gradients(int, const V& grad, const V& x, const P& a,
+                                                   const P& b) {
+    Gradients<V, P> result;
+    with_params<V>(a, b, [&](auto... p) {
+      if constexpr (kMayBeSmooth) {
+        result.x = grad * F::derivative(x, p...);
+      } else if constexpr (kMayHaveMask) {
+        result.x =
+            select(F::passes(x, p...), sloped<F::on>(grad, V(a)), sloped<F::off>(grad, V(a)));
+      } else {
+        result.x = sloped<F::on>(grad, V(a));
+      }
+      if constexpr (sizeof(result) > sizeof(V)) {
+        result.first = result.second = V(0);
+        if constexpr (sizeof...(p) > 0) result.first = term(grad, F::by_first(x, p...));
+        if constexpr (sizeof...(p) > 1) result.second = term(grad, F::by_second(x, p...));
+      }
+    });
+    return result;
+  }
+
+ private:
+  template <class V, class P, class Body>
+  static TORCHOPS_INLINE void with_params(const P& a, const P& b, const Body& body) {
+    if constexpr (kParams == 0) body();
+    if constexpr (kParams == 1) body(V(a));
+    if constexpr (kParams == 2) body(V(a), V(b));
+  }
+
+  // An element that a parameter does not reach adds nothing to its sum, even a NaN.
+  template <class V>
+  static TORCHOPS_INLINE V term(V grad, V derivative) {
+    return select(derivative == V(0), V(0), grad * derivative);
+  }
+};
+
+// Returns body(Slot<index>), by bisection. Every lane takes the same branch.
+template <int kBegin, int kEnd, class Body>
+TORCHOPS_INLINE auto choose(int index, const Body& body) {
+  if constexpr (kEnd - kBegin == 1) {
+    return body(Slot<kBegin>{});
+  } else {
+    constexpr int kMiddle = (kBegin + kEnd) / 2;
+    if (index < kMiddle) return choose<kBegin, kMiddle>(index, body);
+    return choose<kMiddle, kEnd>(index, body);
+  }
+}
+
+// A GPU passes arguments in registers, and a CPU in memory.
+#ifdef __CUDACC__
+template <class T>
+using Passed = T;
+#else
+template <class T>
+using Passed = const T&;
+#endif
+
+// Each formula is compiled once here, and called for each vector, however often a loop is unrolled.
+struct Any {
+  static constexpr bool kMayHaveMask = true, kMayBeSmooth = true, kCalls = true;
+  static constexpr int kParams = kMaxFunctionParams;
+
+  template <class V, class P>
+  static TORCHOPS_OUTLINE Evaluated<V> value(int function, Passed<V> x, Passed<P> a, Passed<P> b) {
+    return choose<0, kFunctions>(function, [&](auto i) {
+      return Fixed<typename Entry<decltype(i)::value>::type>::value(i, x, a, b);
+    });
+  }
+
+  template <class V, class P>
+  static TORCHOPS_OUTLINE Gradients<V, P> gradients(int function, Passed<V> grad, Passed<V> x,
+                                                    Passed<P> a, Passed<P> b) {
+    return choose<0, kFunctions>(function, [&](auto i) {
+      return Fixed<typename Entry<decltype(i)::value>::type>::gradients(i, grad, x, a, b);
+    });
+  }
+};
+
+}  // namespace torchops

@@ -1,0 +1,158 @@
+// The functions of two operands, and their programs.
+#pragma once
+
+#include "functions/any.h"
+#include "functions/frame.h"
+
+namespace torchops {
+
+// Which operands a formula reads.
+enum Reads : int { kReadsNone, kReadsX, kReadsY, kReadsBoth };
+
+// by_x() and by_y() are gradients: they take the incoming one, g.
+template <Reads kByX, Reads kByY>
+struct Operation {
+  static constexpr Reads value_reads = kReadsBoth, by_x_reads = kByX, by_y_reads = kByY;
+};
+
+template <int kIndex>
+struct BinaryEntry;
+
+template <>
+struct BinaryEntry<0> : Operation<kReadsNone, kReadsNone> {
+  static constexpr auto name = "add";
+  TORCHOPS_FORMULA V value(V x, V y) { return x + y; }
+  TORCHOPS_FORMULA V by_x(V g, V, V) { return g; }
+  TORCHOPS_FORMULA V by_y(V g, V, V) { return g; }
+};
+
+template <>
+struct BinaryEntry<1> : Operation<kReadsNone, kReadsNone> {
+  static constexpr auto name = "sub";
+  TORCHOPS_FORMULA V value(V x, V y) { return x - y; }
+  TORCHOPS_FORMULA V by_x(V g, V, V) { return g; }
+  TORCHOPS_FORMULA V by_y(V g, V, V) { return -g; }
+};
+
+template <>
+struct BinaryEntry<2> : Operation<kReadsY, kReadsX> {
+  static constexpr auto name = "mul";
+  TORCHOPS_FORMULA V value(V x, V y) { return x * y; }
+  TORCHOPS_FORMULA V by_x(V g, V, V y) { return g * y; }
+  TORCHOPS_FORMULA V by_y(V g, V x, V) { return g * x; }
+};
+
+template <>
+struct BinaryEntry<3> : Operation<kReadsY, kReadsBoth> {
+  static constexpr auto name = "div";
+  TORCHOPS_FORMULA V value(V x, V y) { return x / y; }
+  TORCHOPS_FORMULA V by_x(V g, V, V y) { return g / y; }
+  // y * y would overflow or underflow long before the result.
+  TORCHOPS_FORMULA V by_y(V g, V x, V y) { return -g * (x / y / y); }
+};
+
+// As in PyTorch, a tie shares the gradient, and with a NaN both get all of it.
+template <class V>
+TORCHOPS_INLINE V share_of_larger(V g, V own, V rival) {
+  return select(rival > own, V(0), select(own == rival, V(0.5) * g, g));
+}
+
+template <>
+struct BinaryEntry<4> : Operation<kReadsBoth, kReadsBoth> {
+  static constexpr auto name = "maximum";
+  TORCHOPS_FORMULA V value(V x, V y) { return maximum(x, y); }
+  TORCHOPS_FORMULA V by_x(V g, V x, V y) { return share_of_larger(g, x, y); }
+  TORCHOPS_FORMULA V by_y(V g, V x, V y) { return share_of_larger(g, y, x); }
+};
+
+template <>
+struct BinaryEntry<5> : Operation<kReadsBoth, kReadsBoth> {
+  static constexpr auto name = "minimum";
+  TORCHOPS_FORMULA V value(V x, V y) { return minimum(x, y); }
+  TORCHOPS_FORMULA V by_x(V g, V x, V y) { return share_of_larger(g, y, x); }
+  TORCHOPS_FORMULA V by_y(V g, V x, V y) { return share_of_larger(g, x, y); }
+};
+
+template <>
+struct BinaryEntry<6> : Operation<kReadsBoth, kReadsBoth> {
+  static constexpr auto name = "pow";
+  TORCHOPS_FORMULA V value(V x, V y) { return Pow::value(x, y); }
+  TORCHOPS_FORMULA V by_x(V g, V x, V y) { return g * Pow::derivative(x, y); }
+  TORCHOPS_FORMULA V by_y(V g, V x, V y) { return g * Pow::by_first(x, y); }
+};
+
+// What fill_ writes over x.
+template <>
+struct BinaryEntry<7> : Operation<kReadsNone, kReadsNone> {
+  static constexpr auto name = "_fill";
+  static constexpr Reads value_reads = kReadsY;
+  TORCHOPS_FORMULA V value(V, V y) { return y; }
+  TORCHOPS_FORMULA V by_x(V, V, V) { return V(0); }
+  TORCHOPS_FORMULA V by_y(V g, V, V) { return g; }
+};
+
+constexpr int kOperations = 8;
+
+template <class V>
+TORCHOPS_OUTLINE V binary_value(int operation, Passed<V> x, Passed<V> y) {
+  return choose<0, kOperations>(
+      operation, [&](auto i) { return BinaryEntry<decltype(i)::value>::value(x, y); });
+}
+
+template <class V>
+TORCHOPS_OUTLINE V binary_gradient(int operation, bool of_y, Passed<V> g, Passed<V> x,
+                                   Passed<V> y) {
+  return choose<0, kOperations>(operation, [&](auto i) {
+    using F = BinaryEntry<decltype(i)::value>;
+    return of_y ? F::by_y(g, x, y) : F::by_x(g, x, y);
+  });
+}
+
+// Slot kFull is walked at full size, and so is kOther unless it is a side operand. They hold x and
+// y, or, if the call swaps them, y and x. One that no formula reads may be absent.
+struct BinarySlots : ProgramDefaults {
+  enum : int { kFull, kOther, kOnto, kOut, kGrad = kOnto, kGradFull, kGradOther };
+  enum : int { kWhichOperation, kIsSwapped, kWantsFull, kWantsOther };  // among the params
+  static constexpr bool kCalls = true;
+};
+
+// out = onto + the operation
+template <bool kSide>
+struct BinaryForward : BinarySlots {
+  static constexpr int kSlots = 4;
+  static constexpr unsigned kOptional = 1 << kFull | 1 << kOnto;
+  static constexpr Role roles[kSlots] = {Role::kInput, kSide ? Role::kSide : Role::kInput,
+                                         Role::kInput, Role::kOutput};
+
+  template <class V>
+  static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
+    const int operation = static_cast<int>(f.params[kWhichOperation]);
+    const bool swapped = kSide && f.params[kIsSwapped] != 0;
+    f[kOut] = f[kOnto] + (swapped ? binary_value<V>(operation, f[kOther], f[kFull])
+                                  : binary_value<V>(operation, f[kFull], f[kOther]));
+  }
+};
+
+template <bool kSide>
+struct BinaryBackward : BinarySlots {
+  static constexpr int kSlots = 5;
+  static constexpr unsigned kOptional = 1 << kFull | 1 << kOther;
+  static constexpr Role roles[kSlots] = {Role::kInput, kSide ? Role::kSide : Role::kInput,
+                                         Role::kInput, Role::kOutput,
+                                         kSide ? Role::kReduced : Role::kOutput};
+
+  template <class V>
+  static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
+    const int operation = static_cast<int>(f.params[kWhichOperation]);
+    const bool swapped = kSide && f.params[kIsSwapped] != 0;
+    const auto gradient = [&](int wants, bool of_other) {
+      if (f.params[wants] == 0) return V(0);
+      return swapped ? binary_gradient<V>(operation, !of_other, f[kGrad], f[kOther], f[kFull])
+                     : binary_gradient<V>(operation, of_other, f[kGrad], f[kFull], f[kOther]);
+    };
+    f[kGradFull] = gradient(kWantsFull, false);
+    f[kGradOther] = gradient(kWantsOther, true);
+  }
+};
+
+}  // namespace torchops

@@ -1,0 +1,123 @@
+// What a function of the catalogue is made of. Each is written once, for CPU vectors and GPU
+// threads alike: V is a Lanes, and so is each parameter, which may differ from lane to lane.
+//
+// The first line of the comment above a function is its formula in docs/functions.md.
+#pragma once
+
+#include "functions/elementary.h"
+
+#define TORCHOPS_FORMULA \
+  template <class V>     \
+  static TORCHOPS_INLINE
+
+namespace torchops {
+
+// The form of a derivative, which decides what a backward needs from its forward.
+enum class Derivative : int {
+  kConstant,   // nothing
+  kTwoValued,  // one bit, passes(x)
+  kSmooth,     // the argument, for derivative(x)
+};
+
+// A value of a derivative that is constant in pieces.
+enum class Slope : int { kZero, kOne, kMinusOne, kFirstParam };
+
+// When passes(value(x)) is passes(x), so that a backward can work from the output.
+enum class Tells : int { kNever, kUnlessRounded, kUnlessUnderflown };
+
+constexpr int kMaxFunctionParams = 2;
+constexpr double kRequired = -1e308;
+
+struct Param {
+  const char* name;
+  double fallback;
+};
+
+// A function has a `name` and value(x, params...). For each parameter it has by_first() or
+// by_second(), the derivative in that one, unless this is zero.
+struct Function {
+  static constexpr Param params[kMaxFunctionParams] = {};
+  // Whether it has kernels of its own. The rest share theirs, and are told apart at run time.
+  static constexpr bool kHot = false;
+  static constexpr Slope on = Slope::kOne, off = Slope::kZero;
+
+  // The rule that these numbers break, if any.
+  static constexpr const char* refuses(const double*) { return nullptr; }
+  static constexpr Tells output_tells(const double*) { return Tells::kNever; }
+
+  template <class V, class... Params>
+  static TORCHOPS_INLINE V by_first(V, Params...) {
+    return V(0);
+  }
+  template <class V>
+  static TORCHOPS_INLINE V by_second(V, V, V) {
+    return V(0);
+  }
+};
+
+// It has derivative(x, params...).
+struct Smooth : Function {
+  static constexpr Derivative form = Derivative::kSmooth;
+};
+
+// It has passes(x, params...). The derivative is kOn there, and kOff elsewhere.
+template <Slope kOn = Slope::kOne, Slope kOff = Slope::kZero>
+struct TwoValued : Function {
+  using Slopes = TwoValued;
+  static constexpr Derivative form = Derivative::kTwoValued;
+  static constexpr Slope on = kOn, off = kOff;
+};
+
+template <Slope kSlope>
+struct Constant : Function {
+  using Slopes = Constant;
+  static constexpr Derivative form = Derivative::kConstant;
+  static constexpr Slope on = kSlope, off = kSlope;
+};
+
+template <class F>
+constexpr int kParamCount = (F::params[0].name != nullptr) + (F::params[1].name != nullptr);
+
+// The catalogue, in the order of registration. functions/any.h includes all of it.
+template <int kIndex>
+struct Entry;
+constexpr int kFirstCount = __COUNTER__ + 1;
+#define TORCHOPS_REGISTER(F) \
+  template <>                \
+  struct Entry<__COUNTER__ - kFirstCount> : Tag<F> {}
+
+// The nearest finite number. A NaN passes through.
+template <class V>
+TORCHOPS_INLINE V finite(V x) {
+  const V largest(V::kDouble ? 0x1.fffffffffffffp1023 : 0x1.fffffep127);
+  return at_most(at_least(x, -largest), largest);
+}
+
+// x, but finite where `factor` is zero, so that their product at an infinite x is its limit.
+template <class V>
+TORCHOPS_INLINE V finite_beside(V factor, V x) {
+  return select(factor == V(0), finite(x), x);
+}
+
+// A NaN in either passes through.
+template <class V>
+TORCHOPS_INLINE V maximum(V a, V b) {
+  return select(b == b, at_least(a, b), b);
+}
+template <class V>
+TORCHOPS_INLINE V minimum(V a, V b) {
+  return select(b == b, at_most(a, b), b);
+}
+
+template <class V>
+TORCHOPS_INLINE V one_where(const typename V::Mask& mask) {
+  return select(mask, V(1), V(0));
+}
+
+// 0 for a NaN, as in PyTorch.
+template <class V>
+TORCHOPS_INLINE V sign(V x) {
+  return select(x > V(0), V(1), select(V(0) > x, V(-1), V(0)));
+}
+
+}  // namespace torchops

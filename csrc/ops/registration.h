@@ -1,0 +1,58 @@
+// How ops are registered with the dispatcher, and how helper ops are called.
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include <string>
+
+namespace torchops {
+
+inline std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
+
+// An op that chooses its own path. Left to their fallbacks, vmap would loop over the batch and
+// functionalize would raise.
+template <class Kernel>
+void define_composite(torch::Library& library, const std::string& schema, Kernel kernel) {
+  using Key = c10::DispatchKey;
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  for (const Key key : {Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition,
+                        Key::Batched, Key::Functionalize}) {
+    library.impl(name_in(schema).c_str(), torch::dispatch(key, Kernel(kernel)));
+  }
+}
+
+// An op that runs the fused loops, and knows nothing of autograd.
+template <class Kernel>
+void define_helper(torch::Library& library, const std::string& schema, Kernel kernel) {
+  using Key = c10::DispatchKey;
+  library.def(schema.c_str());
+  for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
+    library.impl(name_in(schema).c_str(), torch::dispatch(key, Kernel(kernel)));
+  }
+  library.impl(name_in(schema).c_str(),
+               torch::dispatch(Key::Autograd, torch::autograd::autogradNotImplementedFallback()));
+}
+
+// Through the dispatcher, so that dispatch modes see it.
+template <auto& kKernel, class... Arguments>
+auto call_helper(const char* name, const Arguments&... arguments) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow(name, "")
+                             .typed<std::remove_reference_t<decltype(kKernel)>>();
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return op.call(arguments...);
+}
+
+// Straight to an op's Python function, so that a mode or a subclass sees only what that calls.
+template <class... Arguments>
+c10::IValue call_python(const char* name, const Arguments&... arguments) {
+  torch::jit::Stack stack{c10::IValue(arguments)...};
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
+      c10::DispatchKey::CompositeImplicitAutograd, stack);
+  return std::move(stack[0]);
+}
+
+}  // namespace torchops

@@ -1,0 +1,164 @@
+"""The elementwise activations of torch.nn.functional, with the same signatures."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchops._functional import activation
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def _apply(name: str, input: Tensor, *params: Any, inplace: bool = False) -> Tensor:
+    """The function of this name. Of another dtype than the floats, it is PyTorch's."""
+    if isinstance(input, Tensor) and input.dtype not in _FLOATS:
+        return getattr(F, name)(input, *params, *[True] * inplace)  # type: ignore[no-any-return]
+    return activation(input, name, params, inplace=inplace)
+
+
+def _is_autocast(input: Tensor) -> bool:
+    """Whether autocast would cast this argument, of an op that it knows."""
+    return (
+        torch._C._is_any_autocast_enabled()
+        and input.dtype in _FLOATS[:3]
+        and torch.amp.autocast_mode.is_autocast_available(input.device.type)
+        and torch.is_autocast_enabled(input.device.type)
+    )
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where x > 0, else alpha * (exp(x / alpha) - 1)."""
+    return _apply("celu", input, alpha, inplace=inplace)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x where x > 0, else alpha * (exp(x) - 1)."""
+    return _apply("elu", input, alpha, inplace=inplace)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """x * P(N(0, 1) < x), or with `approximate="tanh"` its approximation by tanh."""
+    if approximate == "none":
+        return _apply("gelu", input)
+    if approximate != "tanh":
+        raise RuntimeError(
+            f"torchops.gelu: approximate must be 'none' or 'tanh', but is {approximate!r}"
+        )
+    if isinstance(input, Tensor) and input.dtype not in _FLOATS:
+        return F.gelu(input, approximate="tanh")
+    return activation(input, "gelu_tanh")
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """x where |x| > lambd, else 0."""
+    return _apply("hardshrink", input, lambd)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """x / 6 + 1 / 2, held to [0, 1]."""
+    return _apply("hardsigmoid", input, inplace=inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * hardsigmoid(x)."""
+    return _apply("hardswish", input, inplace=inplace)
+
+
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    """x held to [min_val, max_val]."""
+    if min_val > max_val:
+        raise ValueError(f"torchops.hardtanh: min_val, {min_val}, is above max_val, {max_val}")
+    return _apply("hardtanh", input, min_val, max_val, inplace=inplace)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x where x > 0, else negative_slope * x."""
+    return _apply("leaky_relu", input, negative_slope, inplace=inplace)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    """log(sigmoid(x))."""
+    return _apply("logsigmoid", input)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * tanh(softplus(x))."""
+    return _apply("mish", input, inplace=inplace)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """x where x > 0, else weight * x. `weight` has one value, or one for each channel on axis 1."""
+    for name, tensor in (("input", input), ("weight", weight)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"torchops.prelu: {name} must be a tensor, but is a {type(tensor).__name__}"
+            )
+    if input.dtype not in _FLOATS:
+        return F.prelu(input, weight)
+    channels = input.size(1) if input.dim() > 1 else 1
+    if weight.dim() > 1 or (weight.numel() != 1 and weight.numel() != channels):
+        raise RuntimeError(
+            f"torchops.prelu: weight must be a vector of 1 or {channels} elements for input of "
+            f"shape {list(input.shape)}, but has shape {list(weight.shape)}"
+        )
+    if _is_autocast(input):
+        input = input.to(torch.get_autocast_dtype(input.device.type))
+    if input.dim() > 1:
+        return activation(input, "leaky_relu", (weight,), 1)
+    return activation(input, "leaky_relu", (weight.reshape(()),))
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """x held to [0, 6]."""
+    return _apply("relu6", input, inplace=inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """1.0507 * elu(x, alpha=1.6733), with PyTorch's constants."""
+    return _apply("selu", input, inplace=inplace)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return _apply("sigmoid", input)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """x * sigmoid(x)."""
+    return _apply("silu", input, inplace=inplace)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """x where beta * x > threshold, else log(1 + exp(beta * x)) / beta."""
+    if isinstance(input, Tensor) and not input.is_cpu and _is_autocast(input):
+        input = input.float()  # as autocast does, except on a CPU
+    return _apply("softplus", input, beta, threshold)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """x - sign(x) * lambd where |x| > lambd, else 0."""
+    return _apply("softshrink", input, lambd)
+
+
+def softsign(input: Tensor) -> Tensor:
+    """x / (1 + |x|)."""
+    return _apply("softsign", input)
+
+
+def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return _apply("tanh", input)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    """x - tanh(x)."""
+    return _apply("tanhshrink", input)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """x where x > threshold, else value."""
+    return _apply("threshold", input, threshold, value, inplace=inplace)

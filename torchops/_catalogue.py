@@ -1,0 +1,67 @@
+"""The built-in functions' names and parameters, as csrc/functions/ defines them."""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Iterator
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchops._native import core
+
+Params = float | Tensor | tuple[float | Tensor, ...] | list[float | Tensor]
+
+
+class Parameter(NamedTuple):
+    name: str
+    default: float | None
+
+
+class _Param(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("default", ctypes.c_double))
+
+
+def _read() -> Iterator[tuple[str, tuple[Parameter, ...]]]:
+    core.torchops_function.restype = ctypes.c_char_p
+    params = (_Param * 2)()
+    for index in itertools.count():
+        name = core.torchops_function(ctypes.c_size_t(index), params)
+        if name is None:
+            return
+        found = ((p.name, None if math.isnan(p.default) else p.default) for p in params if p.name)
+        yield name.decode(), tuple(Parameter(own.decode(), default) for own, default in found)
+
+
+PARAMETERS = dict(_read())
+
+
+def functions() -> tuple[str, ...]:
+    """The names that `act` takes."""
+    return tuple(name for name in PARAMETERS if not name.startswith("_"))
+
+
+def as_number(op: str, name: str, value: object) -> float:
+    if not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
+        raise TypeError(
+            f"{op}: {name} must be a number or a tensor, but is a {type(value).__name__}"
+        )
+    return float(value)
+
+
+def as_tuple(op: str, params: Params) -> tuple[float | Tensor, ...]:
+    """A bare number or tensor counts as a tuple of one."""
+    values = params if isinstance(params, (tuple, list)) else (params,)
+    return tuple(
+        [v if isinstance(v, Tensor) else as_number(op, "each of params", v) for v in values]
+    )
+
+
+def as_arguments(op: str, params: Params) -> tuple[list[float] | None, tuple[Tensor | None, ...]]:
+    """What an op takes as `params`, and, if any is a tensor, as `first` and `second`."""
+    values = as_tuple(op, params)
+    tensors = [value if isinstance(value, Tensor) else None for value in values[:2]]
+    numbers = [0.0 if isinstance(value, Tensor) else value for value in values]
+    return numbers or None, tuple(tensors) if any(t is not None for t in tensors) else ()

@@ -1,0 +1,119 @@
+"""The public ops on the reference path, with no call into C++.
+
+This is for tracers that would keep even a composite op whole: torch.export, whose graph would then
+need torchops to load, and the tracer of users' formulas. Each function has its op's arguments.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops import _reference
+from torchops._catalogue import PARAMETERS
+from torchops._formulas import OPERATIONS
+
+
+def _apply(
+    x: Tensor,
+    bias: Tensor | None,
+    act: str = "relu",
+    params: Sequence[float] | None = None,
+    dim: int | None = None,
+    residual: Tensor | None = None,
+    keep: str = "mask",
+    first: Tensor | None = None,
+    second: Tensor | None = None,
+    *,
+    gated: bool = False,
+    onto: Tensor | None = None,
+) -> Tensor:
+    given = list(params or ())
+    given += [p.default or 0.0 for p in PARAMETERS[act][len(given) :]]
+    dim = None if dim is None else range(x.dim())[dim]
+    result = _reference.apply(x, bias, residual, first, second, dim, gated, act, given, onto)
+    # What broadcasting would let through where the op's own checks cannot run.
+    packed = gated and residual is None
+    if (not packed and result.shape != x.shape) or (
+        residual is not None and residual.shape != x.shape
+    ):
+        raise RuntimeError(
+            "torchops: a side operand must broadcast to x, and a full-size one have its shape"
+        )
+    return result
+
+
+def _relu(input: Tensor, propagate_nan: bool = True, keep: str = "mask") -> Tensor:
+    return _apply(input, None, "relu" if propagate_nan else "_relu_dropping_nan")
+
+
+def _add_bias(
+    x: Tensor, bias: Tensor, dim: int | None = None, onto: Tensor | None = None
+) -> Tensor:
+    return _apply(x, bias, "identity", dim=dim, onto=onto)
+
+
+def _activation(
+    x: Tensor,
+    act: str,
+    params: Sequence[float] | None = None,
+    dim: int | None = None,
+    *rest: Any,
+    **named: Any,
+) -> Tensor:
+    return _apply(x, None, act, params, dim, None, *rest, **named)
+
+
+def _gated(
+    gate: Tensor,
+    up: Tensor | None = None,
+    act: str = "silu",
+    params: Sequence[float] | None = None,
+    first: Tensor | None = None,
+    second: Tensor | None = None,
+) -> Tensor:
+    if up is None and gate.size(-1) % 2:
+        raise RuntimeError("torchops.gated: without up, gate's last axis must have an even size")
+    return _apply(gate, None, act, params, None, up, first=first, second=second, gated=True)
+
+
+def _binary(x: Tensor, y: Tensor | float, op: str, onto: Tensor | None = None) -> Tensor:
+    result = OPERATIONS[op](x, y)
+    return result if onto is None else onto + result
+
+
+_OPS: dict[str, Callable[..., Tensor]] = {
+    "relu": _relu,
+    "add_bias": _add_bias,
+    "activation": _activation,
+    "bias_act": _apply,
+    "gated": _gated,
+    "binary": _binary,
+    "fill": lambda x, value: OPERATIONS["_fill"](x, value),
+}
+
+
+def call(
+    name: str, *args: Any, out: Tensor | None = None, accumulate: bool = False, **named: Any
+) -> Tensor:
+    """What `torch.ops.torchops.<name>` does. An in-place op's x must be given by position."""
+    if name.endswith("_"):
+        return args[0].copy_(_OPS[name[:-1]](args[0].clone(), *args[1:], **named))  # type: ignore[no-any-return]
+    result = _OPS[name](*args, **named, **({"onto": out} if accumulate else {}))
+    if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
+        raise RuntimeError(f"torchops.{name}: out must have the shape and dtype of the result")
+    return result if out is None else out.copy_(result)
+
+
+def is_exporting() -> bool:
+    # Dynamo 2.11 takes is_exporting() to be true under torch.compile too, so read its flag.
+    return torch.compiler._is_exporting_flag
+
+
+def export(name: str, op: Callable[..., Tensor], *args: Any, **destination: Any) -> Tensor:
+    """Also runs `op` outside the graph, for its checks. With `strict=True` there is no outside."""
+    if not torch.compiler.is_dynamo_compiling():
+        with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing():
+            op(*args)
+    return call(name, *args, **destination)
