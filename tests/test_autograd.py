@@ -153,7 +153,7 @@ def test_third_derivative_matches_pytorch(device, row, inplace, keep):
         for _ in range(3):
             (out,) = torch.autograd.grad((out * out).sum(), x, create_graph=True)
             found.append(out)
-        if row.act not in ("identity", "linear"):
+        if row.act not in ("identity", "linear", "hardsigmoid"):  # whose stock slopes have no graph
             (slope,) = torch.autograd.grad(function(x * 1).sum(), x, create_graph=True)
             found += torch.autograd.grad(slope.sum(), x)
         return found

@@ -60,6 +60,12 @@ def test_sizes_at_which_threads_take_many_packets(shape, dtype):
     check_call(GELU, x, bias, 1)
 
 
+def need_45_gib():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 45 * 2**30:
+        pytest.skip("needs 45 GiB of GPU memory")
+
+
 @pytest.mark.parametrize(
     ("shape", "dim", "step"),
     [
@@ -71,9 +77,7 @@ def test_sizes_at_which_threads_take_many_packets(shape, dtype):
     ids=["flat", "rows", "planes", "strided"],
 )
 def test_more_than_2_to_the_32_elements(shape, dim, step):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 45 * 2**30:
-        pytest.skip("needs 45 GiB of GPU memory")
+    need_45_gib()
     x = torch.zeros(*shape, step, dtype=torch.float16, device="cuda")[..., 0]
     x[-1] = 1
     bias = torch.zeros(1 if dim is None else shape[dim], device="cuda", requires_grad=True)
@@ -86,3 +90,14 @@ def test_more_than_2_to_the_32_elements(shape, dim, step):
         assert result[:-1].amin() == result[:-1].amax() == 0
     assert grad_bias.sum() == 16384
     assert grad_bias[-1] == (1 if dim == 1 else 16384)
+
+
+def test_a_packed_gate_of_more_than_2_to_the_32_elements():
+    need_45_gib()
+    x = torch.zeros(262145, 16384, dtype=torch.float16, device="cuda")
+    x[-1] = 1
+    out = torchops.gated(x.requires_grad_())
+    (grad,) = torch.autograd.grad(out, x, out.detach())
+    for result, last in ((out, 0.7311), (grad[:, :8192], 0.6782), (grad[:, 8192:], 0.5344)):
+        assert (result[-1] - last).abs().max() < 1e-3
+        assert result[:-1].amin() == result[:-1].amax() == 0

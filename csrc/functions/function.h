@@ -79,12 +79,16 @@ template <class F>
 constexpr int kParamCount = (F::params[0].name != nullptr) + (F::params[1].name != nullptr);
 
 // The catalogue, in the order of registration. functions/any.h includes all of it.
+#ifdef __CUDACC_RTC__  // NVRTC has no __COUNTER__, and a formula needs no list
+#define TORCHOPS_REGISTER(F) struct F
+#else
 template <int kIndex>
 struct Entry;
 constexpr int kFirstCount = __COUNTER__ + 1;
 #define TORCHOPS_REGISTER(F) \
   template <>                \
   struct Entry<__COUNTER__ - kFirstCount> : Tag<F> {}
+#endif
 
 // The nearest finite number. A NaN passes through.
 template <class V>
