@@ -61,7 +61,7 @@ enum class Pass {
 
 struct ProgramId {
   Pass pass;
-  int function = 0;  // an index into Catalogue::info
+  int function = 0;  // an index into Catalogue::info, or into kOperationInfo
   // Join::kAny asks for the program that can do everything: integers, and adding to `out`, too.
   Join join = Join::kNone;
   bool has_sides = false;  // the function's parameters, or binary's second operand
@@ -69,8 +69,8 @@ struct ProgramId {
 
 // Note [Few kernels]
 // A kernel for every function, way of joining, dtype, loop and direction would make thousands. So
-// only hot functions have their own, for their common uses. All else takes one of two programs that
-// choose the function as they run: a lean one for f(x + bias), and a general one.
+// only hot functions have their own, for their common uses. All else takes a program that chooses
+// the function as it runs: one for each of those uses, and a general one for what is left.
 template <template <class, Join, bool> class Program, class Visitor>
 void visit_application(const ProgramId& id, const Visitor& visitor) {
   bool found = false;
@@ -97,7 +97,20 @@ void visit_application(const ProgramId& id, const Visitor& visitor) {
     }
   });
   offer(Tag<Program<Any, Join::kNone, false>>{}, Join::kNone, false);
+  offer(Tag<Program<Any, Join::kResidual, false>>{}, Join::kResidual, false);
+  offer(Tag<Program<Any, Join::kGate, false>>{}, Join::kGate, false);
+  offer(Tag<Program<AnyWith<1>, Join::kNone, true>>{}, Join::kNone, true);
   if (!found) visitor(Tag<Program<Any, Join::kAny, true>>{});
+}
+
+template <template <class, bool> class Program, class Visitor>
+void visit_binary(const ProgramId& id, const Visitor& visitor) {
+  const auto among = [&](auto operations) {
+    using Operations = decltype(operations);
+    id.has_sides ? visitor(Tag<Program<Operations, true>>{})
+                 : visitor(Tag<Program<Operations, false>>{});
+  };
+  id.function < Arithmetic::kEnd ? among(Arithmetic{}) : among(Power{});
 }
 
 constexpr bool is_backward(Pass pass) {
@@ -109,16 +122,13 @@ constexpr bool is_backward(Pass pass) {
 template <class Visitor>
 void visit_forward(const ProgramId& id, const Visitor& visitor) {
   if (id.pass == Pass::kForward) return visit_application<Forward>(id, visitor);
-  id.has_sides ? visitor(Tag<BinaryForward<true>>{}) : visitor(Tag<BinaryForward<false>>{});
+  visit_binary<BinaryForward>(id, visitor);
 }
 
 template <class Visitor>
 void visit_backward(const ProgramId& id, const Visitor& visitor) {
   if (id.pass == Pass::kBackward) return visit_application<Backward>(id, visitor);
-  if (id.pass == Pass::kBinaryBackward) {
-    return id.has_sides ? visitor(Tag<BinaryBackward<true>>{})
-                        : visitor(Tag<BinaryBackward<false>>{});
-  }
+  if (id.pass == Pass::kBinaryBackward) return visit_binary<BinaryBackward>(id, visitor);
   Catalogue::visit(id.function, [&](auto function) {
     using F = typename decltype(function)::type;
     if constexpr (F::form != Derivative::kSmooth)
@@ -126,13 +136,9 @@ void visit_backward(const ProgramId& id, const Visitor& visitor) {
   });
 }
 
-template <bool kBackward, class Visitor>
+template <class Visitor>
 void visit_program(const ProgramId& id, const Visitor& visitor) {
-  if constexpr (kBackward) {
-    visit_backward(id, visitor);
-  } else {
-    visit_forward(id, visitor);
-  }
+  is_backward(id.pass) ? visit_backward(id, visitor) : visit_forward(id, visitor);
 }
 
 }  // namespace torchops

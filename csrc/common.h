@@ -23,10 +23,12 @@ constexpr int kMaxParams = 16;
 // An operand may be of an integer type, but a call never is. int32 is only read.
 enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kUInt8, kInt32 };
 
+constexpr bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
+
 constexpr int size_of(DType dtype) {
   return dtype == DType::kFloat64                             ? 8
          : dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4
-         : dtype == DType::kInt8 || dtype == DType::kUInt8    ? 1
+         : is_byte(dtype)                                     ? 1
                                                               : 2;
 }
 

@@ -192,6 +192,10 @@ def exponential(act, params, stock, shape):
     return Row(act, value, derivative, stock, (-alpha * scale, 0, INF, scale), params, kinks=(0,))
 
 
+def celu(alpha):
+    return exponential("celu", (alpha,), F.celu, lambda a: (a, a, 1))
+
+
 def snake(a):
     return Row(
         "snake",
@@ -400,7 +404,8 @@ ROWS = [
     ),
     *(exponential("elu", (a,), F.elu, lambda a: (a, 1, 1)) for a in (1, 1.75)),
     exponential("selu", SELU, lambda x, a, s: s * F.elu(x, a), lambda a, s: (a, 1, s)),
-    *(exponential("celu", (a,), F.celu, lambda a: (a, a, 1)) for a in (1, 0.25)),
+    celu(1),
+    celu(0.25),
     snake(1),
     snake(single(0.7)),
     maths("square", lambda m, x: x * x, lambda m, x: 2 * x, (INF, -INF, INF, INF)),

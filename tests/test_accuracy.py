@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from accuracy import results_and_bounds, value_and_derivative
+from accuracy import finite_inputs, results_and_bounds, value_and_derivative
 from oracle import assert_same, assert_within, strided_like, tolerance
-from table import FUNCTIONS, ROWS, each_dtype, each_keep, each_kind, each_row
+from table import FUNCTIONS, ROWS, celu, each_dtype, each_keep, each_kind, each_row
 
 import torchops
 
@@ -29,6 +29,17 @@ def test_error_bound(device, row, dtype):
         results = results_and_bounds(row, dtype, device, params)
         for name, (actual, exact, bound) in zip(("value", "derivative"), results, strict=True):
             assert_within(actual, exact, 0 if row.exact else bound, name)
+
+
+@each_dtype
+def test_celu_with_a_negative_alpha_has_its_own_bound(device, dtype):
+    row = celu(-0.75)
+    x = finite_inputs(dtype).double()
+    info = torch.finfo(torch.promote_types(dtype, torch.float32))
+    overflows = x / -0.75 > math.log(info.max)
+    for actual, exact, bound in results_and_bounds(row, dtype, device):
+        bound = bound + (info.eps * x / 0.75 * exact).abs()
+        assert_within(actual, torch.where(overflows, exact * math.inf, exact), bound, "celu")
 
 
 def ways(row, device, dtype):

@@ -60,9 +60,10 @@ OPERATIONS = {
     "logit with eps": lambda x, y: torch.logit(x, 0.125),
     "ndtr": lambda x, y: torch.special.ndtr(x),
     "torchops": lambda x, y: torchops.bias_act(x, y, "leaky_relu", 0.25) + torchops.relu(y),
-    "catalogue": lambda x, y: torchops.gated(
-        torchops.hardsigmoid(x), torchops.binary(x, y, "mul"), "swish", y
-    ),
+    "torchops.hardswish": lambda x, y: torchops.hardswish(x),
+    "torchops.activation": lambda x, y: torchops.activation(x, "elu", y),
+    "torchops.gated": lambda x, y: torchops.gated(x, y, "relu2"),
+    "torchops.binary": lambda x, y: torchops.binary(x, y, "maximum"),
 }
 # The kinks of all of the above, and some ordinary numbers. Each is exact in bfloat16.
 POINTS = [-6, -3, -2.5, -1, -0.5, -0.3125, 0, 0.09375, 0.5, 0.71875, 1, 1.5, 2, 3, 4.75, 6, 24]

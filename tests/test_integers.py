@@ -82,6 +82,24 @@ def test_layouts_residuals_and_destinations(device, dtype, dim, layout):
     assert_same(x, saturated(total, dtype))
 
 
+@each_byte
+@pytest.mark.parametrize("offset", [0, 1, 2])
+@pytest.mark.parametrize("shape", [(70, 3, 1), (2, 5, 701), (40, 3, 64)], ids=str)
+@pytest.mark.parametrize("kernel", ["flat", "rows", "planes", "strided"])
+def test_each_loop_at_any_alignment(device, dtype, offset, shape, kernel):
+    x = strided_like(torch.randint(256, shape).to(dtype), device, offset=offset)
+    bias = torch.randn(1 if kernel == "flat" else shape[1], device=device) * 40
+    room = torch.full((x.numel() + 8,), 7, dtype=dtype, device=device)
+    out = room[4 - offset :][: x.numel()].view(shape)
+    if kernel == "planes" and shape[2] == 1:
+        bias = bias[:1]
+    with torchops.force(kernel):
+        torchops.add_bias(x, bias, 1, out=out)
+    assert_same(out, saturated(x + bias[:, None], dtype))
+    assert (room[: 4 - offset] == 7).all()
+    assert (room[-4 - offset :] == 7).all()
+
+
 def test_one_fused_pass_and_no_gradient(device):
     x, module = every_value(torch.int8, device), torchops.nn.BiasAct(256, 0, device=device)
     assert not module(x).requires_grad

@@ -153,7 +153,7 @@ void launch_program(const Call& call, const Plan& plan) {
     if (call.operands[i].role != Role::kMaskOut) continue;
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
-  const auto built_in = is_backward(call.program.pass) ? backward_run : forward_run;
+  const auto built_in = size_of(call.dtype) == 2 ? narrow_run : wide_run;
   const Run run =
       call.kernel ? reinterpret_cast<Run>(call.kernel) : built_in(call.program, call.dtype);
   plan.held_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);

@@ -1,24 +1,19 @@
 // The compiled inner loops of the built-in programs, which are in two files to build in parallel.
 #pragma once
 
-#include "cpu/dtypes.h"
 #include "cpu/run.h"
 #include "plan/call.h"
 
 namespace torchops::cpu {
 
-template <bool kBackward>
-Run run_for(const ProgramId& program, DType dtype) {
+template <class T>
+Run run_for(const ProgramId& program) {
   Run found = nullptr;
-  visit_program<kBackward>(program, [&](auto chosen) {
-    found = visit_dtype(dtype, [](auto type) -> Run {
-      return run<typename decltype(chosen)::type, typename decltype(type)::type>;
-    });
-  });
+  visit_program(program, [&](auto chosen) { found = run<typename decltype(chosen)::type, T>; });
   return found;
 }
 
-Run forward_run(const ProgramId& program, DType dtype);
-Run backward_run(const ProgramId& program, DType dtype);
+Run narrow_run(const ProgramId& program, DType dtype);  // for the 16-bit types
+Run wide_run(const ProgramId& program, DType dtype);
 
 }  // namespace torchops::cpu

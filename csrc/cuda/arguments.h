@@ -39,11 +39,24 @@ struct Arguments {
   bool writes;             // some full-size output is present
   int walked_rank, rank;   // the walked axes come first
   Divisor axes[kAxes];
-  double params[kMaxParams];
+  // In the compute type, since a kernel that is short of registers would convert them at each use.
+  union {
+    float singles[kMaxParams];
+    double doubles[kMaxParams];
+  };
   Argument<kAxes> operands[kSlots];
 };
 
 #ifdef __CUDACC__
+
+template <class T, class Args>
+TORCHOPS_INLINE const T* params_of(const Args& args) {
+  if constexpr (sizeof(T) == 4) {
+    return args.singles;
+  } else {
+    return args.doubles;
+  }
+}
 
 // Returns n / divisor, and leaves the remainder in n.
 TORCHOPS_INLINE Index divide(Index& n, const Divisor& divisor) {

@@ -8,12 +8,13 @@
 
 namespace torchops::cuda {
 
-// The lean programs of Note [Few kernels] would gain nothing in the strided loop. The general ones
-// have the same slots, and find their parameters as the numbers of absent side operands.
+// In the strided loop, the general program of Note [Few kernels] stands in for the other shared
+// ones. It has the same slots, and finds their parameters as the numbers of absent side operands.
 template <class Program>
 struct ForStrided : Tag<Program> {};
-template <template <class, Join, bool> class Program>
-struct ForStrided<Program<Any, Join::kNone, false>> : Tag<Program<Any, Join::kAny, true>> {};
+template <template <class, Join, bool> class Program, int kParams, Join kJoin, bool kSideParams>
+struct ForStrided<Program<AnyWith<kParams>, kJoin, kSideParams>>
+    : Tag<Program<Any, Join::kAny, true>> {};
 
 template <class Given>
 const void* strided_instance(DType dtype) {
@@ -33,13 +34,18 @@ const void* vector_instance(Loop loop) {
 template <bool kBackward>
 const void* instance(const ProgramId& program, Loop loop, DType dtype) {
   const void* kernel = nullptr;
-  visit_program<kBackward>(program, [&](auto tag) {
+  const auto find = [&](auto tag) {
     using Program = typename decltype(tag)::type;
     kernel = loop == Loop::kStrided     ? strided_instance<Program>(dtype)
              : dtype == DType::kFloat32 ? vector_instance<Program, DType::kFloat32>(loop)
              : dtype == DType::kFloat16 ? vector_instance<Program, DType::kFloat16>(loop)
                                         : vector_instance<Program, DType::kBFloat16>(loop);
-  });
+  };
+  if constexpr (kBackward) {
+    visit_backward(program, find);
+  } else {
+    visit_forward(program, find);
+  }
   return kernel;
 }
 

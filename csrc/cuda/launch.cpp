@@ -58,7 +58,13 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
       args.axes[args.rank++] = divisor(axis.size);
     }
   }
-  for (int i = 0; i < kMaxParams; ++i) args.params[i] = call.params[i];
+  for (int i = 0; i < kMaxParams; ++i) {
+    if (call.dtype == DType::kFloat64) {
+      args.doubles[i] = call.params[i];
+    } else {
+      args.singles[i] = static_cast<float>(call.params[i]);
+    }
+  }
   for (int i = 0; i < call.slots; ++i) {
     args.operands[i].data = call.operands[i].data;
     args.operands[i].dtype = call.operands[i].dtype;
@@ -87,8 +93,11 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
 
 const void* kernel_for(const Call& call, const Plan& plan) {
   if (call.kernel) return call.kernel;
-  return (is_backward(call.program.pass) ? backward_kernel : forward_kernel)(call.program,
-                                                                             plan.loop, call.dtype);
+  if (is_backward(call.program.pass)) return backward_kernel(call.program, plan.loop, call.dtype);
+  // The vector kernels are compiled for what is stored, which may be bytes.
+  const DType first = call.operands[0].dtype;
+  const bool on_bytes = is_byte(first) && plan.loop != Loop::kStrided;
+  return forward_kernel(call.program, plan.loop, on_bytes ? first : call.dtype);
 }
 
 Geometry start(const void* kernel, Index blocks, dim3 block, int lanes, void* args,

@@ -9,11 +9,16 @@ struct Packet {
   unsigned word[4];
 };
 
-// Packets of kLanes elements of kType. Beside float32 operands, 16-bit ones fill only two words.
+// Packets of kLanes elements of kType. With the four lanes of a float32 call, 16-bit operands fill
+// only two words, and bytes one.
 template <DType kType, int kLanes>
 struct Format {
   static constexpr int kSize = size_of(kType);
-  static constexpr int kWords = kLanes * kSize / 4;
+  static constexpr int kPerWord = 4 / kSize;
+  static constexpr int kWords = kLanes / kPerWord;
+
+  // Of a lane's bits within their word.
+  static TORCHOPS_INLINE int shift(int lane) { return lane % kPerWord * kSize * 8; }
 
   static TORCHOPS_INLINE bool is_aligned(const char* address) {
     return reinterpret_cast<unsigned long long>(address) % (4 * kWords) == 0;
@@ -23,17 +28,21 @@ struct Format {
     if constexpr (kWords == 4) {
       const uint4 words = *reinterpret_cast<const uint4*>(from);
       return {{words.x, words.y, words.z, words.w}};
-    } else {
+    } else if constexpr (kWords == 2) {
       const uint2 words = *reinterpret_cast<const uint2*>(from);
       return {{words.x, words.y}};
+    } else {
+      return {{*reinterpret_cast<const unsigned*>(from)}};
     }
   }
   static TORCHOPS_INLINE void store(char* to, const Packet& packet) {
     const unsigned* word = packet.word;
     if constexpr (kWords == 4) {
       *reinterpret_cast<uint4*>(to) = {word[0], word[1], word[2], word[3]};
-    } else {
+    } else if constexpr (kWords == 2) {
       *reinterpret_cast<uint2*>(to) = {word[0], word[1]};
+    } else {
+      *reinterpret_cast<unsigned*>(to) = word[0];
     }
   }
 
@@ -44,18 +53,13 @@ struct Format {
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if (i >= lanes) continue;
-      element[i] = kSize == 4 ? reinterpret_cast<const unsigned*>(from)[i * stride]
-                              : reinterpret_cast<const unsigned short*>(from)[i * stride];
+      element[i] = kSize == 4   ? reinterpret_cast<const unsigned*>(from)[i * stride]
+                   : kSize == 2 ? reinterpret_cast<const unsigned short*>(from)[i * stride]
+                                : reinterpret_cast<const unsigned char*>(from)[i * stride];
     }
-    Packet packet;
+    Packet packet = {};
     TORCHOPS_UNROLL
-    for (int i = 0; i < kWords; ++i) {
-      if constexpr (kSize == 4) {
-        packet.word[i] = element[i];
-      } else {
-        packet.word[i] = element[2 * i] | element[2 * i + 1] << 16;
-      }
-    }
+    for (int i = 0; i < kLanes; ++i) packet.word[i / kPerWord] |= element[i] << shift(i);
     return packet;
   }
   static TORCHOPS_INLINE void store(char* to, const Packet& packet, int lanes) {
@@ -63,11 +67,10 @@ struct Format {
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if (i >= lanes) continue;
-      if constexpr (kSize == 4) {
-        reinterpret_cast<unsigned*>(to)[i] = packet.word[i];
-      } else {
-        reinterpret_cast<unsigned short*>(to)[i] = packet.word[i / 2] >> (i % 2 * 16);
-      }
+      const unsigned element = packet.word[i / kPerWord] >> shift(i);
+      if constexpr (kSize == 4) reinterpret_cast<unsigned*>(to)[i] = element;
+      if constexpr (kSize == 2) reinterpret_cast<unsigned short*>(to)[i] = element;
+      if constexpr (kSize == 1) reinterpret_cast<unsigned char*>(to)[i] = element;
     }
   }
 
@@ -77,8 +80,11 @@ struct Format {
     for (int i = 0; i < kLanes; ++i) {
       if constexpr (kSize == 4) {
         values.part[i] = __uint_as_float(packet.word[i]);
-      } else {
+      } else if constexpr (kSize == 2) {
         values.part[i] = widen<kType>(packet.word[i / 2], i % 2);
+      } else {
+        const Element byte{packet.word[i / 4] >> shift(i) & 0xff};
+        values.part[i] = byte.decode<float, true>(kType);
       }
     }
   }
@@ -89,8 +95,14 @@ struct Format {
     for (int i = 0; i < kWords; ++i) {
       if constexpr (kSize == 4) {
         packet.word[i] = __float_as_uint(values.part[i]);
-      } else {
+      } else if constexpr (kSize == 2) {
         packet.word[i] = narrow<kType>(values.part[2 * i], values.part[2 * i + 1]);
+      } else {
+        packet.word[i] = 0;
+        TORCHOPS_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          packet.word[i] |= unsigned{saturated(kType, values.part[4 * i + j])} << shift(j);
+        }
       }
     }
     return packet;

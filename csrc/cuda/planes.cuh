@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   S sweep(args);
   for_slots<Program, Role::kSide>([&](auto slot) {
     const auto& side = args.operands[slot];
-    sweep.frame[slot] = side.data ? load_side(side, origin[slot]) : static_cast<float>(side.number);
+    sweep.frame[slot] =
+        side.data ? load_side<Program>(side, origin[slot]) : static_cast<float>(side.number);
   });
   Program::prepare(sweep.frame);
 

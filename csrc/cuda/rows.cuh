@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     if (!side.data) return;
 #pragma unroll 1
     for (int i = thread; i < args.across; i += threads) {
-      exchange[i] = i < columns ? load_side(side, held_offset(args, slot, first + i)) : 0;
+      exchange[i] = i < columns ? load_side<Program>(side, held_offset(args, slot, first + i)) : 0;
     }
     __syncthreads();
     TORCHOPS_UNROLL

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kBlock)
         [&](auto slot) { origin[slot] += coordinate * args.operands[slot].stride[axis]; });
   });
 
-  FrameOf<Program, V> frame(args.params);
+  FrameOf<Program, V> frame(params_of<T>(args));
   CompensatedSum<T> sums[kSlots];
   const Index begin = split * args.chunk;
   const int length = args.walked - begin < args.chunk ? args.walked - begin : args.chunk;

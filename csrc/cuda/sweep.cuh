@@ -18,9 +18,9 @@ struct SweepShape {
   // Resident blocks to ask for, which caps the registers where the compiler need not spill.
   static constexpr int sums = kSlotCount<Program, Role::kReduced>;
   static constexpr int held = kSlotCount<Program, Role::kSide> + Program::kHeld + sums;
-  static constexpr int blocks = Program::kCrowded || inputs > 3 || held > 4             ? 2
-                                : sums > 0 || inputs > 2 || held > 2 || Program::kCalls ? 3
-                                                                                        : 4;
+  static constexpr int blocks = Program::kCrowded || Program::kCalls || inputs > 3 || held > 4 ? 2
+                                : sums > 0 || inputs > 2 || held > 2                           ? 3
+                                                                                               : 4;
 };
 
 // A kernel sets the side operands in `frame` and prepares it, seeks each streamed operand, calls
@@ -36,7 +36,7 @@ class Sweep {
   V sums[kSlots];
 
   TORCHOPS_INLINE explicit Sweep(const VectorArguments<Program>& args)
-      : frame(args.params), args_(args) {
+      : frame(params_of<float>(args)), args_(args) {
     for_slots<Program, Role::kReduced>([&](auto slot) { sums[slot] = V(0); });
   }
 
@@ -240,9 +240,11 @@ TORCHOPS_INLINE int lanes_of(Index left) {
   return left >= kLanes ? kLanes : left > 0 ? static_cast<int>(left) : 0;
 }
 
-template <class Operand>
+template <class Program, class Operand>
 TORCHOPS_INLINE float load_side(const Operand& side, Index at) {
-  return Element::fetch(side.data, side.dtype, at).template decode<float>(side.dtype);
+  constexpr bool kIntegers = Program::kTakesIntegers;
+  return Element::fetch<kIntegers>(side.data, side.dtype, at)
+      .template decode<float, kIntegers>(side.dtype);
 }
 
 }  // namespace torchops::cuda

@@ -47,6 +47,12 @@ TORCHOPS_INLINE unsigned narrow(float first, float second) {
 #endif
 }
 
+// To int8 or uint8. The conversion rounds half to even, and turns a NaN into 0.
+TORCHOPS_INLINE unsigned char saturated(DType dtype, float value) {
+  const int lowest = dtype == DType::kInt8 ? -128 : 0;
+  return min(max(__float2int_rn(value), lowest), lowest + 255);
+}
+
 template <class T>
 struct Library {
 #define TORCHOPS_UNARY(name) \
@@ -168,10 +174,7 @@ struct Element {
   static TORCHOPS_INLINE void store(void* data, DType dtype, Index at, T value) {
     const float single = static_cast<float>(value);
     if (kIntegers && is_byte(dtype)) {
-      // The conversion rounds half to even, saturates, and turns a NaN into 0.
-      const int lowest = dtype == DType::kInt8 ? -128 : 0;
-      static_cast<unsigned char*>(data)[at] =
-          min(max(__float2int_rn(single), lowest), lowest + 255);
+      static_cast<unsigned char*>(data)[at] = saturated(dtype, single);
     } else if (dtype == DType::kFloat64) {
       static_cast<double*>(data)[at] = value;
     } else if (dtype == DType::kFloat32) {
@@ -181,11 +184,6 @@ struct Element {
                                                    ? narrow<DType::kFloat16>(single, 0)
                                                    : narrow<DType::kBFloat16>(single, 0);
     }
-  }
-
- private:
-  static TORCHOPS_INLINE bool is_byte(DType dtype) {
-    return dtype == DType::kInt8 || dtype == DType::kUInt8;
   }
 };
 

@@ -3,6 +3,10 @@
 // parameters, is V, or V's Scalar where they are numbers and have no gradients.
 #pragma once
 
+#include <array>
+#include <type_traits>
+#include <utility>
+
 // clang-format off: this is the catalogue's order
 #include "functions/piecewise.h"
 #include "functions/activations.h"
@@ -103,34 +107,88 @@ TORCHOPS_INLINE auto choose(int index, const Body& body) {
   }
 }
 
-// A GPU passes arguments in registers, and a CPU in memory.
-#ifdef __CUDACC__
-template <class T>
-using Passed = T;
-#else
-template <class T>
-using Passed = const T&;
-#endif
-
-// Each formula is compiled once here, and called for each vector, however often a loop is unrolled.
-struct Any {
+// Any function with at least kFewestParams parameters. Each formula is compiled once, and called
+// for each vector, however often a loop is unrolled.
+struct Calling {
   static constexpr bool kMayHaveMask = true, kMayBeSmooth = true, kCalls = true;
   static constexpr int kParams = kMaxFunctionParams;
+};
 
+#ifdef __CUDACC__
+
+// One function holds them all, so that the compiler knows which registers a call leaves alone.
+template <int kFewestParams>
+struct AnyWith : Calling {
   template <class V, class P>
-  static TORCHOPS_OUTLINE Evaluated<V> value(int function, Passed<V> x, Passed<P> a, Passed<P> b) {
-    return choose<0, kFunctions>(function, [&](auto i) {
-      return Fixed<typename Entry<decltype(i)::value>::type>::value(i, x, a, b);
-    });
+  static TORCHOPS_OUTLINE Evaluated<V> value(int function, V x, P a, P b) {
+    return as_fixed(function, [&](auto fixed) { return fixed.value(0, x, a, b); });
+  }
+  template <class V, class P>
+  static TORCHOPS_OUTLINE Gradients<V, P> gradients(int function, V grad, V x, P a, P b) {
+    return as_fixed(function, [&](auto fixed) { return fixed.gradients(0, grad, x, a, b); });
   }
 
-  template <class V, class P>
-  static TORCHOPS_OUTLINE Gradients<V, P> gradients(int function, Passed<V> grad, Passed<V> x,
-                                                    Passed<P> a, Passed<P> b) {
+ private:
+  template <class Body>
+  static TORCHOPS_INLINE auto as_fixed(int function, const Body& body) {
     return choose<0, kFunctions>(function, [&](auto i) {
-      return Fixed<typename Entry<decltype(i)::value>::type>::gradients(i, grad, x, a, b);
+      using F = typename Entry<decltype(i)::value>::type;
+      constexpr bool kIncluded = kParamCount<F> >= kFewestParams;
+      if constexpr (!kIncluded) __builtin_unreachable();
+      return body(Fixed<std::conditional_t<kIncluded, F, Identity>>{});
     });
   }
 };
+
+#else
+
+// A table of small functions compiles sooner than one that holds them all.
+template <class Indices = std::make_integer_sequence<int, kFunctions>>
+struct Table;
+template <int... kIndex>
+struct Table<std::integer_sequence<int, kIndex...>> : Calling {
+  template <class V, class P>
+  static Evaluated<V> value(int function, const V& x, const P& a, const P& b) {
+    static constexpr std::array table{value_of<kIndex, V, P>...};
+    return table[function](x, a, b);
+  }
+  template <class V, class P>
+  static Gradients<V, P> gradients(int function, const V& grad, const V& x, const P& a,
+                                   const P& b) {
+    static constexpr std::array table{gradients_of<kIndex, V, P>...};
+    return table[function](grad, x, a, b);
+  }
+
+ private:
+  // A function with no parameters needs only one copy for both kinds of them.
+  template <int i, class V, class P>
+  static constexpr bool kIsRepeat =
+      kParamCount<typename Entry<i>::type> == 0 && std::is_same_v<P, V>;
+
+  template <int i, class V, class P>
+  static TORCHOPS_OUTLINE Evaluated<V> value_of(const V& x, const P& a, const P& b) {
+    if constexpr (kIsRepeat<i, V, P>) {
+      return value_of<i, V, typename V::Scalar>(x, 0, 0);
+    } else {
+      return Fixed<typename Entry<i>::type>::value(i, x, a, b);
+    }
+  }
+  template <int i, class V, class P>
+  static TORCHOPS_OUTLINE Gradients<V, P> gradients_of(const V& grad, const V& x, const P& a,
+                                                       const P& b) {
+    if constexpr (kIsRepeat<i, V, P>) {
+      return {gradients_of<i, V, typename V::Scalar>(grad, x, 0, 0).x, V(0), V(0)};
+    } else {
+      return Fixed<typename Entry<i>::type>::gradients(i, grad, x, a, b);
+    }
+  }
+};
+
+template <int kFewestParams>
+struct AnyWith : Table<> {};
+
+#endif
+
+using Any = AnyWith<0>;
 
 }  // namespace torchops

@@ -73,17 +73,9 @@ struct BinaryEntry<5> : Operation<kReadsBoth, kReadsBoth> {
   TORCHOPS_FORMULA V by_y(V g, V x, V y) { return share_of_larger(g, x, y); }
 };
 
-template <>
-struct BinaryEntry<6> : Operation<kReadsBoth, kReadsBoth> {
-  static constexpr auto name = "pow";
-  TORCHOPS_FORMULA V value(V x, V y) { return Pow::value(x, y); }
-  TORCHOPS_FORMULA V by_x(V g, V x, V y) { return g * Pow::derivative(x, y); }
-  TORCHOPS_FORMULA V by_y(V g, V x, V y) { return g * Pow::by_first(x, y); }
-};
-
 // What fill_ writes over x.
 template <>
-struct BinaryEntry<7> : Operation<kReadsNone, kReadsNone> {
+struct BinaryEntry<6> : Operation<kReadsNone, kReadsNone> {
   static constexpr auto name = "_fill";
   static constexpr Reads value_reads = kReadsY;
   TORCHOPS_FORMULA V value(V, V y) { return y; }
@@ -91,34 +83,42 @@ struct BinaryEntry<7> : Operation<kReadsNone, kReadsNone> {
   TORCHOPS_FORMULA V by_y(V g, V, V) { return g; }
 };
 
+template <>
+struct BinaryEntry<7> : Operation<kReadsBoth, kReadsBoth> {
+  static constexpr auto name = "pow";
+  TORCHOPS_FORMULA V value(V x, V y) { return Pow::value(x, y); }
+  TORCHOPS_FORMULA V by_x(V g, V x, V y) { return g * Pow::derivative(x, y); }
+  TORCHOPS_FORMULA V by_y(V g, V x, V y) { return g * Pow::by_first(x, y); }
+};
+
 constexpr int kOperations = 8;
 
-template <class V>
-TORCHOPS_OUTLINE V binary_value(int operation, Passed<V> x, Passed<V> y) {
-  return choose<0, kOperations>(
-      operation, [&](auto i) { return BinaryEntry<decltype(i)::value>::value(x, y); });
-}
+// Operations that share kernels. pow has its own, as it would take the others' registers.
+template <int kFirst, int kPast, bool kIsLong>
+struct Operations {
+  static constexpr int kEnd = kPast;
+  static constexpr bool kLong = kIsLong;
 
-template <class V>
-TORCHOPS_OUTLINE V binary_gradient(int operation, bool of_y, Passed<V> g, Passed<V> x,
-                                   Passed<V> y) {
-  return choose<0, kOperations>(operation, [&](auto i) {
-    using F = BinaryEntry<decltype(i)::value>;
-    return of_y ? F::by_y(g, x, y) : F::by_x(g, x, y);
-  });
-}
+  template <class Body>
+  static TORCHOPS_INLINE auto apply(int operation, const Body& body) {
+    return choose<kFirst, kPast>(operation,
+                                 [&](auto i) { return body(BinaryEntry<decltype(i)::value>{}); });
+  }
+};
+using Arithmetic = Operations<0, 7, false>;
+using Power = Operations<7, kOperations, true>;
 
 // Slot kFull is walked at full size, and so is kOther unless it is a side operand. They hold x and
 // y, or, if the call swaps them, y and x. One that no formula reads may be absent.
 struct BinarySlots : ProgramDefaults {
   enum : int { kFull, kOther, kOnto, kOut, kGrad = kOnto, kGradFull, kGradOther };
-  enum : int { kWhichOperation, kIsSwapped, kWantsFull, kWantsOther };  // among the params
-  static constexpr bool kCalls = true;
+  enum : int { kWhichOperation, kIsSwapped, kWantsX, kWantsY };  // among the params
 };
 
 // out = onto + the operation
-template <bool kSide>
+template <class Among, bool kSide>
 struct BinaryForward : BinarySlots {
+  static constexpr bool kLong = Among::kLong, kCrowded = true;
   static constexpr int kSlots = 4;
   static constexpr unsigned kOptional = 1 << kFull | 1 << kOnto;
   static constexpr Role roles[kSlots] = {Role::kInput, kSide ? Role::kSide : Role::kInput,
@@ -128,13 +128,15 @@ struct BinaryForward : BinarySlots {
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const int operation = static_cast<int>(f.params[kWhichOperation]);
     const bool swapped = kSide && f.params[kIsSwapped] != 0;
-    f[kOut] = f[kOnto] + (swapped ? binary_value<V>(operation, f[kOther], f[kFull])
-                                  : binary_value<V>(operation, f[kFull], f[kOther]));
+    V x = f[kFull], y = f[kOther];
+    if (swapped) x = f[kOther], y = f[kFull];
+    f[kOut] = f[kOnto] + Among::apply(operation, [&](auto op) { return op.value(x, y); });
   }
 };
 
-template <bool kSide>
+template <class Among, bool kSide>
 struct BinaryBackward : BinarySlots {
+  static constexpr bool kLong = Among::kLong, kCrowded = true;
   static constexpr int kSlots = 5;
   static constexpr unsigned kOptional = 1 << kFull | 1 << kOther;
   static constexpr Role roles[kSlots] = {Role::kInput, kSide ? Role::kSide : Role::kInput,
@@ -145,13 +147,14 @@ struct BinaryBackward : BinarySlots {
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const int operation = static_cast<int>(f.params[kWhichOperation]);
     const bool swapped = kSide && f.params[kIsSwapped] != 0;
-    const auto gradient = [&](int wants, bool of_other) {
-      if (f.params[wants] == 0) return V(0);
-      return swapped ? binary_gradient<V>(operation, !of_other, f[kGrad], f[kOther], f[kFull])
-                     : binary_gradient<V>(operation, of_other, f[kGrad], f[kFull], f[kOther]);
-    };
-    f[kGradFull] = gradient(kWantsFull, false);
-    f[kGradOther] = gradient(kWantsOther, true);
+    V x = f[kFull], y = f[kOther], by_x(0), by_y(0);
+    if (swapped) x = f[kOther], y = f[kFull];
+    Among::apply(operation, [&](auto op) {
+      if (f.params[kWantsX] != 0) by_x = op.by_x(f[kGrad], x, y);
+      if (f.params[kWantsY] != 0) by_y = op.by_y(f[kGrad], x, y);
+    });
+    f[kGradFull] = by_x, f[kGradOther] = by_y;
+    if (swapped) f[kGradFull] = by_y, f[kGradOther] = by_x;
   }
 };
 

@@ -14,7 +14,8 @@ struct Frame {
   typename V::Scalar params[kMaxParams];
 
   Frame() = default;
-  TORCHOPS_INLINE explicit Frame(const double* numbers) {
+  template <class Number>
+  TORCHOPS_INLINE explicit Frame(const Number* numbers) {
     TORCHOPS_UNROLL
     for (int i = 0; i < kMaxParams; ++i) params[i] = static_cast<typename V::Scalar>(numbers[i]);
   }

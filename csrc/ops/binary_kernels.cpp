@@ -31,13 +31,15 @@ struct Arrangement {
   bool has_side;
   bool swapped;  // x is the side operand
 
-  std::array<double, 4> params(const Pair& pair, bool wants_full = false,
-                               bool wants_other = false) const {
+  ProgramId program(Pass pass, const Pair& pair) const {
+    return {.pass = pass, .function = pair.operation, .has_sides = has_side};
+  }
+  std::array<double, 4> params(const Pair& pair, bool wants_x = false, bool wants_y = false) const {
     std::array<double, 4> params;
     params[S::kWhichOperation] = pair.operation;
     params[S::kIsSwapped] = swapped;
-    params[S::kWantsFull] = wants_full;
-    params[S::kWantsOther] = wants_other;
+    params[S::kWantsX] = wants_x;
+    params[S::kWantsY] = wants_y;
     return params;
   }
   Launch& attach(Launch&& launch, const Tensor& x, const Tensor& y, double number) const {
@@ -61,8 +63,8 @@ void launch_forward(const Pair& pair, const Tensor& onto, const Tensor& out) {
   const Arrangement slots{!(x_full && y_full), swapped};
   const Tensor x = pair.info().value_reads & kReadsX ? pair.x : Tensor();
   slots
-      .attach(Launch(pair.label(), {.pass = Pass::kBinaryForward, .has_sides = slots.has_side},
-                     slots.params(pair), out, order),
+      .attach(Launch(pair.label(), slots.program(Pass::kBinaryForward, pair), slots.params(pair),
+                     out, order),
               x, pair.y, pair.number)
       .full(S::kOnto, onto)
       .full(S::kOut, out)
@@ -99,8 +101,8 @@ void launch_backward(const Tensor& grad, const Pair& saved, const Tensor& grad_x
   const Tensor& lead = of_full.defined() ? of_full : grad;
   const at::DimVector order =
       axis_order(lead.dim() == grad.dim() ? lead : lead.expand(grad.sizes()));
-  Launch launch(saved.label(true), {.pass = Pass::kBinaryBackward, .has_sides = slots.has_side},
-                slots.params(saved, of_full.defined(), of_other.defined()), grad, order);
+  Launch launch(saved.label(true), slots.program(Pass::kBinaryBackward, saved),
+                slots.params(saved, grad_x.defined(), grad_y.defined()), grad, order);
   slots.attach(std::move(launch), saved.x, saved.y, saved.number)
       .full(S::kGrad, grad)
       .full(S::kGradFull, of_full);

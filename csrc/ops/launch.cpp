@@ -107,13 +107,12 @@ Launch::Launch(const Label& label, const ProgramId& program, c10::ArrayRef<doubl
     : Launch(label, {}, params, is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(),
              like.device(), like.sizes(), order) {
   call_.program = program;
-  const auto take_roles = [&](auto tag) {
+  visit_program(program, [&](auto tag) {
     using Program = typename decltype(tag)::type;
     call_.slots = Program::kSlots;
+    call_.is_shared = Program::kCalls;
     for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = Program::roles[i];
-  };
-  is_backward(program.pass) ? visit_backward(program, take_roles)
-                            : visit_forward(program, take_roles);
+  });
 }
 
 Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,

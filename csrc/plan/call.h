@@ -49,6 +49,7 @@ struct Call {
   std::array<Operand, kMaxSlots> operands;
   std::array<double, kMaxParams> params{};
   Axes axes;
+  bool is_shared = false;        // by many functions: see Note [Few kernels]
   const void* kernel = nullptr;  // of a generated program, for the loop that was chosen
 
   bool has(Role role) const {

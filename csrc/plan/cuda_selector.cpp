@@ -32,7 +32,7 @@ int contiguous_axes(const Call& call) {
   for (int i = 0; i < call.slots; ++i) {
     if (!call.operands[i].is_full()) continue;
     Index expected = call.axes[0].stride[i];
-    const bool mixed = call.operands[i].dtype != call.dtype;
+    const bool mixed = call.operands[i].dtype != call.dtype && !is_byte(call.operands[i].dtype);
     if ((mixed && call.program.pass != Pass::kGenerated) || expected > 1) return 0;
     int axis = 0;
     while (axis < count && call.axes[axis].stride[i] == expected) {
@@ -75,7 +75,7 @@ class Selector {
     check_fit(call_, loop);
     const int contiguous = contiguous_axes(call_);
     if (contiguous == 0) {
-      throw Unfit("on CUDA only strided takes float64, integers and mixed dtypes");
+      throw Unfit("on CUDA only strided takes float64 and mixed dtypes");
     }
     std::optional<Plan> plan;
     if (loop == Loop::kRows) {
@@ -95,6 +95,9 @@ class Selector {
   Index steps(Index unreduced) const {
     const Index spread =
         ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * block_ * lanes_);
+    // A shared kernel has few resident blocks. Beside the arithmetic of narrow elements they cannot
+    // hide one another's starts, so they are made longer.
+    if (call_.is_shared && size_of(call_.operands[0].dtype) < 4) unreduced *= 4;
     return std::min(spread, reduces_ ? most_steps() : unreduced);
   }
   Index most_steps() const { return 4 * lanes_; }

@@ -1,0 +1,9 @@
+#include "cpu/programs.h"
+
+namespace torchops::cpu {
+
+Run narrow_run(const ProgramId& program, DType dtype) {
+  return dtype == DType::kFloat16 ? run_for<c10::Half>(program) : run_for<c10::BFloat16>(program);
+}
+
+}  // namespace torchops::cpu
