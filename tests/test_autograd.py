@@ -123,12 +123,13 @@ def test_the_reference_path_and_a_differentiable_backward_agree_with_the_kernels
 
 
 @each_kind
-def test_gradcheck_in_place_on_a_view(device, row):
+@each_keep
+def test_gradcheck_in_place_on_a_view(device, row, keep):
     def function(x, bias):
         base = x * 1
         left, right = base[:, :2], base[:, 2:]
-        torchops.bias_act(left, bias, row.act, row.params, residual=right, inplace=True)
-        return base
+        torchops.bias_act(left, bias, row.act, row.params, residual=right, keep=keep, inplace=True)
+        return torch.cat([left, right, base], 1)
 
     check_all_orders(function, leaves(device, (2, 4), (2,)))
 
@@ -300,7 +301,7 @@ def test_gradcheck_in_place_under_a_dispatch_mode(device, row):
         left, right = base[:, :2], base[:, 2:]
         with FlopCounterMode(display=False):
             torchops.bias_act(left, bias, row.act, row.params, residual=right, inplace=True)
-        return base
+        return torch.cat([left, right, base], 1)
 
     inputs = leaves(device, (2, 4), (2,))
     assert gradcheck(function, inputs)

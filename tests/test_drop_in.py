@@ -88,6 +88,20 @@ def test_a_module_matches_torchs(device, name, inplace, defaults):
     assert "reference" not in str(torchops.explain(ours, leaf * 1))
 
 
+@pytest.mark.parametrize(
+    "name", [n for n in MODULES if "inplace" in inspect.signature(getattr(torch.nn, n)).parameters]
+)
+def test_in_place_on_the_view_that_a_linear_returns(device, name):
+    linear, x = torch.nn.Linear(5, 7, device=device), torch.randn(2, 3, 5, device=device)
+
+    def gradients(library):
+        out = getattr(library, name)(*MODULES[name], inplace=True)(linear(x))
+        assert out._is_view()
+        return torch.autograd.grad(out.square().sum(), [*linear.parameters()])
+
+    torch.testing.assert_close(gradients(torchops.nn), gradients(torch.nn))
+
+
 @each_module
 def test_a_function_has_torchs_signature(name):
     ours, theirs = getattr(torchops, function_name(name)), getattr(F, function_name(name))

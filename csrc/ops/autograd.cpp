@@ -220,12 +220,12 @@ struct BiasAct : autograd::Function<BiasAct> {
         choose_saved(terms, act, keep, in_place ? x.scalar_type() : terms.result_type());
     Tensor out, kept;
     if (in_place) {
+      // With x's history, the copy lets the next order of derivative reach what x came from.
+      const bool links = saved == Saved::kTerms && x.requires_grad();
+      autograd::Edge history = links ? autograd::impl::gradient_edge(x) : autograd::Edge();
       kept = fused_forward_into(x, terms, act, /*accumulate=*/false,
                                 saved == Saved::kMask || saved == Saved::kTerms);
-      // With x's history, the copy lets the next order of derivative reach what x came from.
-      if (saved == Saved::kTerms && x.requires_grad()) {
-        autograd::impl::set_gradient_edge(kept, autograd::impl::gradient_edge(x));
-      }
+      if (links) autograd::impl::set_gradient_edge(kept, std::move(history));
       out = x.tensor_data();
     } else {
       std::tie(out, kept) = fused_forward(terms, act, saved == Saved::kMask);

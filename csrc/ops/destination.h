@@ -27,7 +27,8 @@ bool under_a_mode();
 // Note [In place]
 // mark_dirty would overwrite a leaf before it raised, and fails under compiled autograd. So x is
 // checked first, `write` applies a Function that returns an alias with x's memory and version
-// counter, and x then takes over the alias's history.
+// counter, and x then takes over the alias's history. Once it has written, `write` must not
+// ask for x's history: a view would rebuild it then, from the old one, and take it to be current.
 void record_in_place(const char* op, const Tensor& x, c10::function_ref<Tensor()> write);
 
 }  // namespace torchops
