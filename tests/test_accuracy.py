@@ -133,6 +133,19 @@ def test_a_result_does_not_depend_on_position_or_layout(device, row, dtype):
         assert_same(actual[1], expected[1][corner])
 
 
+@pytest.mark.parametrize("act", ["relu2", "hardswish", "relu6", "hardsigmoid"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_flat_part_stops_an_infinite_gradient(device, act, create_graph):
+    x = torch.tensor([-5.0], device=device, requires_grad=True)
+    root = torchops.activation(x, act).sqrt()
+    assert torch.autograd.grad(root, x, create_graph=create_graph)[0] == 0
+
+
+def test_softplus_with_a_high_threshold_does_not_overflow_on_the_reference_path(device):
+    x = torch.tensor(100.0, device=device)
+    assert torch.func.grad_and_value(torchops.softplus)(x, 1, 200) == (1, 100)
+
+
 def test_16_bit_types_are_rounded_once(device):
     # 1 + 2^-11 is a tie that rounds to 1 in float16, and would do so twice.
     one, half_ulp = (torch.full((9,), v, dtype=torch.float16, device=device) for v in (1, 2**-11))

@@ -69,6 +69,24 @@ def test_y_may_be_a_number(device, op, number):
     assert torchops.binary(x.half(), number, op).dtype == torch.float16
 
 
+@each_op
+def test_a_0d_operand_does_not_widen_a_single_element(device, op):
+    x, y = operand((40,), device, torch.float32), operand((), device, torch.float64) + 1e-8
+    for function in (lambda x: torchops.binary(x, y, op), lambda x: torchops.binary(y, x, op)):
+        assert_same(torch.cat([function(one) for one in x.split(1)]), function(x))
+
+
+@each_op
+@pytest.mark.parametrize("kernel", [None, "reference"])
+def test_a_number_or_a_0d_operand_is_not_rounded_to_16_bits(device, op, kernel):
+    x = torch.tensor([1000, 2.3], dtype=torch.bfloat16, device=device)
+    y = torch.tensor(2.3, device=device)
+    with torchops.force(kernel):
+        found = torchops.binary(x, 2.3, op), torchops.binary(x, y, op), torchops.binary(y, x, op)
+    for actual, pair in zip(found, ((x.float(), y), (x.float(), y), (y, x.float())), strict=True):
+        assert_same(actual, getattr(torch, op)(*pair).bfloat16())
+
+
 def test_a_0d_cpu_tensor_goes_with_any_device(device):
     x, y = torch.ones(3, device=device), torch.tensor(2.0, requires_grad=True)
     (torchops.binary(x, y, "mul") + torchops.binary(y, x, "sub")).sum().backward()
@@ -133,14 +151,21 @@ def test_fill_writes_its_view_and_nothing_else(device, dtype, value, layout):
     assert_same(ours.nan_to_num().signbit(), theirs.nan_to_num().signbit())
 
 
+def test_fill_with_a_tensor_of_integers_or_under_a_transform(device):
+    x = torch.ones(2, 3, device=device)
+    assert_same(torchops.fill_(x.clone(), torch.tensor(7)), x * 7)
+    found = torch.vmap(torch.func.grad(lambda row: torchops.fill_(row * 1, row[1]).sum()))(x)
+    assert_same(found, [[0, 3, 0]] * 2)
+
+
 @pytest.mark.parametrize("fill", [torchops.fill_, torch.ops.torchops.fill_], ids=["python", "op"])
 def test_fill_is_differentiable(device, fill):
     def function(x, value):
         x = x * 1
         fill(x[0], 3.0)
-        fill(x[:, 1], value)
+        column = fill(x[:, 1], value)
         fill(x[2, 1:], x[2, 2])
-        return x * x
+        return x * column[:, None]
 
     inputs = [operand(shape, device, torch.float64).requires_grad_() for shape in ((4, 3), ())]
     assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)

@@ -58,6 +58,14 @@ def test_a_number_beside_a_tensor_of_any_float_dtype(device, dtype):
     )
 
 
+@each_with_params
+@pytest.mark.parametrize("kernel", [None, "reference"])
+def test_x_decides_the_layout_whatever_a_parameters_is(device, row, kernel):
+    x = row.sample(2, 4, 3, 5, device=device).contiguous(memory_format=torch.channels_last)
+    with torchops.force(kernel):
+        assert torchops.activation(x, row.act, near(row, (4, 3, 5), device)).stride() == x.stride()
+
+
 def test_an_interleaved_buffer(device):
     x = torch.randn(4, 3, 5, device=device)
     buffer = torch.randn(3, 2, device=device, requires_grad=True)

@@ -178,6 +178,17 @@ def test_export_still_checks_arguments(strict):
         torch.export.export(torchops.nn.AddBias(3, 1), (torch.zeros(2, 1),), strict=strict)
 
 
+def test_export_in_place_with_a_parameter_in_the_same_storage():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            z = x * 1
+            return torchops.activation(z[1:], "swish", z[0], inplace=True)
+
+    x = torch.randn(3, 4, requires_grad=True)
+    models = torch.export.export(Model(), (x,)).module(), Model()
+    torch.testing.assert_close(*(output_and_gradients(model, x, x) for model in models))
+
+
 def test_a_graph_traced_on_real_tensors_can_be_differentiated(device):
     def function(x):
         return torchops.bias_act(torchops.relu(x * 2, inplace=True), x[0], "silu")

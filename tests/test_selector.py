@@ -180,6 +180,12 @@ def test_explain_describes_each_launch(device):
     assert (first.instruction_set or f"grid {first.grid}") in forward
 
 
+def test_explain_names_the_op_that_was_called():
+    x = torch.zeros(3)
+    found = torchops.explain(lambda: torchops.fill_(torchops.add_bias(x, x), 1))
+    assert [launch.op for launch in found] == ["add_bias", "fill_"]
+
+
 def test_explain_shows_the_reference_path_and_formulas(device):
     double = torchops.elementwise(lambda x: x + x)
     x = torch.randn(5, device=device, requires_grad=True)

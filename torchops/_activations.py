@@ -99,6 +99,10 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
             )
     if input.dtype not in _FLOATS:
         return F.prelu(input, weight)
+    if weight.dtype not in _FLOATS:
+        raise RuntimeError(
+            f"torchops.prelu: weight must be of a float dtype, but is {weight.dtype}"
+        )
     channels = input.size(1) if input.dim() > 1 else 1
     if weight.dim() > 1 or (weight.numel() != 1 and weight.numel() != channels):
         raise RuntimeError(

@@ -2,6 +2,7 @@
 
 Kinks are written with `where` unless all supported versions of PyTorch agree on their derivatives.
 A branch that is not taken gets a harmless argument, or its gradient of zero could turn into NaN.
+x comes before a parameter, since the first operand decides a result's layout.
 """
 
 from collections.abc import Callable
@@ -15,13 +16,13 @@ Param = float | Tensor
 
 def _tied(result: Tensor, param: Param) -> Tensor:
     """Gives a gradient, of zero, to a parameter that is only compared."""
-    return where(param > param, param, result) if isinstance(param, Tensor) else result
+    return where(result > result, param, result) if isinstance(param, Tensor) else result
 
 
 def _leaky_relu(x: Tensor, slope: Param) -> Tensor:
     if not isinstance(slope, Tensor):
         return F.leaky_relu(x, slope)
-    return where(x > 0, x, slope * where(x > 0, 0, x))
+    return where(x > 0, x, where(x > 0, 0, x) * slope)
 
 
 def _clamp(x: Tensor, low: Param, high: Param) -> Tensor:
@@ -38,8 +39,8 @@ def _hardtanh(x: Tensor, low: Param, high: Param) -> Tensor:
 
 
 def _hardsigmoid(x: Tensor, a: Param, b: Param) -> Tensor:
-    inside = (a * x > -b) & (a * x < 1 - b)
-    return where(inside, a * where(inside, x, 0) + b, (a * x + b).detach().clamp(0, 1))
+    inside = (x * a > -b) & (x * a < 1 - b)
+    return where(inside, where(inside, x, 0) * a + b, (x * a + b).detach().clamp(0, 1))
 
 
 def _threshold(x: Tensor, threshold: Param, value: Param) -> Tensor:
@@ -55,9 +56,10 @@ def _softshrink(x: Tensor, lambd: Param) -> Tensor:
 
 
 def _softplus(x: Tensor, beta: Param, threshold: Param) -> Tensor:
-    if not isinstance(beta, Tensor) and not isinstance(threshold, Tensor):
+    # PyTorch's overflows below a high threshold.
+    if not isinstance(beta, Tensor) and not isinstance(threshold, Tensor) and threshold <= 20:
         return F.softplus(x, beta, threshold)
-    linear = beta * x > threshold
+    linear = x * beta > threshold
     return _tied(where(linear, x, -F.logsigmoid(-beta * where(linear, 0, x)) / beta), threshold)
 
 
@@ -98,7 +100,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "threshold": _threshold,
     "hardshrink": _hardshrink,
     "softshrink": _softshrink,
-    "linear": lambda x, a, b: a * x + b,
+    "linear": lambda x, a, b: x * a + b,
     "logical_not": lambda x: where(x == 0, x.sign() + 1, 0),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
@@ -106,7 +108,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "softplus": _softplus,
     "relu2": lambda x: x.relu().square(),
     "elu": _elu,
-    "selu": lambda x, alpha, scale: scale * _elu(x, alpha),
+    "selu": lambda x, alpha, scale: _elu(x, alpha) * scale,
     "celu": _celu,
     "snake": _snake,
 }

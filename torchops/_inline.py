@@ -79,7 +79,8 @@ def _gated(
 
 
 def _binary(x: Tensor, y: Tensor | float, op: str, onto: Tensor | None = None) -> Tensor:
-    result = OPERATIONS[op](x, y)
+    tensor, number = (y, 0.0) if isinstance(y, Tensor) else (None, y)
+    result = _reference.binary(x, tensor, number, op)
     return result if onto is None else onto + result
 
 
@@ -99,7 +100,9 @@ def call(
 ) -> Tensor:
     """What `torch.ops.torchops.<name>` does. An in-place op's x must be given by position."""
     if name.endswith("_"):
-        return args[0].copy_(_OPS[name[:-1]](args[0].clone(), *args[1:], **named))  # type: ignore[no-any-return]
+        # The backward must not hold x's storage, which any operand may share.
+        copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
+        return args[0].copy_(_OPS[name[:-1]](*copies, **named))  # type: ignore[no-any-return]
     result = _OPS[name](*args, **named, **({"onto": out} if accumulate else {}))
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
         raise RuntimeError(f"torchops.{name}: out must have the shape and dtype of the result")

@@ -72,7 +72,8 @@ def _on_launch(
     sums: int,
 ) -> None:
     name = function.decode().removeprefix("torchops.")  # a formula's has its op in it
-    name = name if op == b"elementwise" else f"{op.decode()}({name})"
+    if op != b"elementwise":
+        name = op.decode() + (name and f"({name})")
     note(
         Launch(
             name + " backward" * backward,

@@ -62,7 +62,13 @@ def apply(
 
 
 def binary(x: Tensor, y: Tensor | None, number: float, op: str) -> Tensor:
-    return OPERATIONS[op](x, number if y is None else y)
+    """`number` stands for a y that is None. Neither it nor a 0-d operand widens one with axes."""
+    if y is None or (y.dim() == 0) != (x.dim() == 0):
+        result = x.dtype if y is None or x.dim() > 0 else y.dtype
+    else:
+        result = torch.promote_types(x.dtype, y.dtype)
+    compute = torch.promote_types(result, torch.float32)
+    return OPERATIONS[op](x.to(compute), number if y is None else y.to(compute)).to(result)
 
 
 _library = torch.library.Library("torchops", "FRAGMENT")

@@ -166,6 +166,7 @@ TORCHOPS_REGISTER(Softsign);
 // max(x, 0)^2
 struct Relu2 : Smooth {
   static constexpr auto name = "relu2";
+  static constexpr bool kHasFlat = true;
   TORCHOPS_FORMULA V value(V x) { return at_least(x, V(0)) * at_least(x, V(0)); }
   TORCHOPS_FORMULA V derivative(V x) { return V(2) * at_least(x, V(0)); }
 };
@@ -174,6 +175,7 @@ TORCHOPS_REGISTER(Relu2);
 // x * relu6(x + 3) / 6
 struct Hardswish : Smooth {
   static constexpr auto name = "hardswish";
+  static constexpr bool kHasFlat = true;
   TORCHOPS_FORMULA V value(V x) {
     x = at_least(x, V(-3));
     return x * (at_most(x + V(3), V(6)) * V(1.0 / 6));

@@ -64,7 +64,8 @@ struct Fixed {
     Gradients<V, P> result;
     with_params<V>(a, b, [&](auto... p) {
       if constexpr (kMayBeSmooth) {
-        result.x = grad * F::derivative(x, p...);
+        const V derivative = F::derivative(x, p...);
+        result.x = F::kHasFlat ? term(grad, derivative) : grad * derivative;
       } else if constexpr (kMayHaveMask) {
         result.x =
             select(F::passes(x, p...), sloped<F::on>(grad, V(a)), sloped<F::off>(grad, V(a)));
@@ -88,7 +89,7 @@ struct Fixed {
     if constexpr (kParams == 2) body(V(a), V(b));
   }
 
-  // An element that a parameter does not reach adds nothing to its sum, even a NaN.
+  // Where an operand has no effect, its gradient is zero, even if the incoming one is NaN.
   template <class V>
   static TORCHOPS_INLINE V term(V grad, V derivative) {
     return select(derivative == V(0), V(0), grad * derivative);

@@ -58,6 +58,8 @@ struct Function {
 // It has derivative(x, params...).
 struct Smooth : Function {
   static constexpr Derivative form = Derivative::kSmooth;
+  // Whether it has a flat part, where its backward selects as relu's does.
+  static constexpr bool kHasFlat = false;
 };
 
 // It has passes(x, params...). The derivative is kOn there, and kOff elsewhere.

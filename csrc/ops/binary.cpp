@@ -166,7 +166,7 @@ Tensor binary_out(const Tensor& x, const Y& y, std::string_view name, bool accum
   return out;
 }
 
-Tensor fill(const char* op, const Pair& pair) {
+Tensor fill(const char* op, Pair pair) {
   const Tensor& x = pair.x;
   pair.check(op);
   if (needs_reference({&x, &pair.y})) {
@@ -174,9 +174,12 @@ Tensor fill(const char* op, const Pair& pair) {
     return pair.y.defined() ? x.fill_(pair.y) : x.fill_(pair.number);
   }
   check_writable(op, {"x", x});
-  if (under_a_mode())
+  // One of x's own elements would be read while it is written.
+  if (pair.y.defined() && pair.y.is_alias_of(x)) pair.y = pair.y.clone();
+  if (under_a_mode()) {
     return x.copy_(records(pair) ? Binary::apply(x, optional(pair.y), pair, false)
                                  : fused_binary(pair));
+  }
   if (records(pair)) {
     record_in_place(op, x,
                     [&] { return Binary::apply(x, optional(pair.y), pair, /*in_place=*/true); });
@@ -205,11 +208,11 @@ Tensor fill_with_tensor(const Tensor& x, const Tensor& value) {
   const char* op = "torchops.fill_";
   check_present(op, {"x", x});
   check_present(op, {"value", value});
-  check_float(op, "value", value.scalar_type());
+  const bool is_whole = c10::isIntegralType(value.scalar_type(), /*includeBool=*/true);
+  if (!is_whole) check_float(op, "value", value.scalar_type());
   TORCH_CHECK(value.dim() == 0, op, ": value must be a number or a 0-d tensor, but has shape ",
               value.sym_sizes());
-  // One of x's own elements would be read while it is written.
-  return fill(op, {x, value.is_alias_of(x) ? value.clone() : beside(value, x), 0,
+  return fill(op, {x, beside(is_whole ? value.to(x.scalar_type()) : value, x), 0,
                    find_operation(op, "_fill")});
 }
 

@@ -13,8 +13,9 @@ namespace {
 
 using S = BinarySlots;
 
+// A 0-d operand does not widen the arithmetic, so it stays a side operand beside a single element.
 bool is_full(c10::SymIntArrayRef shape, const Tensor& result) {
-  return c10::multiply_integers(shape) == result.sym_numel();
+  return shape.empty() ? result.dim() == 0 : c10::multiply_integers(shape) == result.sym_numel();
 }
 
 // Dense, in the order of axes of the first full-size operand.

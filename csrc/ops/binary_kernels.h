@@ -13,7 +13,10 @@ struct Pair {
   int operation;
 
   const OperationInfo& info() const { return kOperationInfo[operation]; }
-  Label label(bool backward = false) const { return {"binary", info().name, backward}; }
+  Label label(bool backward = false) const {
+    return info().name == "_fill" ? Label{"fill_", "", backward}
+                                  : Label{"binary", info().name, backward};
+  }
   at::ScalarType result_type() const;
 
   // Checks dtypes and devices, and returns the shape that x and y broadcast to.

@@ -13,7 +13,7 @@ bool reference_is_forced();
 // What a launch is reported as.
 struct Label {
   const char* op;
-  std::string_view function;
+  std::string_view function;  // may be empty
   bool backward = false;
 };
 

@@ -193,6 +193,9 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> back
 }  // namespace
 
 Label label_of(const Terms& terms, const Activation& act) {
+  if (act.info().name == Identity::name && terms.bias.defined() && !terms.other.defined()) {
+    return {"add_bias", ""};
+  }
   const bool adds = terms.bias.defined() || terms.other.defined();
   return {terms.gated ? "gated" : adds ? "bias_act" : "activation", act.info().name};
 }
