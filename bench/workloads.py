@@ -137,6 +137,7 @@ WORKLOADS = {
         Workload("relu", (64, 16, 56, 56, 16), blocked=True),
         Workload("sigmoid", MATRIX, bias=False, gated=True),
         Workload("tanh", MATRIX),
+        Workload("gelu", (4096, 4096), torch.float64),
         *(Workload(act, MATRIX, bias=False) for act in SHARED.split()),
         *SMALL_CALLS,
         *FORMULAS["cuda"],

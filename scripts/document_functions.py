@@ -33,7 +33,7 @@ PAGE = """\
 <!-- Written by scripts/document_functions.py. Change that, and run it again. -->
 # Functions
 
-These are the names that `act` takes in [`activation`, `bias_act` and `gated`](reference.md#functions).
+These are the names that `act` takes in [`activation`, `bias_act` and `gated`](reference.md).
 Each parameter may be a number or a tensor. One that has no default is required.
 
 ![Each function and its derivative, from -4 to 4](functions.png)
@@ -45,13 +45,15 @@ Each parameter may be a number or a tensor. One that has no default is required.
 ## Measured error
 
 Each cell has the worst error of the value, then that of the derivative. The unit is the dtype's eps
-times the exact result, but no less than the floor that [rule 2](reference.md#numerical-rules) sets near
-zero. So the limit is 1 for 16-bit types, where rounding alone gives 0.5, and 8 for the others.
+times the exact result, but no less than the floor that the
+[numerical rules](reference.md#numerical-rules) set near zero, or for snake's derivative. So the
+limit is 1 for 16-bit types, where rounding alone gives 0.5, and 8 for the others.
 
 The inputs are every finite float16 and bfloat16, and {counts} float64 numbers
 from the whole range, extremes included. The parameters are those of `tests/table.py`, whose
-textbook formulas give the exact results, in float64 or in 120-bit arithmetic. Each figure is the worst
-on {targets}, with torch {torch}.
+textbook formulas give the exact results: in float64, or for that type in 120 bits, rounded to it.
+
+Each figure is the worst of: {targets}; with torch {torch}.
 
 {errors}
 """
@@ -102,11 +104,13 @@ def markdown(header: list[str], rule: str, rows: list[list[str]]) -> str:
 
 def formula_table() -> str:
     def parameters(act: str) -> str:
-        named = ((p.name, "" if p.default is None else f"={p.default:.6g}") for p in PARAMETERS[act])
+        named = (
+            (p.name, "" if p.default is None else f"={p.default:.6g}") for p in PARAMETERS[act]
+        )
         return ", ".join(f"`{name}{default}`" for name, default in named)
 
     found = formulas()
-    rows = [[f"`{act}`", f"`{found[act]}`", parameters(act)] for act in torchops.functions()]
+    rows = [[f"`{act}`", found[act], parameters(act)] for act in torchops.functions()]
     return markdown(["`act`", "Formula", "Parameters"], "---", rows)
 
 
@@ -128,8 +132,8 @@ def draw(path: Path) -> None:
         axes = figure.add_subplot(rows, columns, place, xlim=(-4, 4), ylim=(-4, 4))
         value, derivative = accuracy.value_and_derivative(row, x)
         for label, y, width in (("value", value, 1.8), ("derivative", derivative, 1)):
-            jumps = y.diff(prepend=y[:1]).abs() > 0.2  # left as gaps
-            axes.plot(x, y.masked_fill(jumps, math.nan), label=label, linewidth=width)
+            gaps = (y.diff(prepend=y[:1]).abs() > 0.2) | value.isnan()  # jumps, and no value
+            axes.plot(x, y.masked_fill(gaps, math.nan), label=label, linewidth=width)
         required = any(p.default is None for p in PARAMETERS[row.act])
         given = f"({', '.join(f'{p:g}' for p in row.params)})" * required
         axes.set_title(row.act + given, fontsize=10)

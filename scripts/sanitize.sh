@@ -12,5 +12,5 @@ for tool; do
   # count as an error. torchops checks the status of its own calls.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=torchops --report-api-errors no \
     python -m pytest -q -p no:cacheprovider -m gpu tests/test_loops.py tests/test_elementwise.py \
-    -k 'awkward or mask_serves or every_compiled or broadcast'
+    tests/test_integers.py -k 'awkward or mask_serves or every_compiled or broadcast or alignment'
 done
