@@ -1,15 +1,12 @@
 #include "cuda/instances.cuh"
 
 namespace torchops::cuda {
-namespace {
 
 template <DType kByte>
 struct OnBytes : Forward<Any, Join::kAny, true> {
   template <int, DType>
   static constexpr DType kStored = kByte;
 };
-
-}  // namespace
 
 const void* forward_kernel(const ProgramId& program, Loop loop, DType dtype) {
   if (program.pass == Pass::kSum) return strided_instance<Sum>(dtype);
