@@ -63,9 +63,8 @@ def _library(name: str, sources: list[Path], flags: list[str], *, cuda: bool = F
 
 
 def libraries() -> list[Extension]:
-    plan, cuda_entry = CSRC / "plan", CSRC / "ops/cuda_backend.cpp"
-    core = {*CSRC.glob("ops/*.cpp"), plan / "plan.cpp", plan / "overlap.cpp"} - {cuda_entry}
-    found = [_library("core", list(core), [])]
+    plan = CSRC / "plan"
+    found = [_library("core", [*CSRC.glob("core/*.cpp")], [])]
 
     cpu = [*CSRC.glob("cpu/*.cpp"), plan / "tables.cpp", plan / "cpu_selector.cpp"]
     # at::parallel_for is inline, and runs on one thread without this.
@@ -74,7 +73,7 @@ def libraries() -> list[Extension]:
         found.append(_library(f"cpu_{name.lower()}", cpu, [*flags, *threads]))
 
     if _toolkit:
-        cuda = [*CSRC.glob("cuda/*.cu"), *CSRC.glob("cuda/*.cpp"), cuda_entry]
+        cuda = [*CSRC.glob("cuda/*.cu"), *CSRC.glob("cuda/*.cpp"), CSRC / "ops/cuda_backend.cpp"]
         cuda += [plan / "tables.cpp", plan / "cuda_selector.cpp"]
         found.append(_library("cuda", cuda, [], cuda=True))
     return found

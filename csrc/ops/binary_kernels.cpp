@@ -72,8 +72,8 @@ void launch_forward(const Pair& pair, const Tensor& onto, const Tensor& out) {
       .run();
 }
 
-Tensor forward(const Tensor& x, const MaybeTensor& y, double number, std::string_view name,
-               const MaybeTensor& onto) {
+Tensor binary_forward(const Tensor& x, const MaybeTensor& y, double number, std::string_view name,
+                      const MaybeTensor& onto) {
   const char* op = "torchops._binary";
   const Pair pair{x, y.value_or(Tensor()), number, find_operation(op, name)};
   const c10::SymDimVector shape = pair.check(op);
@@ -112,11 +112,12 @@ void launch_backward(const Tensor& grad, const Pair& saved, const Tensor& grad_x
   launch.run();
 }
 
-std::tuple<MaybeTensor, MaybeTensor> backward(const Tensor& grad, const MaybeTensor& x,
-                                              const MaybeTensor& y, double number,
-                                              std::string_view name, c10::SymIntArrayRef x_shape,
-                                              c10::SymIntArrayRef y_shape, MaybeType x_type,
-                                              MaybeType y_type) {
+std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const MaybeTensor& x,
+                                                     const MaybeTensor& y, double number,
+                                                     std::string_view name,
+                                                     c10::SymIntArrayRef x_shape,
+                                                     c10::SymIntArrayRef y_shape, MaybeType x_type,
+                                                     MaybeType y_type) {
   const char* op = "torchops._binary_backward";
   const Pair saved{x.value_or(Tensor()), y.value_or(Tensor()), number, find_operation(op, name)};
   check_present(op, {"grad", grad});
@@ -179,8 +180,8 @@ c10::SymDimVector Pair::check(const char* op) const {
 }
 
 Tensor fused_binary(const Pair& pair, const Tensor& onto) {
-  return call_helper<forward>("torchops::_binary", pair.x, optional(pair.y), pair.number,
-                              pair.info().name, optional(onto));
+  return call_helper<binary_forward>("torchops::_binary", pair.x, optional(pair.y), pair.number,
+                                     pair.info().name, optional(onto));
 }
 
 void fused_binary_into(const Tensor& out, const Pair& pair, bool accumulate) {
@@ -190,7 +191,7 @@ void fused_binary_into(const Tensor& out, const Pair& pair, bool accumulate) {
 
 std::pair<Tensor, Tensor> fused_binary_backward(const Tensor& grad, const Pair& saved, Gradient x,
                                                 Gradient y) {
-  const auto [grad_x, grad_y] = call_helper<backward>(
+  const auto [grad_x, grad_y] = call_helper<binary_backward>(
       "torchops::_binary_backward", grad, optional(saved.x), optional(saved.y), saved.number,
       saved.info().name, c10::fromIntArrayRefKnownNonNegative(x.shape),
       c10::fromIntArrayRefKnownNonNegative(y.shape), x.dtype, y.dtype);
@@ -199,12 +200,12 @@ std::pair<Tensor, Tensor> fused_binary_backward(const Tensor& grad, const Pair& 
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
   define_helper(m, "_binary(Tensor x, Tensor? y, float number, str op, Tensor? onto) -> Tensor",
-                TORCH_FN(forward));
+                TORCH_FN(binary_forward));
   define_helper(m,
                 "_binary_backward(Tensor grad, Tensor? x, Tensor? y, float number, str op,"
                 " SymInt[] x_shape, SymInt[] y_shape, ScalarType? x_dtype, ScalarType? y_dtype)"
                 " -> (Tensor?, Tensor?)",
-                TORCH_FN(backward));
+                TORCH_FN(binary_backward));
 }
 
 }  // namespace torchops

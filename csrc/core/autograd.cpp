@@ -1,0 +1,6 @@
+// The files of ops/ that need autograd's headers. PyTorch's headers take most of a file's time to
+// compile, so the core is built as two units: this one and dispatch.cpp.
+#include "ops/autograd.cpp"
+#include "ops/binary.cpp"
+#include "ops/destination.cpp"
+#include "ops/elementwise.cpp"
