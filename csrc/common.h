@@ -5,10 +5,13 @@
 #ifdef __CUDACC__
 #define TORCHOPS_INLINE __device__ __forceinline__
 #define TORCHOPS_OUTLINE __device__ __noinline__
+#define TORCHOPS_INLINE_LAMBDA
 #define TORCHOPS_UNROLL _Pragma("unroll")
 #else
 #define TORCHOPS_INLINE inline __attribute__((always_inline))
 #define TORCHOPS_OUTLINE __attribute__((noinline, flatten))
+// GCC's `flatten` does not reach a lambda that is called from a TORCHOPS_INLINE function.
+#define TORCHOPS_INLINE_LAMBDA __attribute__((always_inline))
 #define TORCHOPS_UNROLL _Pragma("GCC unroll 16")
 #endif
 

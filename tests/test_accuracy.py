@@ -31,6 +31,21 @@ def test_error_bound(device, row, dtype):
             assert_within(actual, exact, 0 if row.exact else bound, name)
 
 
+@each_row
+@each_dtype
+def test_a_residual_or_a_gate_that_does_nothing_changes_no_result(device, row, dtype):
+    """Each has kernels of its own, to which this carries the error bound."""
+    x = finite_inputs(dtype).to(device, copy=True).requires_grad_()
+    value, derivative = value_and_derivative(row, x)
+    nothing, ones = torch.full_like(x, -0.0), torch.ones_like(x)
+    for out in (
+        torchops.bias_act(x, None, row.act, row.params, residual=nothing),
+        torchops.gated(x, ones, row.act, row.params),
+    ):
+        assert_same(out.detach(), value)
+        assert_same(torch.autograd.grad(out, x, ones)[0], derivative)
+
+
 @each_dtype
 def test_celu_with_a_negative_alpha_has_its_own_bound(device, dtype):
     row = celu(-0.75)

@@ -51,7 +51,7 @@ struct Fixed {
   template <class V, class P>
   static TORCHOPS_INLINE Evaluated<V> value(int, const V& x, const P& a, const P& b) {
     Evaluated<V> result;
-    with_params<V>(a, b, [&](auto... p) {
+    with_params<V>(a, b, [&](auto... p) TORCHOPS_INLINE_LAMBDA {
       result.value = F::value(x, p...);
       if constexpr (kMayHaveMask) result.passes = F::passes(x, p...);
     });
@@ -62,7 +62,7 @@ struct Fixed {
   static TORCHOPS_INLINE Gradients<V, P> gradients(int, const V& grad, const V& x, const P& a,
                                                    const P& b) {
     Gradients<V, P> result;
-    with_params<V>(a, b, [&](auto... p) {
+    with_params<V>(a, b, [&](auto... p) TORCHOPS_INLINE_LAMBDA {
       if constexpr (kMayBeSmooth) {
         const V derivative = F::derivative(x, p...);
         result.x = F::kHasFlat ? term(grad, derivative) : grad * derivative;
