@@ -83,3 +83,11 @@ for _ in range(2):
     assert result.stdout == "[0.0, 2.0]\n" * 2
     assert result.stderr.count("torchops was built without CUDA") == 1
     assert "pip install --no-cache-dir" in result.stderr
+
+
+def test_import_and_a_call_leave_dynamo_and_dtensor_alone():
+    program = (
+        "import sys, torch, torchops; torchops.relu(torch.nn.Parameter(torch.ones(1)));"
+        "print([m for m in ('torch._dynamo', 'torch.distributed.tensor') if m in sys.modules])"
+    )
+    assert python("-c", program).stdout.strip() == "[]"

@@ -33,6 +33,7 @@ from torchops._catalogue import functions
 from torchops._elementwise.op import elementwise
 from torchops._functional import activation, add_bias, bias_act, binary, fill_, gated, relu
 from torchops._inspection import explain, force
+from torchops._routes.tracers import refuse_script as _refuse_script
 
 __all__ = [
     "activation",
@@ -69,3 +70,8 @@ __all__ = [
     "tanhshrink",
     "threshold",
 ]
+
+for _name in set(__all__) - {"nn"}:
+    # A pickle, such as that of a torch.fx graph, names a function by its module.
+    globals()[_name].__module__ = __name__
+    globals()[_name].__prepare_scriptable__ = _refuse_script

@@ -7,14 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._functional import activation
+from torchops._routes import route, tracers
+from torchops._routes.route import is_ordinary
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+def _stand_in(name: str, input: Any, *rest: Any, **named: Any) -> Tensor | None:
+    """The result of a call that is not for the fused kernels: PyTorch's, or a node of torch.fx."""
+    args = (input, *rest)
+    stock = isinstance(input, Tensor) and input.dtype not in _FLOATS
+    if not stock and not is_ordinary(args):
+        if route.has_proxy(args):
+            return tracers.leaf(name, *args, **named)
+        # Unlike PyTorch's, ours take a tensor for any parameter, and mix dtypes.
+        stock = _fits_stock(name, input, rest) and route.wants_stock(name, args)
+    return getattr(F, name)(*args, **named) if stock else None
+
+
+def _fits_stock(name: str, input: Any, rest: tuple[Any, ...]) -> bool:
+    if name != "prelu":
+        return not any(isinstance(arg, Tensor) for arg in rest)
+    dtypes = [getattr(arg, "dtype", None) for arg in (input, *rest)]
+    return dtypes[0] == dtypes[1] or (None not in dtypes and _is_autocast(input))
+
+
 def _apply(name: str, input: Tensor, *params: Any, inplace: bool = False) -> Tensor:
-    """The function of this name. Of another dtype than the floats, it is PyTorch's."""
-    if isinstance(input, Tensor) and input.dtype not in _FLOATS:
-        return getattr(F, name)(input, *params, *[True] * inplace)  # type: ignore[no-any-return]
+    """The function of this name."""
+    if not is_ordinary((input, *params)) or input.dtype not in _FLOATS:
+        result = _stand_in(name, input, *params, **({"inplace": True} if inplace else {}))
+        if result is not None:
+            return result
     return activation(input, name, params, inplace=inplace)
 
 
@@ -46,9 +69,8 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         raise RuntimeError(
             f"torchops.gelu: approximate must be 'none' or 'tanh', but is {approximate!r}"
         )
-    if isinstance(input, Tensor) and input.dtype not in _FLOATS:
-        return F.gelu(input, approximate="tanh")
-    return activation(input, "gelu_tanh")
+    result = _stand_in("gelu", input, approximate="tanh")
+    return activation(input, "gelu_tanh") if result is None else result
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
@@ -70,7 +92,7 @@ def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
     """x held to [min_val, max_val]."""
-    if min_val > max_val:
+    if not isinstance(above := min_val > max_val, torch.fx.Proxy) and above:
         raise ValueError(f"torchops.hardtanh: min_val, {min_val}, is above max_val, {max_val}")
     return _apply("hardtanh", input, min_val, max_val, inplace=inplace)
 
@@ -92,13 +114,13 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """x where x > 0, else weight * x. `weight` has one value, or one for each channel on axis 1."""
+    if (result := _stand_in("prelu", input, weight)) is not None:
+        return result
     for name, tensor in (("input", input), ("weight", weight)):
         if not isinstance(tensor, Tensor):
             raise TypeError(
                 f"torchops.prelu: {name} must be a tensor, but is a {type(tensor).__name__}"
             )
-    if input.dtype not in _FLOATS:
-        return F.prelu(input, weight)
     if weight.dtype not in _FLOATS:
         raise RuntimeError(
             f"torchops.prelu: weight must be of a float dtype, but is {weight.dtype}"

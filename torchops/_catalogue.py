@@ -13,6 +13,8 @@ from torch import Tensor
 from torchops._native import core
 
 Params = float | Tensor | tuple[float | Tensor, ...] | list[float | Tensor]
+# What is passed on as a tensor. A proxy of torch.fx may yet turn out to be a number.
+TENSORS = (Tensor, torch.fx.Proxy)
 
 
 class Parameter(NamedTuple):
@@ -55,13 +57,13 @@ def as_tuple(op: str, params: Params) -> tuple[float | Tensor, ...]:
     """A bare number or tensor counts as a tuple of one."""
     values = params if isinstance(params, (tuple, list)) else (params,)
     return tuple(
-        [v if isinstance(v, Tensor) else as_number(op, "each of params", v) for v in values]
+        [v if isinstance(v, TENSORS) else as_number(op, "each of params", v) for v in values]
     )
 
 
 def as_arguments(op: str, params: Params) -> tuple[list[float] | None, tuple[Tensor | None, ...]]:
     """What an op takes as `params`, and, if any is a tensor, as `first` and `second`."""
     values = as_tuple(op, params)
-    tensors = [value if isinstance(value, Tensor) else None for value in values[:2]]
-    numbers = [0.0 if isinstance(value, Tensor) else value for value in values]
+    tensors = [value if isinstance(value, TENSORS) else None for value in values[:2]]
+    numbers = [0.0 if isinstance(value, TENSORS) else value for value in values]
     return numbers or None, tuple(tensors) if any(t is not None for t in tensors) else ()

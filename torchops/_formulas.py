@@ -25,10 +25,17 @@ def _leaky_relu(x: Tensor, slope: Param) -> Tensor:
     return where(x > 0, x, where(x > 0, 0, x) * slope)
 
 
+def _both(mask: Tensor, condition: Tensor | bool) -> Tensor:
+    """torch.jit.trace cannot take `&` with a Python bool."""
+    if isinstance(condition, Tensor):
+        return mask & condition
+    return mask if condition else mask & ~mask
+
+
 def _clamp(x: Tensor, low: Param, high: Param) -> Tensor:
     held = x.clamp(min=low).clamp(max=high).detach()
-    held = where((x > high) | ((x < low) & (high < low)), high, held)
-    return where((x >= low) & (x <= high), x, where((x < low) & (low < high), low, held))
+    held = where((x > high) | _both(x < low, high < low), high, held)
+    return where((x >= low) & (x <= high), x, where(_both(x < low, low < high), low, held))
 
 
 def _hardtanh(x: Tensor, low: Param, high: Param) -> Tensor:

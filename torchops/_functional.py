@@ -1,59 +1,28 @@
 """The Python functions. Argument checks, autograd and the choice of path are in csrc/ops/."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
+import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from torchops import _inline
-from torchops._catalogue import Params, as_arguments, as_number
-from torchops._native import ops
+from torchops._catalogue import TENSORS, Params, as_arguments, as_number
+from torchops._routes import ops, route
+from torchops._routes.route import is_ordinary
 
 Keep = Literal["mask", "output"]
 
 
-class _Op(NamedTuple):
-    """The overloads for each place where a result can go."""
-
-    name: str
-    new: Callable[..., Tensor]
-    in_place: Callable[..., Tensor] | None = None
-    out: Callable[..., Tensor] | None = None
-
-
-_RELU = _Op("relu", ops.relu.default, ops.relu_.default)
-_ADD_BIAS = _Op("add_bias", ops.add_bias.default, ops.add_bias_.default, ops.add_bias.out)
-_ACTIVATION = _Op("activation", ops.activation.default, ops.activation_.default, ops.activation.out)
-_BIAS_ACT = _Op("bias_act", ops.bias_act.default, ops.bias_act_.default, ops.bias_act.out)
-_GATED = _Op("gated", ops.gated.default)
-_BINARY = _Op("binary", ops.binary.default, out=ops.binary.out)
-_BINARY_NUMBER = _Op("binary", ops.binary.Scalar, out=ops.binary.Scalar_out)
-
-
 def _call(
-    op: _Op,
+    op: ops.Op,
     args: tuple[object, ...],
     inplace: bool = False,
     out: Tensor | None = None,
     accumulate: bool = False,
 ) -> Tensor:
     """Each argument in `args` costs time, so callers leave out the last ones if they can."""
-    if out is None and not accumulate:
-        if _inline.is_exporting():
-            return _inline.export(op.name + "_" * bool(inplace), op.new, *args)
-        return op.in_place(*args) if inplace and op.in_place else op.new(*args)
-    if out is None:
-        raise ValueError(f"torchops.{op.name}: accumulate=True adds to out, but out is None")
-    if inplace:
-        raise ValueError(f"torchops.{op.name}: give inplace=True or out, but not both")
-    if _inline.is_exporting():
-        return _inline.export(op.name, op.new, *args, out=out, accumulate=accumulate)
-    if is_dynamo_compiling():  # which gives up on an op whose `out` is not contiguous
-        op.new(*args)  # for its checks; the result is unused, and so compiled away
-        return _inline.call(op.name, *args, out=out, accumulate=accumulate)
-    assert op.out
-    return op.out(*args, accumulate=accumulate, out=out)
+    if out is None and not accumulate and is_ordinary(args):
+        return op.in_place(*args) if inplace else op.new(*args)
+    return route.call(op, args, inplace, out, accumulate)
 
 
 def relu(
@@ -66,8 +35,14 @@ def relu(
         propagate_nan: If false, a NaN gives 0, with gradient 0.
         keep: What to hold for the backward: a `"mask"` of one bit per element, or the `"output"`.
     """
-    plain = propagate_nan and keep == "mask"
-    return _call(_RELU, (input,) if plain else (input, propagate_nan, keep), inplace)
+    if not propagate_nan or keep != "mask":
+        return _call(ops.RELU, (input, propagate_nan, keep), inplace)
+    args = (input,)
+    if is_ordinary(args):
+        return ops.RELU.in_place(input) if inplace else ops.RELU.new(input)
+    if route.wants_stock("relu", args):
+        return F.relu(input, inplace)
+    return route.call(ops.RELU, args, inplace, None, False)
 
 
 def add_bias(
@@ -88,7 +63,7 @@ def add_bias(
         out: Write it here. Such a call is not differentiable.
         accumulate: Add it to what `out` holds.
     """
-    return _call(_ADD_BIAS, (x, bias, dim), inplace, out, accumulate)
+    return _call(ops.ADD_BIAS, (x, bias, dim), inplace, out, accumulate)
 
 
 def activation(
@@ -116,7 +91,7 @@ def activation(
     if type(params) is not tuple or params or dim is not None or keep != "mask":
         numbers, tensors = as_arguments("torchops.activation", params)
         args += (numbers, dim, keep, *tensors)
-    return _call(_ACTIVATION, args, inplace, out, accumulate)
+    return _call(ops.ACTIVATION, args, inplace, out, accumulate)
 
 
 def bias_act(
@@ -143,7 +118,7 @@ def bias_act(
     if type(params) is not tuple or params or residual is not None or keep != "mask":
         numbers, tensors = as_arguments("torchops.bias_act", params)
         args = (x, bias, act, numbers, dim, residual, keep, *tensors)
-    return _call(_BIAS_ACT, args, inplace, out, accumulate)
+    return _call(ops.BIAS_ACT, args, inplace, out, accumulate)
 
 
 def gated(gate: Tensor, up: Tensor | None = None, act: str = "silu", params: Params = ()) -> Tensor:
@@ -158,7 +133,7 @@ def gated(gate: Tensor, up: Tensor | None = None, act: str = "silu", params: Par
     if type(params) is not tuple or params:
         numbers, tensors = as_arguments("torchops.gated", params)
         args += (numbers, *tensors)
-    return _call(_GATED, args)
+    return _call(ops.GATED, args)
 
 
 def binary(
@@ -170,17 +145,14 @@ def binary(
         op: add, sub, mul, div, maximum, minimum or pow.
         out, accumulate: As in `add_bias`.
     """
-    if isinstance(y, Tensor):
-        return _call(_BINARY, (x, y, op), False, out, accumulate)
+    if isinstance(y, TENSORS):
+        return _call(ops.BINARY, (x, y, op), False, out, accumulate)
     number = as_number("torchops.binary", "y", y)
-    return _call(_BINARY_NUMBER, (x, number, op), False, out, accumulate)
+    return _call(ops.BINARY_NUMBER, (x, number, op), False, out, accumulate)
 
 
 def fill_(x: Tensor, value: Tensor | float) -> Tensor:
     """Writes a number, or a 0-d tensor, to each element of `x`, and returns `x`."""
-    if not isinstance(value, Tensor):
-        value = as_number("torchops.fill_", "value", value)
-    if _inline.is_exporting():
-        return x.fill_(value)
-    op = ops.fill_.Tensor if isinstance(value, Tensor) else ops.fill_.default
-    return op(x, value)  # type: ignore[no-any-return]
+    if isinstance(value, TENSORS):
+        return _call(ops.FILL, (x, value), True)
+    return _call(ops.FILL_NUMBER, (x, as_number("torchops.fill_", "value", value)), True)

@@ -1,13 +1,12 @@
 """The public ops on the reference path, with no call into C++.
 
-This is for tracers that would keep even a composite op whole: torch.export, whose graph would then
-need torchops to load, and the tracer of users' formulas. Each function has its op's arguments.
+This is for tracers, and for tensor subclasses that know only stock functions. Each function has its
+op's arguments, which the caller has checked.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchops import _reference
@@ -32,16 +31,7 @@ def _apply(
     given = list(params or ())
     given += [p.default or 0.0 for p in PARAMETERS[act][len(given) :]]
     dim = None if dim is None else range(x.dim())[dim]
-    result = _reference.apply(x, bias, residual, first, second, dim, gated, act, given, onto)
-    # What broadcasting would let through where the op's own checks cannot run.
-    packed = gated and residual is None
-    if (not packed and result.shape != x.shape) or (
-        residual is not None and residual.shape != x.shape
-    ):
-        raise RuntimeError(
-            "torchops: a side operand must broadcast to x, and a full-size one have its shape"
-        )
-    return result
+    return _reference.apply(x, bias, residual, first, second, dim, gated, act, given, onto)
 
 
 def _relu(input: Tensor, propagate_nan: bool = True, keep: str = "mask") -> Tensor:
@@ -73,8 +63,6 @@ def _gated(
     first: Tensor | None = None,
     second: Tensor | None = None,
 ) -> Tensor:
-    if up is None and gate.size(-1) % 2:
-        raise RuntimeError("torchops.gated: without up, gate's last axis must have an even size")
     return _apply(gate, None, act, params, None, up, first=first, second=second, gated=True)
 
 
@@ -107,16 +95,3 @@ def call(
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
         raise RuntimeError(f"torchops.{name}: out must have the shape and dtype of the result")
     return result if out is None else out.copy_(result)
-
-
-def is_exporting() -> bool:
-    # Dynamo 2.11 takes is_exporting() to be true under torch.compile too, so read its flag.
-    return torch.compiler._is_exporting_flag
-
-
-def export(name: str, op: Callable[..., Tensor], *args: Any, **destination: Any) -> Tensor:
-    """Also runs `op` outside the graph, for its checks. With `strict=True` there is no outside."""
-    if not torch.compiler.is_dynamo_compiling():
-        with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing():
-            op(*args)
-    return call(name, *args, **destination)

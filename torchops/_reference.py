@@ -8,8 +8,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from torchops._formulas import FUNCTIONS, OPERATIONS
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tracer would record even a cast that does nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def apply(
@@ -29,22 +35,23 @@ def apply(
     `dim` counts from 0. `params` is complete, and `first` and `second` replace its entries.
     """
     if gated and other is None:
-        half = x.size(-1) // 2
-        x, other = x.narrow(-1, 0, half), x.narrow(-1, half, half)
+        x, other = x.chunk(2, -1)
     alone = bias is None and other is None and onto is None and not params
     if alone and (x.is_floating_point() or act in ("relu", "_relu_dropping_nan")):
-        return x.clone() if act == "identity" else FUNCTIONS[act](x)
+        # Autocast would widen some, such as exp.
+        return x.clone() if act == "identity" else _cast(FUNCTIONS[act](x), x.dtype)
 
     result = x.dtype if other is None else torch.promote_types(x.dtype, other.dtype)
     compute = torch.promote_types(result, torch.float32)
 
     def laid(side: Tensor) -> Tensor:
         if dim is not None:
-            side = side.reshape(side.numel(), *[1] * (x.dim() - 1 - dim))
-        return side.to(compute)
+            side = side.reshape(-1, *[1] * (x.dim() - 1 - dim))
+        return _cast(side, compute)
 
     # An expanded x would leave the order of the result's axes to the other terms.
-    total = x.to(compute, copy=x.layout == torch.strided and not x.is_nested and 0 in x.stride())
+    expanded = x.layout == torch.strided and not x.is_nested and 0 in x.stride()
+    total = x.to(compute, copy=True) if expanded else _cast(x, compute)
     if bias is not None:
         total = total + laid(bias)
     if other is not None and not gated:
@@ -58,7 +65,7 @@ def apply(
     if not result.is_floating_point:
         limits = torch.iinfo(result)
         total = total.nan_to_num(0).round().clamp(limits.min, limits.max)
-    return total.to(result)
+    return _cast(total, result)
 
 
 def binary(x: Tensor, y: Tensor | None, number: float, op: str) -> Tensor:
@@ -68,7 +75,18 @@ def binary(x: Tensor, y: Tensor | None, number: float, op: str) -> Tensor:
     else:
         result = torch.promote_types(x.dtype, y.dtype)
     compute = torch.promote_types(result, torch.float32)
-    return OPERATIONS[op](x.to(compute), number if y is None else y.to(compute)).to(result)
+    second = number if y is None else _cast(y, compute)
+    return _cast(OPERATIONS[op](_cast(x, compute), second), result)
+
+
+def _gradients(
+    roots: list[Tensor], leaves: list[Tensor], incoming: list[Tensor], create_graph: bool
+) -> list[Tensor | None]:
+    # torch.autograd.grad would spend half a second importing sympy.
+    found = _engine_run_backward(
+        (*roots,), (*incoming,), create_graph, create_graph, (*leaves,), True, False
+    )
+    return list(found)
 
 
 _library = torch.library.Library("torchops", "FRAGMENT")
@@ -79,3 +97,7 @@ _library.define(
 _library.impl("_reference", apply, "CompositeImplicitAutograd")
 _library.define("_binary_reference(Tensor x, Tensor? y, float number, str op) -> Tensor")
 _library.impl("_binary_reference", binary, "CompositeImplicitAutograd")
+_library.define(
+    "_gradients(Tensor[] roots, Tensor[] leaves, Tensor[] incoming, bool create_graph) -> Tensor?[]"
+)
+_library.impl("_gradients", _gradients, "CompositeImplicitAutograd")

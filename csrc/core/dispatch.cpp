@@ -1,5 +1,6 @@
 // The rest of the core: see autograd.cpp.
 #include "ops/activation.cpp"
+#include "ops/allocation.cpp"
 #include "ops/binary_kernels.cpp"
 #include "ops/checks.cpp"
 #include "ops/formula.cpp"
@@ -10,5 +11,6 @@
 #include "ops/public.cpp"
 #include "ops/reference.cpp"
 #include "ops/terms.cpp"
+#include "ops/wrappers.cpp"
 #include "plan/overlap.cpp"
 #include "plan/plan.cpp"

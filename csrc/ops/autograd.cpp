@@ -3,13 +3,13 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros_like.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 
 #include "ops/kernels.h"
 #include "ops/launch.h"
 #include "ops/reference.h"
+#include "ops/wrappers.h"
 
 namespace torchops {
 namespace {
@@ -123,13 +123,13 @@ Terms backward_fused(const Tensor& grad, const Terms& saved, const Tensor& mask,
 // 1 where a mask's bit is set and -1 elsewhere.
 Tensor signs_of(const Tensor& mask, const Tensor& like, at::IntArrayRef order) {
   const Tensor bits = mask.unsqueeze(1).bitwise_right_shift(at::arange(8, mask.options()));
-  at::DimVector strides(order.size());
-  int64_t dense = 1;
+  c10::SymDimVector strides(order.size());
+  c10::SymInt dense = 1;
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
     strides[*axis] = dense;
-    dense *= like.size(*axis);
+    dense *= like.sym_size(*axis);
   }
-  const Tensor set = bits.bitwise_and(1).as_strided(like.sizes(), strides);
+  const Tensor set = bits.bitwise_and(1).as_strided_symint(like.sym_sizes(), strides);
   return set.to(like.scalar_type()).mul(2).sub(1);
 }
 
@@ -154,8 +154,8 @@ Terms differentiate(const Tensor& grad, Terms terms, const Activation& act, cons
     leaves.push_back(terms[i]);
     places.push_back(i);
   }
-  const std::vector<Tensor> found = autograd::grad({reference(terms, act)}, leaves,
-                                                   {grad.to(compute)}, create_graph, create_graph);
+  const std::vector<Tensor> found =
+      gradients({reference(terms, act)}, leaves, {grad.to(compute)}, create_graph);
   Terms grads;
   for (size_t i = 0; i < found.size(); ++i) grads[places[i]] = found[i];
   return grads;
@@ -212,6 +212,8 @@ Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor
 
 // Not in the unnamed namespace: its name is what users see as a result's grad_fn.
 struct BiasAct : autograd::Function<BiasAct> {
+  static constexpr bool is_traceable = true;  // see Note [Compiled autograd]
+
   // The five tensors repeat `terms`, for autograd to see.
   static Tensor forward(autograd::AutogradContext* ctx, const Tensor& x, const MaybeTensor&,
                         const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
@@ -260,7 +262,8 @@ struct BiasAct : autograd::Function<BiasAct> {
     autograd::variable_list held = ctx->get_saved_variables();
     Terms saved{.dim = record.dim, .gated = record.gated};
     for (size_t i = 0; i < held.size(); ++i) saved[i] = std::move(held[i]);
-    const Tensor& grad = incoming[0];
+    Tensor grad = incoming[0];
+    await_collectives({&grad});
     const bool fused =
         !at::GradMode::is_enabled() &&
         !needs_reference({&grad, &saved.x, &saved.bias, &saved.other, &saved.first, &saved.second});

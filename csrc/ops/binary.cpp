@@ -1,12 +1,12 @@
 // The public ops binary and fill_, and their autograd node.
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/binary_kernels.h"
 #include "ops/destination.h"
 #include "ops/reference.h"
 #include "ops/registration.h"
+#include "ops/wrappers.h"
 
 namespace torchops {
 namespace {
@@ -42,9 +42,9 @@ std::pair<Tensor, Tensor> backward_by_reference(const Tensor& grad, Pair pair, G
     if (!operand->requires_grad()) *operand = operand->detach().set_requires_grad(true);
     leaves.push_back(*operand);
   }
-  const Tensor out = by_reference(pair).expand(grad.sizes());
+  const Tensor out = by_reference(pair).expand_symint(grad.sym_sizes());
   const std::vector<Tensor> found =
-      autograd::grad({out}, leaves, {grad.to(out.scalar_type())}, create_graph, create_graph);
+      gradients({out}, leaves, {grad.to(out.scalar_type())}, create_graph);
   return {x.dtype ? found.front() : Tensor(), y.dtype ? found.back() : Tensor()};
 }
 
@@ -52,6 +52,8 @@ std::pair<Tensor, Tensor> backward_by_reference(const Tensor& grad, Pair pair, G
 
 // Not in the unnamed namespace: its name is what users see as a result's grad_fn.
 struct Binary : autograd::Function<Binary> {
+  static constexpr bool is_traceable = true;  // see Note [Compiled autograd]
+
   // The two tensors repeat `pair`, for autograd to see.
   static Tensor forward(autograd::AutogradContext* ctx, const Tensor& x, const MaybeTensor& y,
                         const Pair& pair, bool in_place) {
@@ -63,7 +65,7 @@ struct Binary : autograd::Function<Binary> {
     record.insert(record.end(), x.sizes().begin(), x.sizes().end());
     if (y) record.insert(record.end(), y->sizes().begin(), y->sizes().end());
     ctx->saved_data["record"] = std::move(record);
-    if (!y) ctx->saved_data["number"] = pair.number;
+    if (!y) ctx->saved_data["number"] = c10::List<double>{pair.number};
 
     if (!in_place) return fused_binary(pair);
     fused_binary_into(x, pair, /*accumulate=*/false);
@@ -80,9 +82,11 @@ struct Binary : autograd::Function<Binary> {
     if (has_y && ctx->needs_input_grad(1)) y.dtype = at::ScalarType(record[2]);
 
     const autograd::variable_list held = ctx->get_saved_variables();
-    const Pair saved{held[0], held[1], has_y ? 0 : ctx->saved_data.at("number").toDouble(),
+    const Pair saved{held[0], held[1],
+                     has_y ? 0 : ctx->saved_data.at("number").toDoubleList().get(0),
                      int(record[0])};
-    const Tensor& grad = incoming[0];
+    Tensor grad = incoming[0];
+    await_collectives({&grad});
     if (at::GradMode::is_enabled() || needs_reference({&grad, &saved.x, &saved.y})) {
       auto [grad_x, grad_y] = backward_by_reference(grad, saved, x, y);
       return {std::move(grad_x), std::move(grad_y), {}, {}};
@@ -133,10 +137,17 @@ Pair pair_of(const char* op, const Tensor& x, const at::Scalar& y, int operation
 }
 
 template <class Y>
+void check_binary(const Tensor& x, const Y& y, std::string_view name) {
+  const char* op = "torchops.binary";
+  pair_of(op, x, y, find_operation(op, name, /*for_users=*/true)).check(op);
+}
+
+template <class Y>
 Tensor binary(const Tensor& x, const Y& y, std::string_view name) {
   const char* op = "torchops.binary";
-  const Pair pair = pair_of(op, x, y, find_operation(op, name, /*for_users=*/true));
+  Pair pair = pair_of(op, x, y, find_operation(op, name, /*for_users=*/true));
   pair.check(op);
+  await_collectives({&pair.x, &pair.y});
   if (needs_reference({&pair.x, &pair.y})) {
     report_reference(pair.label());
     return by_reference(pair);
@@ -151,8 +162,9 @@ template <class Y>
 Tensor binary_out(const Tensor& x, const Y& y, std::string_view name, bool accumulate,
                   const Tensor& out) {
   const char* op = "torchops.binary";
-  const Pair pair = pair_of(op, x, y, find_operation(op, name, /*for_users=*/true));
+  Pair pair = pair_of(op, x, y, find_operation(op, name, /*for_users=*/true));
   check_out(op, out, pair.check(op), pair.result_type(), {"x", pair.x});
+  await_collectives({&pair.x, &pair.y});
   const Named operands[] = {{"x", pair.x}, {"y", pair.y}};
   for (const Named& operand : operands) check_no_gradient(op, operand);
   if (needs_reference({&pair.x, &pair.y, &out})) {
@@ -223,6 +235,8 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
   define_composite(m, "binary(Tensor x, Tensor y, str op) -> Tensor", TORCH_FN(binary<Tensor>));
   define_composite(m, "binary.Scalar(Tensor x, Scalar y, str op) -> Tensor",
                    TORCH_FN(binary<at::Scalar>));
+  define_check(m, "binary(Tensor x, Tensor y, str op)", TORCH_FN(check_binary<Tensor>));
+  define_check(m, "binary_number(Tensor x, Scalar y, str op)", TORCH_FN(check_binary<at::Scalar>));
   define_composite(m, "binary.out(Tensor x, Tensor y" + out, TORCH_FN(binary_out<Tensor>));
   define_composite(m, "binary.Scalar_out(Tensor x, Scalar y" + out,
                    TORCH_FN(binary_out<at::Scalar>));

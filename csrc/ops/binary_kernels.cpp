@@ -2,9 +2,9 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/result_type.h>
 
+#include "ops/allocation.h"
 #include "ops/launch.h"
 #include "ops/registration.h"
 
@@ -22,9 +22,12 @@ bool is_full(c10::SymIntArrayRef shape, const Tensor& result) {
 Tensor empty_for(c10::SymIntArrayRef shape, at::TensorOptions options, at::TensorList operands) {
   for (const Tensor& lead : operands) {
     if (!lead.defined() || lead.sym_numel() != c10::multiply_integers(shape)) continue;
-    return at::empty_like(lead.sym_sizes() == shape ? lead : lead.expand_symint(shape), options);
+    return unfilled_like(lead.sym_sizes() == shape ? lead : lead.expand_symint(shape),
+                         options.dtype().toScalarType());
   }
-  return at::empty_symint(shape, options);
+  at::DimVector order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  return unfilled(shape, order, options);
 }
 
 // How x and y take a program's slots.

@@ -68,6 +68,13 @@ void check_apart(const char* op, Named operand, std::optional<int64_t> dim, Name
 
 bool under_a_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
 
+Tensor assign(const Tensor& x, const Tensor& result) {
+  // There copy_ becomes aten::copy, which has no derivative. Adding -0.0 changes no value.
+  const bool functional = x.key_set().has(c10::DispatchKey::Functionalize) &&
+                          !x.key_set().has(c10::DispatchKey::Python) && is_float(x.scalar_type());
+  return functional ? x.fill_(-0.0).add_(result) : x.copy_(result);
+}
+
 void record_in_place(const char* op, const Tensor& x, c10::function_ref<Tensor()> write) {
   try {
     torch::autograd::check_inplace(x, true);

@@ -24,6 +24,9 @@ void check_apart(const char* op, Named operand, std::optional<int64_t> dim, Name
 // cache. A write of ours could then be lost unnoticed, whereas modes know what to do with copy_.
 bool under_a_mode();
 
+// x.copy_(result), but differentiable under torch.func.functionalize too.
+Tensor assign(const Tensor& x, const Tensor& result);
+
 // Note [In place]
 // mark_dirty would overwrite a leaf before it raised, and fails under compiled autograd. So x is
 // checked first, `write` applies a Function that returns an alias with x's memory and version

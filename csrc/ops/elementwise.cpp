@@ -2,13 +2,13 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/accumulate.h>
-#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/formula_passes.h"
 #include "ops/inspection.h"
 #include "ops/reference.h"
 #include "ops/registration.h"
+#include "ops/wrappers.h"
 
 namespace torchops {
 namespace {
@@ -75,8 +75,7 @@ std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList gr
     incoming.push_back(grads[i]);
   }
   if (roots.empty()) return results;
-  const std::vector<Tensor> found =
-      autograd::grad(roots, leaves, incoming, create_graph, create_graph, /*allow_unused=*/true);
+  const std::vector<Tensor> found = gradients(roots, leaves, incoming, create_graph);
   for (size_t i = 0, next = 0; i < results.size(); ++i) {
     if (has(wanted, i)) results[i] = found[next++];
   }
@@ -87,36 +86,35 @@ std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList gr
 
 // Not in the unnamed namespace: its name is what users see as a result's grad_fn.
 struct Elementwise : autograd::Function<Elementwise> {
+  static constexpr bool is_traceable = true;  // see Note [Compiled autograd]
+
   // The outputs exist already: whether they can is known only once their kernel has compiled.
   static autograd::variable_list forward(autograd::AutogradContext* ctx, at::TensorList inputs,
                                          const FormulaCall& call, std::vector<Tensor>* outputs) {
     const Formula& formula = call.formula;
     autograd::variable_list held(inputs.size());
-    c10::List<int64_t> shapes;  // each as its rank, then its sizes
-    shapes.reserve(5 * inputs.size());
+    c10::List<int64_t> record;  // the formula's serial, then each input's rank and sizes
+    record.reserve(1 + 5 * inputs.size());
+    record.push_back(formula.serial);
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (has(formula.held, i)) held[i] = inputs[i];
-      shapes.push_back(inputs[i].dim());
-      for (const int64_t size : call.shapes[i]) shapes.push_back(size);
+      record.push_back(inputs[i].dim());
+      for (const int64_t size : call.shapes[i]) record.push_back(size);
     }
     ctx->save_for_backward(std::move(held));
-    ctx->saved_data["formula"] = call.handle;
-    ctx->saved_data["shapes"] = std::move(shapes);
+    ctx->saved_data["formula"] = call.handle;  // to keep it alive
+    ctx->saved_data["record"] = std::move(record);
     if (!call.numbers.empty()) ctx->saved_data["numbers"] = call.numbers.vec();
 
     ctx->set_materialize_grads(false);
-    autograd::variable_list constant;
-    for (size_t i = 0; i < outputs->size(); ++i) {
-      if (!formula.outputs[i].reaches) constant.push_back((*outputs)[i]);
-    }
-    if (!constant.empty()) ctx->mark_non_differentiable(constant);
     return std::move(*outputs);
   }
 
   static autograd::variable_list backward(autograd::AutogradContext* ctx,
-                                          const autograd::variable_list& grads) {
-    const Tensor handle = ctx->saved_data.at("formula").toTensor();
-    const std::vector<int64_t> shapes = ctx->saved_data.at("shapes").toIntVector();
+                                          autograd::variable_list grads) {
+    for (Tensor& grad : grads) await_collectives({&grad});
+    const std::vector<int64_t> record = ctx->saved_data.at("record").toIntVector();
+    const Tensor handle = Formula::handle_of(record[0]);
     const auto found = ctx->saved_data.find("numbers");
     const std::vector<double> numbers =
         found == ctx->saved_data.end() ? std::vector<double>() : found->second.toDoubleVector();
@@ -124,8 +122,8 @@ struct Elementwise : autograd::Function<Elementwise> {
 
     FormulaCall call{handle, Formula::of(handle), inputs, {}, numbers};
     Set wanted = 0;
-    for (size_t i = 0, at = 0; i < inputs.size(); ++i, at += 1 + shapes[at]) {
-      call.shapes.emplace_back(shapes.data() + at + 1, shapes[at]);
+    for (size_t i = 0, at = 1; i < inputs.size(); ++i, at += 1 + record[at]) {
+      call.shapes.emplace_back(record.data() + at + 1, record[at]);
       if (ctx->needs_input_grad(i)) wanted |= only(i);
     }
 
@@ -186,7 +184,12 @@ std::vector<Tensor> elementwise(const Tensor& handle, std::vector<Tensor> inputs
   check_linear(call);
   std::vector<Tensor> outputs = call.forward();
   if (outputs.empty()) return outputs;
-  return Elementwise::apply(at::TensorList(inputs), call, &outputs);
+  outputs = Elementwise::apply(at::TensorList(inputs), call, &outputs);
+  // Compiled autograd cannot take a node that has used mark_non_differentiable.
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!formula.outputs[i].reaches) outputs[i] = outputs[i].tensor_data();
+  }
+  return outputs;
 }
 
 }  // namespace

@@ -5,7 +5,18 @@
 namespace torchops {
 namespace {
 
-void destroy(void* formula) { delete static_cast<Formula*>(formula); }
+// The handles that are alive, by serial. Never destroyed, as a handle may outlast the statics.
+struct Handles {
+  std::mutex mutex;
+  std::map<int64_t, c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> alive;
+  int64_t made = 0;
+}& handles = *new Handles;
+
+void destroy(void* pointer) {
+  const std::unique_ptr<Formula> formula(static_cast<Formula*>(pointer));
+  const std::lock_guard lock(handles.mutex);
+  handles.alive.erase(formula->serial);
+}
 
 // Two threads may both compute an entry; the first to finish is kept.
 template <class Map, class Compute>
@@ -45,9 +56,12 @@ Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList 
   formula->params = params;
 
   c10::Storage storage({}, 0, c10::DataPtr(nullptr, formula.release(), destroy, c10::kCPU));
-  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
-                                                  c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                  caffe2::TypeMeta::Make<uint8_t>());
+  const Tensor handle = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      caffe2::TypeMeta::Make<uint8_t>());
+  const std::lock_guard lock(handles.mutex);
+  handles.alive.emplace(Formula::of(handle).serial = handles.made++, handle.getIntrusivePtr());
+  return handle;
 }
 
 }  // namespace
@@ -57,6 +71,13 @@ Formula& Formula::of(const Tensor& handle) {
       handle.has_storage() ? handle.storage().data_ptr().cast_context<Formula>(destroy) : nullptr;
   TORCH_CHECK(formula, "torchops._elementwise: the first argument is not a formula");
   return *formula;
+}
+
+Tensor Formula::handle_of(int64_t serial) {
+  std::unique_lock lock(handles.mutex);
+  const auto weak = handles.alive.at(serial);
+  lock.unlock();  // a new reference may need the GIL
+  return Tensor(weak.lock());
 }
 
 Effects Formula::effects(const Tensor& handle, Request request) {

@@ -41,6 +41,7 @@ class Formula {
     Set reaches;    // the inputs to which it passes a gradient
   };
 
+  int64_t serial;    // never that of another
   std::string name;  // for errors
   c10::Device device = c10::kCPU;
   std::vector<at::ScalarType> inputs;
@@ -54,6 +55,8 @@ class Formula {
   // A tensor with no elements owns the Formula, and its Python object refers to the graph. Python
   // and autograd nodes can both hold that, and the last to let go frees all.
   static Formula& of(const Tensor& handle);
+  // For a node, which compiled autograd gives a fake tensor in place of the handle that it holds.
+  static Tensor handle_of(int64_t serial);
 
   Effects effects(const Tensor& handle, Request request);
   // Null if it cannot be compiled. `sides` are the inputs that are broadcast.

@@ -2,11 +2,10 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_permuted.h>
-#include <ATen/ops/empty_strided.h>
 
 #include <numeric>
 
+#include "ops/allocation.h"
 #include "ops/launch.h"
 
 namespace torchops {
@@ -132,8 +131,9 @@ class FormulaLaunch {
                                                            : formula.inputs[slot - gradients_]);
     const at::IntArrayRef shape = is_output ? shape_ : call_.shapes[slot - gradients_];
     if (side) return at::empty(shape, options);
-    const Tensor dense = lead_ ? at::empty_strided(shape_, lead_->strides(), options)
-                               : at::empty_permuted(shape_, order_, options);
+    const Tensor dense =
+        lead_ ? unfilled_strided(shape_, lead_->strides(), options)
+              : unfilled(c10::fromIntArrayRefKnownNonNegative(shape_), order_, options);
     return shape.size() == shape_.size() ? dense : dense.view(shape);
   }
 

@@ -1,9 +1,8 @@
 #include "ops/kernels.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/empty_permuted.h>
 
+#include "ops/allocation.h"
 #include "ops/launch.h"
 #include "ops/registration.h"
 
@@ -22,10 +21,12 @@ void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
 
 // A GPU writes some masks a word at a time, so the storage is rounded up.
 Tensor empty_mask(const Tensor& x) {
-  const c10::SymInt bytes = mask_bytes(x);
   const at::TensorOptions options = x.options().dtype(at::kByte);
-  if (x.is_meta() || bytes % 4 == 0) return at::empty_symint({bytes}, options);
-  return at::empty_symint({(bytes + 3) / 4 * 4}, options).resize__symint({bytes});
+  if (x.is_meta()) return at::empty_symint({mask_bytes(x)}, options);
+  const int64_t bytes = mask_bytes(x).expect_int();
+  Tensor mask = unfilled_strided({(bytes + 3) / 4 * 4}, {1}, options);
+  mask.unsafeGetTensorImpl()->set_sizes_contiguous({bytes});
+  return mask;
 }
 
 // For unpacked terms.
@@ -96,7 +97,7 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
     TORCH_CHECK(onto->scalar_type() == terms.result_type(), op,
                 ": onto must be of the result's dtype");
   }
-  Tensor out = at::empty_like(terms.x, x.options().dtype(terms.result_type()));
+  Tensor out = unfilled_like(terms.x, terms.result_type());
   const Tensor mask = with_mask ? empty_mask(x) : Tensor();
   launch_forward(terms, act, onto.value_or(Tensor()), out, mask);
   return {std::move(out), optional(mask)};
@@ -176,8 +177,7 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> back
       grads[i] = at::empty_symint(i == Terms::kBias ? bias_shape : saved[i].sym_sizes(), options);
       if (!has_work(grad)) grads[i].zero_();
     } else {
-      grads[i] = at::empty_permuted_symint((saved.is_packed() ? saved.x : grad).sym_sizes(), order,
-                                           options);
+      grads[i] = unfilled((saved.is_packed() ? saved.x : grad).sym_sizes(), order, options);
     }
   }
 
@@ -212,7 +212,9 @@ std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& ac
 Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activation& act,
                           bool accumulate, bool keep) {
   Tensor kept;
-  if (keep) kept = needs_terms(terms, act) ? at::empty_like(terms.x) : empty_mask(terms.x);
+  if (keep)
+    kept = needs_terms(terms, act) ? unfilled_like(terms.x, terms.x.scalar_type())
+                                   : empty_mask(terms.x);
   launch_forward(terms, act, accumulate ? out : Tensor(), out, kept);
   out.unsafeGetTensorImpl()->bump_version();
   return kept;

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/allocation.h"
+
 namespace torchops {
 namespace {
 
@@ -59,8 +61,8 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
   for (int slot = 0; slot < call.slots; ++slot) {
     const Operand& operand = call.operands[slot];
     if (operand.role != Role::kReduced || !operand.data || sums_are_final(plan, slot)) continue;
-    c10::DataPtr scratch = c10::GetAllocator(device)->allocate(extent(plan.held) * plan.splits() *
-                                                               size_of(compute_type(call.dtype)));
+    c10::DataPtr scratch = allocator_of(device).allocate(extent(plan.held) * plan.splits() *
+                                                         size_of(compute_type(call.dtype)));
     Call sum = divert_sums(call, plan, slot, scratch.get());
     sums.emplace_back(std::move(sum), std::move(scratch));
   }

@@ -8,6 +8,7 @@
 #include "ops/kernels.h"
 #include "ops/reference.h"
 #include "ops/registration.h"
+#include "ops/wrappers.h"
 
 namespace torchops {
 namespace {
@@ -27,7 +28,7 @@ struct Application {
   Activation act;
   Keep keep;
 
-  Tensor to_new() const {
+  Tensor to_new() {
     if (!fuses()) return by_reference(terms);
     if (!records()) return fused_forward(terms, act, false).first;
     check_holdable_terms();
@@ -35,17 +36,18 @@ struct Application {
   }
 
   Tensor in_place() {
-    const Tensor x = terms.x;
+    const Tensor given = terms.x;
     const bool fused = fuses(), record = records(), holds = record && needs_terms(terms, act);
+    const Tensor x = terms.x;
     if (fused) check_destination({"x", x});
     if (fused && record) check_holdable_terms();
     // A backward must not hold x's storage: it would be stale, or look it, once x is written. A
     // reference formula's own backward may hold anything.
-    const bool apart = !fused || under_a_mode();
+    const bool apart = !fused || under_a_mode() || !x.is_same(given);
     for (int i = apart ? Terms::kX : Terms::kBias; i < Terms::kCount && (holds || !fused); ++i) {
       if (terms[i].defined() && (!fused || terms[i].is_alias_of(x))) terms[i] = terms[i].clone();
     }
-    if (apart) return x.copy_(to_new());
+    if (apart) return assign(given, to_new());
     if (record) {
       record_in_place(op, x, [&] { return record_bias_act(terms, act, keep, /*in_place=*/true); });
     } else {
@@ -54,7 +56,7 @@ struct Application {
     return x;
   }
 
-  Tensor to_out(const Tensor& out, bool accumulate) const {
+  Tensor to_out(const Tensor& out, bool accumulate) {
     check_out(op, out, terms.x.sym_sizes(), terms.result_type(), {"x", terms.x});
     for (int i = 0; i < Terms::kCount && is_float(out.scalar_type()); ++i) {
       check_no_gradient(op, terms.named(i, act));
@@ -71,7 +73,8 @@ struct Application {
   bool stock = false;
 
  private:
-  bool fuses(const Tensor& out = {}) const {
+  bool fuses(const Tensor& out = {}) {
+    await_collectives({&terms.x, &terms.bias, &terms.other, &terms.first, &terms.second});
     return !stock && !needs_reference(
                          {&terms.x, &terms.bias, &terms.other, &terms.first, &terms.second, &out});
   }
@@ -145,27 +148,32 @@ Application activation(const char* op, const Tensor& x, std::string_view name, N
   return bias_act(op, x, {}, name, params, dim, {}, keep, first, second);
 }
 
-Tensor gated(const Tensor& gate, const MaybeTensor& up, std::string_view name, Numbers params,
-             const MaybeTensor& first, const MaybeTensor& second) {
-  return checked("torchops.gated", Terms::of(gate, {}, up, first, second, {}, true), name, params)
-      .to_new();
+Application gated(const char* op, const Tensor& gate, const MaybeTensor& up, std::string_view name,
+                  Numbers params, const MaybeTensor& first, const MaybeTensor& second) {
+  return checked(op, Terms::of(gate, {}, up, first, second, {}, true), name, params);
 }
 
-// Defines `name(Tensor first, rest)`, its in-place twin `name_`, and, if asked, `name.out`.
+// Which forms an op has, each with those before it.
+enum class Forms { kNew, kInPlace, kOut };
+
+// Defines `name(Tensor first, rest)`, its checks, and, if asked, `name_` and `name.out`.
 template <class... Rest>
 void define_forms(torch::Library& m, const std::string& name, const char* first,
                   const std::string& rest,
                   Application (*prepare)(const char*, const Tensor&, Rest...),
-                  bool with_out = true) {
+                  Forms forms = Forms::kOut) {
   const std::string op = "torchops." + name;
   define_composite(
       m, c10::str(name, "(Tensor ", first, ", ", rest, ") -> Tensor"),
       [=](const Tensor& x, Rest... args) { return prepare(op.c_str(), x, args...).to_new(); });
+  define_check(m, c10::str(name, "(Tensor ", first, ", ", rest, ")"),
+               [=](const Tensor& x, Rest... args) { prepare(op.c_str(), x, args...); });
+  if (forms == Forms::kNew) return;
   define_composite(m, c10::str(name, "_(Tensor(a!) ", first, ", ", rest, ") -> Tensor(a!)"),
                    [prepare, op = op + "_"](const Tensor& x, Rest... args) {
                      return prepare(op.c_str(), x, args...).in_place();
                    });
-  if (!with_out) return;
+  if (forms == Forms::kInPlace) return;
   define_composite(m,
                    c10::str(name, ".out(Tensor ", first, ", ", rest,
                             ", *, bool accumulate=False, Tensor(a!) out) -> Tensor(a!)"),
@@ -179,7 +187,8 @@ void define_forms(torch::Library& m, const std::string& name, const char* first,
 TORCH_LIBRARY(torchops, m) {
   // A tensor in one of these takes the place of that entry of `params`.
   const std::string tensors = "Tensor? first=None, Tensor? second=None";
-  define_forms(m, "relu", "input", "bool propagate_nan=True, str keep='mask'", relu, false);
+  define_forms(m, "relu", "input", "bool propagate_nan=True, str keep='mask'", relu,
+               Forms::kInPlace);
   define_forms(m, "add_bias", "x", "Tensor bias, int? dim=None", add_bias);
   define_forms(m, "activation", "x",
                "str act, float[]? params=None, int? dim=None, str keep='mask', " + tensors,
@@ -189,10 +198,9 @@ TORCH_LIBRARY(torchops, m) {
                "Tensor? residual=None, str keep='mask', " +
                    tensors,
                bias_act);
-  define_composite(m,
-                   "gated(Tensor gate, Tensor? up=None, str act='silu', float[]? params=None, " +
-                       tensors + ") -> Tensor",
-                   TORCH_FN(gated));
+  define_forms(m, "gated", "gate",
+               "Tensor? up=None, str act='silu', float[]? params=None, " + tensors, gated,
+               Forms::kNew);
 }
 
 }  // namespace torchops

@@ -51,4 +51,15 @@ Tensor reference(const Terms& terms, const Activation& act, const Tensor& onto) 
       .toTensor();
 }
 
+std::vector<Tensor> gradients(at::TensorList roots, at::TensorList leaves, at::TensorList incoming,
+                              bool create_graph) {
+  const c10::IValue found =
+      call_python("torchops::_gradients", roots, leaves, incoming, create_graph);
+  std::vector<Tensor> results;
+  for (const c10::IValue& each : found.toListRef()) {
+    results.push_back(each.isNone() ? Tensor() : each.toTensor());
+  }
+  return results;
+}
+
 }  // namespace torchops

@@ -9,6 +9,16 @@ namespace torchops {
 // Undefined tensors are passed over.
 bool needs_reference(c10::ArrayRef<const Tensor*> tensors);
 
+// Note [Compiled autograd]
+// It runs each node's backward on fake tensors, whose sizes may be symbolic, and so gets the
+// reference formula. It may reuse that trace for any node with equal lists in its saved_data, so
+// those lists must hold all that a backward depends on, tensors aside.
+
+// As torch.autograd.grad, with an undefined tensor for an unused leaf. It goes through Python,
+// since compiled autograd runs a backward with the GIL held, which the engine's C++ entry refuses.
+std::vector<Tensor> gradients(at::TensorList roots, at::TensorList leaves, at::TensorList incoming,
+                              bool create_graph);
+
 // The result, added to `onto` if that is defined.
 Tensor reference(const Terms& terms, const Activation& act, const Tensor& onto = {});
 

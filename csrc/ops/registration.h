@@ -24,6 +24,13 @@ void define_composite(torch::Library& library, const std::string& schema, Kernel
   }
 }
 
+// `_check.<signature>`: a public op's checks of its arguments and no more, for the calls that
+// Python takes another way.
+template <class Kernel>
+void define_check(torch::Library& library, const std::string& signature, Kernel kernel) {
+  define_composite(library, "_check." + signature + " -> ()", kernel);
+}
+
 // An op that runs the fused loops, and knows nothing of autograd.
 template <class Kernel>
 void define_helper(torch::Library& library, const std::string& schema, Kernel kernel) {

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._elementwise import dynamo
+
 _TYPES = {
     "Tensor": "Tensor",
     "float": "Scalar",
@@ -17,8 +19,14 @@ _TYPES = {
     "str": "str",
     "dtype": "ScalarType",
 }
-# As kCompositeKeys in csrc/ops/reference.h.
-_KEYS = ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition", "Batched", "Functionalize")
+# As in define_composite of csrc/ops/registration.h, and the key of torch.jit.trace.
+_KEYS = (
+    "CompositeImplicitAutograd",
+    "FuncTorchBatchedDecomposition",
+    "Batched",
+    "Functionalize",
+    "Tracer",
+)
 
 
 @dataclass
@@ -99,6 +107,14 @@ def _schemas(name: str, parameters: list[inspect.Parameter], outputs: int) -> li
     return [name + tensors] + ([f"{name}.any{anything}"] if anything != tensors else [])
 
 
+def _guard(name: str, op: Any) -> None:
+    op._look_outside()
+    watches = op._state[0]
+    dynamo.depend_on(
+        name, lambda: _registered[name].op is op and all(read() is seen for read, seen in watches)
+    )
+
+
 def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     """A name that is given again, as when a notebook's cell is run twice, moves to the new op."""
     label = f"torchops.elementwise(name={name!r})"
@@ -117,6 +133,8 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     schemas = _schemas(short, parameters, outputs)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        if dynamo.is_recording():
+            _guard(name, op)
         bound = signature.bind(*args, **kwargs)
         for key, value in list(bound.arguments.items()):
             default = signature.parameters[key].default

@@ -20,6 +20,7 @@ from torchops._elementwise.recorder import FLOATS
 from torchops._elementwise.trace import MAX_INPUTS, Input, Trace, trace
 from torchops._inspection import Launch, note
 from torchops._native import ops
+from torchops._routes import local, shards, tracers
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,6 +44,8 @@ _Variants = dict[tuple[object, ...], list[_Variant]]
 
 class ElementwiseOp(Generic[P, R]):
     """What `elementwise` returns. `__wrapped__` is the plain function."""
+
+    __prepare_scriptable__ = tracers.refuse_script
 
     def __init__(self, fn: Callable[P, R], name: str | None) -> None:
         functools.update_wrapper(self, _plain(fn), updated=())
@@ -73,6 +76,7 @@ class ElementwiseOp(Generic[P, R]):
 
         tensors: list[Tensor] = []
         scalars: list[Any] = []
+        sharded = False
         for value in values:
             kind = type(value)
             if kind is Tensor or kind is Parameter:
@@ -83,6 +87,13 @@ class ElementwiseOp(Generic[P, R]):
                 key.append(type(scalars[-1]))
             elif is_constant(value):
                 key.append((kind, repr(value)))
+            elif shards.is_distributed(value):
+                sharded = True
+                tensors.append(value)
+                key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
+            elif local.is_pending(value) and not local.is_transformed():
+                plain = {name: local.awaited(value) for name, value in kwargs.items()}
+                return self(*map(local.awaited, args), **plain)
             elif isinstance(value, (torch.SymInt, torch.SymFloat)) or hasattr(
                 kind, "__torch_function__"
             ):
@@ -115,12 +126,15 @@ class ElementwiseOp(Generic[P, R]):
         traced, handle = variant
         if traced.channel_weights:
             self._lay_along_channels(tensors, traced.channel_weights)
-        outputs = (
-            _elementwise(handle, tensors, run_time) if scalars else _elementwise(handle, tensors)
-        )
+        if sharded:
+            outputs = _on_shards(variant, tensors, run_time if scalars else None)
+        elif scalars:
+            outputs = _elementwise(handle, tensors, run_time)
+        else:
+            outputs = _elementwise(handle, tensors)
         if not outputs:
             return self._unfused(*args, **kwargs)
-        return outputs[0] if traced.container is None else traced.container(outputs)  # type: ignore[no-any-return]
+        return outputs[0] if traced.container is None else traced.container(outputs)  # type: ignore[return-value]
 
     def _unfused(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         note(Launch(self._label.removeprefix("torchops."), "reference"))
@@ -201,7 +215,29 @@ def _plain(value: Any) -> Any:
 
 
 def _can_fuse(tensors: list[Tensor]) -> bool:
+    if any(map(shards.is_distributed, tensors)):
+        if not shards.can_take(tensors):
+            return False
+        tensors = [getattr(x, "_local_tensor", x).new_empty(0) for x in tensors]
     return not tensors or bool(ops._can_fuse.default(tensors))
+
+
+def _on_shards(variant: _Variant, tensors: list[Tensor], numbers: object) -> list[Tensor]:
+    """Nothing, unless each result is full-size and each rank can sum its own part of a gradient."""
+    if not _can_fuse(tensors):
+        return []
+    shapes = [x.shape for x in tensors]
+    shape = torch.broadcast_shapes(*shapes)
+    for output in variant.trace.outputs:
+        own = [s for i, s in enumerate(shapes) if output.shaped_by >> i & 1]
+        if torch.broadcast_shapes(*own) != shape:
+            return []
+    if variant.trace.has_custom_backward and len(set(shapes)) > 1:
+        return []
+    operands = [(x, shards.broadcast_axes(x, shape)) for x in tensors]
+    cuts = shards.Cuts(operands)
+    results = _elementwise(variant.handle, [cuts.local(*each) for each in operands], numbers)
+    return [cuts.whole(result, shape) for result in results]
 
 
 def _autocast() -> tuple[object, ...]:
@@ -274,6 +310,3 @@ def elementwise(fn: Any = None, /, *, name: str | None = None) -> Any:
     if name is not None:
         named.register(name, op, _plain(fn))
     return op
-
-
-elementwise.__module__ = "torchops"  # the name that pickles hold

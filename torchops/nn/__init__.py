@@ -1,5 +1,6 @@
 """The ops as modules."""
 
+from torchops._routes.tracers import refuse_script as _refuse_script
 from torchops.nn._elementwise import Elementwise
 from torchops.nn._fused import Activation, AddBias, BiasAct, Gated
 from torchops.nn._stock import (
@@ -57,6 +58,7 @@ __all__ = [
     "Threshold",
 ]
 
-# A pickle names a class by its module, which must outlast any move between private files.
 for _name in __all__:
+    # A pickle names a class by its module, which must outlast any move between private files.
     globals()[_name].__module__ = __name__
+    globals()[_name].__prepare_scriptable__ = _refuse_script

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from torchops._routes import shards
+
 Device = torch.device | str | int | None
 
 
@@ -41,7 +43,8 @@ class Owner(torch.nn.Module):
                 )
         with torch.no_grad():
             for name, value in self._initial.items():
-                getattr(self, name).copy_(value)
+                tensor = getattr(self, name)
+                tensor.copy_(shards.spread_like(tensor, value))
 
     def _show(self, name: str) -> str:
         value = getattr(self, name)

@@ -1,0 +1,46 @@
+#include "ops/allocation.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_permuted.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
+
+namespace torchops {
+
+c10::Allocator& allocator_of(c10::DeviceType device) {
+  // The hook, unlike c10::GetAllocator, knows of an allocator that the user has plugged in.
+  return *(device == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+                                : c10::GetCPUAllocator());
+}
+
+Tensor unfilled_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options) {
+  const c10::DeviceGuard guard(options.device());
+  return at::detail::empty_strided_generic(sizes, strides, &allocator_of(options.device().type()),
+                                           c10::DispatchKeySet(options.computeDispatchKey()),
+                                           options.dtype().toScalarType());
+}
+
+Tensor unfilled(c10::SymIntArrayRef sizes, at::IntArrayRef order, at::TensorOptions options) {
+  if (options.device().is_meta()) return at::empty_permuted_symint(sizes, order, options);
+  const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(sizes);
+  at::DimVector strides(shape.size());
+  int64_t dense = 1;
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    strides[*axis] = dense;
+    dense *= std::max<int64_t>(shape[*axis], 1);
+  }
+  return unfilled_strided(shape, strides, options);
+}
+
+Tensor unfilled_like(const Tensor& like, at::ScalarType dtype) {
+  const at::TensorOptions options = like.options().dtype(dtype);
+  if (like.is_meta()) return at::empty_like(like, options);
+  const at::IntArrayRef sizes = like.sizes(), strides = like.strides();
+  if (like.is_non_overlapping_and_dense()) return unfilled_strided(sizes, strides, options);
+  return unfilled_strided(sizes, at::infer_dense_strides(sizes, strides), options);
+}
+
+}  // namespace torchops

@@ -1,0 +1,30 @@
+#include "ops/wrappers.h"
+
+#include "ops/registration.h"
+
+namespace torchops {
+namespace {
+
+// A write to a wrapper bumps its own version alone. A backward that holds the tensor inside it
+// would not notice, so it is given an alias that counts with the wrapper.
+Tensor unwrapped(const Tensor& wrapper, const Tensor& inside) {
+  if (wrapper.is_inference() || inside.is_inference()) return inside.variable_data();
+  return Tensor(inside.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      wrapper.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));
+}
+
+}  // namespace
+
+void await_collectives(std::initializer_list<Tensor*> tensors) {
+  for (Tensor* tensor : tensors) {
+    if (!tensor->defined() || !tensor->key_set().has(c10::DispatchKey::Python)) continue;
+    *tensor = call_python("torchops::_awaited", *tensor).toTensor();
+  }
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops, m) {
+  define_composite(m, "_unwrapped(Tensor wrapper, Tensor(a) inside) -> Tensor(a)",
+                   TORCH_FN(unwrapped));
+}
+
+}  // namespace torchops

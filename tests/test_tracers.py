@@ -1,0 +1,171 @@
+"""Every function under each tracer, and what is particular to one of them."""
+
+import io
+import pickle
+import subprocess
+import sys
+
+import onnxruntime
+import pytest
+import torch
+from models import KINDS, build, fused_snake, sample
+from table import FUNCTIONS
+from test_drop_in import MODULES
+
+import torchops
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+OPERATIONS = ("add", "sub", "mul", "div", "maximum", "minimum", "pow")
+CALLS = [(row.act, row.params, row.act == "acosh") for row in FUNCTIONS]
+
+
+class Everything(torch.nn.Module):
+    """x lies in (0, 1), and has 3 channels on axis 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.tensor([0.01, 0.02, 0.03]))
+        self.drop_ins = torch.nn.ModuleList(
+            getattr(torchops.nn, name)(*arguments) for name, arguments in MODULES.items()
+        )
+
+    def forward(self, x):
+        found = [module(x * 8 - 4) for module in self.drop_ins]
+        for act, params, above_one in CALLS:
+            found.append(torchops.bias_act(x + 1 if above_one else x, self.bias, act, params, 1))
+            if params:
+                tensors = [self.bias + param for param in params]
+                found.append(torchops.activation(x * 2, act, tensors, 1))
+        found += [torchops.binary(x, y, op) for op in OPERATIONS for y in (0.5, 1 - x)]
+        found += [torchops.gated(torch.cat([x, -x], -1)), torchops.gated(x, -x, "gelu")]
+        found += [torchops.fill_(x * 1, 2.0), torchops.fill_(x * 1, self.bias[0])]
+        found.append(torchops.relu(x - 0.5, propagate_nan=False))
+        return torch.stack(found)
+
+
+def inside(*shape):
+    return torch.rand(shape) * 0.8 + 0.1
+
+
+TRACERS = {
+    "compile": lambda model, x: torch.compile(model, fullgraph=True, backend="aot_eager"),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+    "jit.trace": torch.jit.trace,
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_every_function(tracer):
+    def results(module):
+        out = module(x)
+        return out, torch.autograd.grad(out.sin().sum(), [x, *module.parameters()])
+
+    torch.compiler.reset()
+    model, x = Everything().double(), inside(2, 3, 4).double().requires_grad_()
+    traced = TRACERS[tracer](model, inside(2, 3, 4).double().requires_grad_())
+    if "export" in tracer:
+        assert "ops.torchops" not in traced.code
+    torch.testing.assert_close(results(traced), results(model), rtol=1e-6, atol=1e-6)
+
+
+def test_every_function_in_onnxruntime():
+    model, x = Everything().eval(), inside(2, 3, 4)
+    proto = torch.onnx.export(model, (inside(2, 3, 4),), verbose=False).model_proto
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    (found,) = session.run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(x), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_drop_in_exports_as_the_stock_module(name):
+    modules = (getattr(kit, name)(*MODULES[name]) for kit in (torchops.nn, torch.nn))
+    ours, stock = (torch.export.export(m, (torch.ones(2, 3),)).graph_module.code for m in modules)
+    assert ours == stock
+
+
+LOADER = """
+import sys, torch
+sys.modules["torchops"] = None  # so that it cannot be imported
+for path in sys.argv[1:]:
+    x, expected = torch.load(path + ".pt")
+    torch.testing.assert_close(torch.export.load(path + ".pt2").module()(x), expected)
+    torch.testing.assert_close(torch.jit.load(path + ".jit")(x), expected)
+"""
+
+
+def test_saved_programs_load_without_torchops(tmp_path):
+    for kind in KINDS:
+        model = build(kind, True)
+        x = sample(model).detach()
+        torch.save((x, model(x)), tmp_path / f"{kind}.pt")
+        torch.export.save(torch.export.export(model, (x,)), tmp_path / f"{kind}.pt2")
+        torch.jit.trace(model, x).save(str(tmp_path / f"{kind}.jit"))
+    subprocess.run([sys.executable, "-c", LOADER, *KINDS], cwd=tmp_path, check=True)
+
+
+def test_an_fx_graph_still_runs_the_kernels_and_names_only_public_functions():
+    traced = torch.fx.symbolic_trace(Everything())
+    kernels = {launch.kernel for launch in torchops.explain(traced, inside(2, 3, 4))}
+    assert kernels
+    assert "reference" not in kernels
+    assert b"torchops._" not in pickle.dumps(traced)
+
+
+def test_an_fx_graph_decides_by_the_arguments_of_each_call():
+    def function(x, y, out):
+        torchops.binary(y, y.size(0), "mul", out=out, accumulate=True)
+        return torchops.sigmoid(x), out
+
+    x, y = torch.tensor([-3, 2], dtype=torch.int8), torch.tensor([1.0, 2])
+    found = torch.fx.symbolic_trace(function)(x, y, torch.ones(2))
+    torch.testing.assert_close(found, (x.sigmoid(), y * 2 + 1))
+
+
+def calls_a_function(x):
+    return torchops.gelu(x)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [torchops.relu, calls_a_function, fused_snake, torch.nn.Sequential(torchops.nn.ReLU())],
+    ids=["function", "caller", "formula", "module"],
+)
+def test_script_is_refused_clearly(target):
+    with pytest.raises(RuntimeError, match=r"torch.jit.script cannot take torchops"):
+        torch.jit.script(target)
+
+
+def test_a_parameter_that_keeps_changing_is_not_compiled_again():
+    def function(x, a):
+        return torchops.binary(torchops.activation(x, "swish", a), a, "mul")
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(function, fullgraph=True, backend="aot_eager"), torch.randn(5)
+    for i, a in enumerate((0.5, 1.5, 2.5, 3.5)):
+        with torch.compiler.set_stance("fail_on_recompile" if i > 1 else "default"):
+            torch.testing.assert_close(compiled(x, a), function(x, a))
+
+
+def test_compile_follows_a_named_formula_that_changes():
+    """Inductor is the backend whose results AOTAutograd keeps on disk."""
+    gain, x = 2.0, torch.tensor([1.0, 2])
+    torch.compiler.reset()
+    torchops.elementwise(lambda x: x * gain, name="tests::changing")
+    compiled = torch.compile(lambda x: torch.ops.tests.changing(x), fullgraph=True)
+    assert compiled(x).tolist() == [2, 4]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(x).tolist() == [2, 4]
+    gain = 3.0
+    assert compiled(x).tolist() == [3, 6]
+    torchops.elementwise(lambda x: x + 10, name="tests::changing")
+    assert compiled(x).tolist() == [11, 12]
+
+
+def test_the_onnx_exporter_that_is_based_on_torchscript():
+    model, file = build("fused", True, dtype=torch.float32), io.BytesIO()
+    x = sample(model).detach()
+    torch.onnx.export(model, (x * 2,), file, dynamo=False, input_names=["x"])
+    (found,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(x), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,101 @@
+"""Steps between a distributed tensor and the plain one inside it, differentiable to any order.
+
+DTensor's own `to_local` and `from_local` are not, and give the two tensors separate version
+counters, so that a backward would not notice a write to what it holds.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from torchops._native import ops
+
+# (a, b) gives an alias of b that has the version counter of a.
+_counting_with = ops._unwrapped.default.decompose
+
+
+def is_transformed() -> bool:
+    """Whether a derivative may be asked for that the Functions here do not have."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_pending(value: object) -> bool:
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return module is not None and type(value) is module.AsyncCollectiveTensor
+
+
+class _Await(Function):
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Any:
+        return _counting_with(pending, pending.trigger_wait())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def awaited(value: Any) -> Any:
+    """The plain tensor, if `value` is the pending result of a collective. Otherwise `value`."""
+    return _Await.apply(value) if is_pending(value) and not is_transformed() else value
+
+
+_library = torch.library.Library("torchops", "FRAGMENT")
+_library.define("_awaited(Tensor(a) x) -> Tensor(a)")  # for csrc/ops/wrappers.cpp
+_library.impl("_awaited", awaited, "CompositeImplicitAutograd")
+
+
+class Spread(NamedTuple):
+    """How a tensor of this global shape lies on a mesh, and how its gradient does."""
+
+    mesh: Any
+    shape: torch.Size
+    placements: tuple[Any, ...]
+    of_gradient: tuple[Any, ...]
+
+    def adjoint(self) -> "Spread":
+        return self._replace(placements=self.of_gradient, of_gradient=self.placements)
+
+
+class ToLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Any, spread: Spread) -> Any:
+        ctx.spread = spread
+        ctx.set_materialize_grads(False)
+        moved = whole
+        if whole.placements != spread.placements:
+            moved = whole.detach().redistribute(spread.mesh, spread.placements)
+        local = moved._local_tensor
+        return _counting_with(whole, local.trigger_wait() if is_pending(local) else local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, None]:
+        return grad if grad is None else FromLocal.apply(grad, ctx.spread.adjoint(), None), None
+
+
+class FromLocal(Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, spread: Spread, written: Tensor | None) -> Any:
+        """`written` is the DTensor that holds `local` already, after an op in place."""
+        ctx.spread = spread
+        ctx.set_materialize_grads(False)
+        if written is not None:
+            ctx.mark_dirty(written)
+            return written
+        from torch.distributed.tensor import DTensor
+
+        # A DTensor decides by its global strides whether its shard can be viewed.
+        order = sorted(range(local.dim()), key=lambda axis: -local.stride()[axis])
+        if local.is_contiguous() or not local.permute(order).is_contiguous():
+            local, order = local.contiguous(), sorted(order)
+        stride = torch.empty_permuted(spread.shape, order, device="meta").stride()
+        whole = DTensor.from_local(
+            local.detach(), spread.mesh, spread.placements, shape=spread.shape, stride=stride
+        )
+        return _counting_with(local, whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, None, None]:
+        return grad if grad is None else ToLocal.apply(grad, ctx.spread.adjoint()), None, None

@@ -1,0 +1,108 @@
+"""What each of PyTorch's tracers is shown.
+
+Dynamo, torch.export and torch.jit.trace get the reference formula: Inductor can fuse it with its
+neighbours, and an exported graph loads without torchops. torch.fx gets one node for a call, so that
+the traced module still runs the fused kernel.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from torchops import _inline
+from torchops._routes.ops import BINARY_NUMBER, Op
+
+_WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
+
+
+def is_tracing() -> bool:
+    return is_dynamo_compiling() or torch.compiler._is_exporting_flag or torch._C._is_tracing()
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def _without_numbers(op: Op, args: tuple[Any, ...]) -> list[Any]:
+    """A number that reaches C++ is fixed in Dynamo's graph, which each new value would rebuild."""
+    if op is BINARY_NUMBER:
+        return [args[0], 1.0, args[2]]
+    if any(type(arg) is str and arg in _WITH_RULES_FOR_NUMBERS for arg in args):
+        return list(args)
+    return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
+
+
+def _check_while_compiling(context: Any) -> None:
+    """Dynamo runs this, and does not trace it. `context` is the frame of `inline`."""
+    args = torch.fx.node.map_arg(
+        torch.fx.node.map_aggregate(
+            context.get_local("args").as_proxy(), lambda arg: getattr(arg, "node", arg)
+        ),
+        lambda node: node.meta["example_value"],
+    )
+    context.get_local("check").as_python_constant().decompose(*args)
+
+
+def inline(
+    op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
+) -> Tensor:
+    if op.name == "fill":
+        return args[0].fill_(args[1])  # type: ignore[no-any-return]
+    check = op.check
+    if is_dynamo_compiling() and torch.compiler._is_exporting_flag:  # which would keep any node
+        torch._dynamo.comptime.comptime(_check_while_compiling)
+    elif is_dynamo_compiling():
+        check(*_without_numbers(op, args))  # a node with no result, which is dropped later
+    elif all(isinstance(arg, Tensor) for arg in args if hasattr(arg, "__torch_function__")):
+        with _unrecorded():
+            check.decompose(*args)
+    return _inline.call(op.name + "_" * bool(inplace), *args, out=out, accumulate=accumulate)
+
+
+def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A torch.fx node that calls `torchops.<name>`."""
+    proxies: list[Proxy] = []
+    torch.fx.node.map_aggregate(
+        (args, kwargs), lambda a: isinstance(a, Proxy) and proxies.append(a)
+    )
+    function = getattr(sys.modules["torchops"], name)
+    return proxies[0].tracer.create_proxy("call_function", function, args, kwargs)  # type: ignore[return-value]
+
+
+def leaf_of_op(
+    op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
+) -> Tensor:
+    if op.name == "fill":
+        return leaf("fill_", *args)
+    named = dict(zip(op.arguments[1:], args[1:], strict=False))
+    tensors = named.pop("first", None), named.pop("second", None)
+    if "params" in named:
+        numbers = named["params"] or []
+        merged = [n if t is None else t for n, t in zip(numbers, tensors, strict=False)]
+        named["params"] = (*merged, *numbers[2:])
+    if inplace:
+        named["inplace"] = True
+    if out is not None:
+        named.update(out=out, accumulate=accumulate)
+    return leaf(op.name, args[0], **named)
+
+
+def refuse_script(*_: object) -> NoReturn:
+    """To be `__prepare_scriptable__`, which torch.jit.script calls before it reads any source."""
+    raise RuntimeError(
+        "torchops: torch.jit.script cannot take torchops' Python functions or modules. Use "
+        "torch.export or torch.jit.trace, or call torch.ops.torchops in the scripted code"
+    )
