@@ -33,7 +33,7 @@ def conv_bn_relu() -> Pair:
 def mlp() -> Pair:
     blocks = [(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)) for _ in range(3)]
     stock = nn.Sequential(*(layer for block in blocks for layer in block))
-    return stock, with_drop_ins(stock), torch.randn(8192, 1024)
+    return stock, with_drop_ins(stock), torch.randn(8, 1024, 1024)
 
 
 def mlp_with_bias_act() -> Pair:
@@ -62,6 +62,11 @@ def training_step(model: nn.Module, x: Tensor) -> Callable[[], Tensor]:
     return step
 
 
+def timer(step: timing.Step, device: str) -> timing.Timer:
+    """On a GPU the host is left out, as its time would hide a slower kernel."""
+    return timing.graph_timer(step, 5) if device == "cuda" else timing.wall_timer(step, device)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(f"python -m {__spec__.name}", description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
@@ -77,7 +82,7 @@ def main() -> None:
         wanted, found = (step() for step in steps)
         if (found - wanted).norm() > 0.05 * wanted.norm():
             raise SystemExit(f"{name}: the two networks have different gradients")
-        timers = {str(i): timing.wall_timer(step, device) for i, step in enumerate(steps)}
+        timers = {str(i): timer(step, device) for i, step in enumerate(steps)}
         stock, ours = (seconds * 1e6 for seconds in timing.medians(timers, 41).values())
         print(f"| {name} | {stock:.0f} | {ours:.0f} | {ours / stock:.3f} |")
 

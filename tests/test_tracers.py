@@ -169,3 +169,30 @@ def test_the_onnx_exporter_that_is_based_on_torchscript():
     torch.onnx.export(model, (x * 2,), file, dynamo=False, input_names=["x"])
     (found,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_compiled_bias_after_a_product(dtype, layout):
+    """Its gradient is summed from the stored one: see torchops/_routes/inductor.py."""
+
+    def function(x, kernel, weight, bias):
+        h = torchops.bias_act(torch.conv2d(x, kernel), bias, "gelu", dim=1)
+        return torchops.add_bias(h @ weight, bias).sum(0) + torchops.add_bias(h, bias)
+
+    def results(function, x):
+        out = function(x, *leaves)
+        return out, *torch.autograd.grad(out.float().square().sum(), leaves)
+
+    shapes = {(8, 3, 1, 1): dtype, (8, 8): dtype, (8,): torch.float32}
+    leaves = [torch.randn(s, dtype=t, device="cuda", requires_grad=True) for s, t in shapes.items()]
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True)
+    for batch in (2, 5):
+        x = torch.randn(batch, 3, 4, 8, dtype=dtype, device="cuda").contiguous(memory_format=layout)
+        for found, wanted in zip(results(compiled, x), results(function, x), strict=True):
+            assert found.dtype == wanted.dtype
+            assert (found - wanted).norm() <= (
+                0.02 if dtype.itemsize == 2 else 2e-3
+            ) * wanted.norm()

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
 from torchops._formulas import FUNCTIONS, OPERATIONS
+from torchops._routes import inductor
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -53,7 +54,9 @@ def apply(
     expanded = x.layout == torch.strided and not x.is_nested and 0 in x.stride()
     total = x.to(compute, copy=True) if expanded else _cast(x, compute)
     if bias is not None:
-        total = total + laid(bias)
+        bias = laid(bias)
+        hinted = None if expanded else inductor.add_bias(x, bias)
+        total = total + bias if hinted is None else hinted
     if other is not None and not gated:
         total = total + other
     given = [n if t is None else laid(t) for n, t in zip(params, (first, second), strict=False)]

@@ -79,7 +79,7 @@ def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
         (args, kwargs), lambda a: isinstance(a, Proxy) and proxies.append(a)
     )
     function = getattr(sys.modules["torchops"], name)
-    return proxies[0].tracer.create_proxy("call_function", function, args, kwargs)  # type: ignore[return-value]
+    return proxies[0].tracer.create_proxy("call_function", function, args, kwargs)  # type: ignore[no-any-return]
 
 
 def leaf_of_op(
