@@ -222,6 +222,49 @@ def pending_collectives_are_fused_forward_and_backward(mesh):
 
 
 @check
+def every_rank_gives_the_same_strides(mesh):
+    for rows in (2, 3):  # a shard of one row does not show the order of its axes
+        x = torch.randn(rows, 4, 6)
+        out = torchops.gelu(spread(x, mesh, Shard(0)).transpose(0, 1))
+        assert out.stride() == x.transpose(0, 1).stride()
+        torch.testing.assert_close(whole(out.transpose(0, 1).view(rows, 24)), F.gelu(x).flatten(1))
+
+
+@check
+def second_derivatives_that_are_zero(mesh):
+    def penalty(act, x):
+        (slope,) = torch.autograd.grad(torchops.activation(x, act).sum(), x, create_graph=True)
+        return whole(torch.autograd.grad((slope * x).sin().sum(), x)[0])
+
+    x = torch.randn(4, 4, requires_grad=True)
+    for act in ("abs", "sign", "floor", "round", "relu", "hardtanh", "logical_not", "neg"):
+        torch.testing.assert_close(penalty(act, spread(x, mesh, Shard(0))), penalty(act, x))
+
+
+@check
+def inference_mode_redistributes(mesh):
+    x, bias = torch.randn(4, 4), torch.randn(4)
+    given = spread(x, mesh, Shard(0)), spread(bias, mesh, Shard(0))
+    with torch.inference_mode():
+        torch.testing.assert_close(whole(torchops.add_bias(*given)), x + bias)
+        torch.testing.assert_close(whole(fused_snake(*given)), snake(x, bias))
+
+
+@check
+def a_mesh_with_two_axes(mesh):
+    square = init_device_mesh(mesh.device_type, (1, 2))
+    leaves = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((3, 5), (5,))]
+    function = functools.partial(torchops.bias_act, act="gelu")
+    for placements in itertools.product((Shard(0), Shard(1), Replicate()), repeat=2):
+        given = [
+            distribute_tensor(x.detach(), square, p).requires_grad_()
+            for x, p in zip(leaves, (placements, [Replicate(), Shard(0)]), strict=True)
+        ]
+        found = two_orders(function, given, fused=True)
+        torch.testing.assert_close(found, two_orders(function, leaves))
+
+
+@check
 def compiled(mesh):
     x, bias = (torch.randn(s).to(mesh.device_type).requires_grad_() for s in ((4, 6), (6,)))
     function = functools.partial(torchops.bias_act, act="gelu", dim=1)

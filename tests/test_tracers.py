@@ -196,3 +196,28 @@ def test_a_compiled_bias_after_a_product(dtype, layout):
             assert (found - wanted).norm() <= (
                 0.02 if dtype.itemsize == 2 else 2e-3
             ) * wanted.norm()
+
+
+@pytest.mark.parametrize("tracer", ["export", "strict export", "jit.trace"])
+def test_a_number_that_comes_from_a_size_follows_it(tracer):
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return torchops.activation(torchops.binary(x, x.size(0), "div"), "swish", x.size(0))
+
+    example, x = torch.randn(3, 2), torch.randn(5, 2)
+    if tracer == "jit.trace":
+        traced = torch.jit.trace(Scaled(), example)
+    else:
+        options = {"dynamic_shapes": ({0: torch.export.Dim("rows")},), "strict": tracer != "export"}
+        traced = torch.export.export(Scaled(), (example,), **options).module()
+    torch.testing.assert_close(traced(x), Scaled()(x))
+
+
+@pytest.mark.parametrize("name", ["PReLU", "Softplus"])
+def test_compile_under_autocast(device, name):
+    x = torch.randn(2, 3, device=device, dtype=torch.bfloat16)
+    ours, stock = (getattr(kit, name)().to(device) for kit in (torchops.nn, torch.nn))
+    torch.compiler.reset()
+    with torch.autocast(device, torch.bfloat16):
+        found = torch.compile(ours, fullgraph=True, backend="aot_eager")(x)
+        torch.testing.assert_close(found, stock(x))

@@ -46,7 +46,7 @@ def _is_autocast(input: Tensor) -> bool:
     return (
         torch._C._is_any_autocast_enabled()
         and input.dtype in _FLOATS[:3]
-        and torch.amp.autocast_mode.is_autocast_available(input.device.type)
+        and not input.is_meta  # which has no autocast to ask
         and torch.is_autocast_enabled(input.device.type)
     )
 

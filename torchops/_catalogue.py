@@ -46,7 +46,9 @@ def functions() -> tuple[str, ...]:
 
 
 def as_number(op: str, name: str, value: object) -> float:
-    if not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
+    if isinstance(value, (torch.SymFloat, torch.SymInt)):
+        return torch.sym_float(value)  # type: ignore[no-any-return]
+    if not isinstance(value, (float, int, Real)):
         raise TypeError(
             f"{op}: {name} must be a number or a tensor, but is a {type(value).__name__}"
         )

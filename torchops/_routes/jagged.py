@@ -9,7 +9,7 @@ from torchops._routes.ops import SIDES, Op
 
 
 def is_jagged(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_nested and value.layout == torch.jagged
+    return isinstance(value, Tensor) and value.layout == torch.jagged
 
 
 def _values(operand: Tensor, x: Any, *, along_dim: bool) -> Tensor | None:
@@ -51,5 +51,7 @@ def call(op: Op, args: tuple[Any, ...], inplace: bool) -> Tensor | None:
         min_seqlen=x._maybe_min_seqlen,
         max_seqlen=x._maybe_max_seqlen,
     )
+    if not result.requires_grad:  # or it would be a view that refuses to be written in grad mode
+        result = result.detach()
     # copy_ has no derivative for a jagged tensor. Adding to -0.0 changes no value.
     return x.fill_(-0.0).add_(result) if inplace else result

@@ -52,6 +52,7 @@ class Spread(NamedTuple):
 
     mesh: Any
     shape: torch.Size
+    order: list[int]  # of the axes in memory, outermost first, and the same on every rank
     placements: tuple[Any, ...]
     of_gradient: tuple[Any, ...]
 
@@ -66,7 +67,9 @@ class ToLocal(Function):
         ctx.set_materialize_grads(False)
         moved = whole
         if whole.placements != spread.placements:
-            moved = whole.detach().redistribute(spread.mesh, spread.placements)
+            # In inference mode, a DTensor that was made outside it cannot be detached or moved.
+            with torch.inference_mode(whole.is_inference()):
+                moved = whole.detach().redistribute(spread.mesh, spread.placements)
         local = moved._local_tensor
         return _counting_with(whole, local.trigger_wait() if is_pending(local) else local)
 
@@ -86,11 +89,12 @@ class FromLocal(Function):
             return written
         from torch.distributed.tensor import DTensor
 
-        # A DTensor decides by its global strides whether its shard can be viewed.
-        order = sorted(range(local.dim()), key=lambda axis: -local.stride()[axis])
-        if local.is_contiguous() or not local.permute(order).is_contiguous():
-            local, order = local.contiguous(), sorted(order)
-        stride = torch.empty_permuted(spread.shape, order, device="meta").stride()
+        # A DTensor decides by its global strides whether its shard can be viewed, so the shard
+        # must agree with them. It must also have memory, which autograd's lazy zeros do not.
+        if local._is_zerotensor() or not local.permute(spread.order).is_contiguous():
+            like = {"dtype": local.dtype, "device": local.device}
+            local = torch.empty_permuted(local.shape, spread.order, **like).copy_(local)  # type: ignore[arg-type]
+        stride = torch.empty_permuted(spread.shape, spread.order, device="meta").stride()
         whole = DTensor.from_local(
             local.detach(), spread.mesh, spread.placements, shape=spread.shape, stride=stride
         )

@@ -57,7 +57,7 @@ class Cuts:
     """Along which axis of the result, if any, each axis of the mesh cuts it."""
 
     def __init__(self, operands: Sequence[tuple[Any, Axes]]) -> None:
-        self._mesh = operands[0][0].device_mesh
+        self._mesh, self._operands = operands[0][0].device_mesh, [x for x, _ in operands]
         self._cuts = [
             next(
                 (
@@ -72,24 +72,27 @@ class Cuts:
             for i in range(self._mesh.ndim)
         ]
 
-    def _spread(self, shape: torch.Size, axes: Axes) -> Spread:
+    def _spread(self, shape: torch.Size, axes: Axes, like: Tensor | None) -> Spread:
         dt = _module()
         placements = [dt.Shard(axes[cut]) if cut in axes else dt.Replicate() for cut in self._cuts]
         of_gradient = [
             placement if cut is None or cut in axes else dt.Partial()
             for cut, placement in zip(self._cuts, placements, strict=True)
         ]
-        return Spread(self._mesh, shape, tuple(placements), tuple(of_gradient))
+        order = list(range(len(shape)))
+        if like is not None and 0 not in (strides := like.stride()):
+            order.sort(key=lambda axis: -strides[axis])
+        return Spread(self._mesh, shape, order, tuple(placements), tuple(of_gradient))
 
     def local(self, operand: Tensor, axes: Axes) -> Any:
         if not is_distributed(operand):
             return operand
-        return ToLocal.apply(operand, self._spread(operand.shape, axes))
+        return ToLocal.apply(operand, self._spread(operand.shape, axes, operand))
 
     def whole(self, local: Tensor, shape: torch.Size, written: Tensor | None = None) -> Any:
-        return FromLocal.apply(
-            local, self._spread(shape, {axis: axis for axis in range(len(shape))}), written
-        )
+        full = (x for x in self._operands if x.dim() == len(shape) and x.numel() >= shape.numel())
+        axes = {axis: axis for axis in range(len(shape))}
+        return FromLocal.apply(local, self._spread(shape, axes, next(full, None)), written)
 
 
 def _axes_of(op: Op, named: dict[str, Any]) -> tuple[torch.Size, dict[str, Axes]]:

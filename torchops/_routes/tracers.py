@@ -37,7 +37,7 @@ def _unrecorded() -> Iterator[None]:
 
 
 def _without_numbers(op: Op, args: tuple[Any, ...]) -> list[Any]:
-    """A number that reaches C++ is fixed in Dynamo's graph, which each new value would rebuild."""
+    """A number that reaches C++ is fixed in the graph, which would then serve no other value."""
     if op is BINARY_NUMBER:
         return [args[0], 1.0, args[2]]
     if any(type(arg) is str and arg in _WITH_RULES_FOR_NUMBERS for arg in args):
@@ -45,11 +45,15 @@ def _without_numbers(op: Op, args: tuple[Any, ...]) -> list[Any]:
     return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
 
 
+def _is_size(arg: object) -> bool:
+    return isinstance(arg, Tensor) and arg.dim() == 0 and arg.dtype == torch.int64
+
+
 def _check_while_compiling(context: Any) -> None:
     """Dynamo runs this, and does not trace it. `context` is the frame of `inline`."""
     args = torch.fx.node.map_arg(
         torch.fx.node.map_aggregate(
-            context.get_local("args").as_proxy(), lambda arg: getattr(arg, "node", arg)
+            context.get_local("sample").as_proxy(), lambda arg: getattr(arg, "node", arg)
         ),
         lambda node: node.meta["example_value"],
     )
@@ -62,13 +66,16 @@ def inline(
     if op.name == "fill":
         return args[0].fill_(args[1])  # type: ignore[no-any-return]
     check = op.check
+    if not is_dynamo_compiling() and torch._C._is_tracing():  # where a size is a 0-d tensor
+        args = (args[0], *(arg.double() if _is_size(arg) else arg for arg in args[1:]))
+    sample = _without_numbers(op, args)
     if is_dynamo_compiling() and torch.compiler._is_exporting_flag:  # which would keep any node
         torch._dynamo.comptime.comptime(_check_while_compiling)
     elif is_dynamo_compiling():
-        check(*_without_numbers(op, args))  # a node with no result, which is dropped later
+        check(*sample)  # a node with no result, which is dropped later
     elif all(isinstance(arg, Tensor) for arg in args if hasattr(arg, "__torch_function__")):
         with _unrecorded():
-            check.decompose(*args)
+            check.decompose(*sample)
     return _inline.call(op.name + "_" * bool(inplace), *args, out=out, accumulate=accumulate)
 
 
