@@ -37,6 +37,18 @@ def test_a_jagged_tensor_is_fused_on_its_values(device, name):
     torch.testing.assert_close(results(found[0].values()), results(CALLS[name](*leaves, 1)))
 
 
+def test_a_jagged_input_may_be_written_unless_the_backward_needs_it():
+    def gradient(function):
+        x = jagged(values) * 2
+        x += function(x)
+        return torch.autograd.grad(x.values().square().sum(), values)
+
+    values = torch.randn(8, 4, requires_grad=True)
+    torch.testing.assert_close(gradient(torchops.relu), gradient(F.relu))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(torchops.gelu)
+
+
 def test_jagged_tensors_of_other_lengths_do_not_mix():
     values = torch.randn(8, 4)
     other = torch.nested.nested_tensor_from_jagged(values, torch.tensor([0, 1, 2, 8]))
@@ -63,6 +75,12 @@ class Strict(torch.Tensor):
         if isinstance(func, torch._ops.OpOverload):
             return NotImplemented
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_a_subclass_with_its_own_rules_as_out():
+    x, out = torch.randn(3, 4), torch.zeros(3, 4).as_subclass(Strict)
+    assert torchops.add_bias(x, x[0], out=out) is out
+    assert out.tolist() == (x + x[0]).tolist()
 
 
 def test_a_subclass_with_its_own_rules_sees_only_stock_functions():

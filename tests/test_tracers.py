@@ -221,3 +221,50 @@ def test_compile_under_autocast(device, name):
     with torch.autocast(device, torch.bfloat16):
         found = torch.compile(ours, fullgraph=True, backend="aot_eager")(x)
         torch.testing.assert_close(found, stock(x))
+
+
+@pytest.mark.parametrize("act", ["clamp", "threshold"])
+def test_inductor_follows_a_number_that_is_compared_and_selected(act):
+    def function(x, limit):
+        return torchops.activation(x, act, (limit - 1, limit))
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(function, fullgraph=True), torch.tensor([-4.0, 4])
+    for limit in (1.0, 2.0, 3.0):
+        torch.testing.assert_close(compiled(x, limit), function(x, limit))
+
+
+BAD_WRITES = {
+    "out has shape": lambda x: torchops.activation(x[0], "relu", out=x * 2, accumulate=True),
+    "out is float64": lambda x: torchops.binary(x, 2, "add", out=x.double(), accumulate=True),
+    "bias requires grad": lambda x: torchops.add_bias(x, LEARNED, out=x * 2),
+    "but is int64": lambda x: torchops.fill_(x.long(), 2.5),
+    "an 8-bit result": lambda x: torchops.bias_act(x.char(), None, residual=x, inplace=True),
+}
+LEARNED = torch.ones(4, requires_grad=True)
+
+
+@pytest.mark.parametrize("message", BAD_WRITES)
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_destination_is_checked_as_in_eager_mode(tracer, message):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return write(x)
+
+    torch.compiler.reset()
+    write, x = BAD_WRITES[message], torch.ones(3, 4)
+    with pytest.raises(RuntimeError, match=message):
+        TRACERS[tracer](Model(), x)(x)
+
+
+def test_the_older_onnx_exporter_does_not_lose_a_write_to_a_slice():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = x * 2
+            torchops.add_bias(y[1:], x[0], inplace=True)
+            return y
+
+    x = torch.randn(3, 2)
+    with pytest.raises(RuntimeError, match="would lose this write"):
+        torch.onnx.export(Model(), (x,), io.BytesIO(), dynamo=False)
+    torch.testing.assert_close(torch.jit.trace(Model(), x * 3)(x), Model()(x))

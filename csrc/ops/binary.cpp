@@ -137,16 +137,28 @@ Pair pair_of(const char* op, const Tensor& x, const at::Scalar& y, int operation
 }
 
 template <class Y>
-void check_binary(const Tensor& x, const Y& y, std::string_view name) {
+Pair checked(const Tensor& x, const Y& y, std::string_view name, const Tensor* out) {
   const char* op = "torchops.binary";
-  pair_of(op, x, y, find_operation(op, name, /*for_users=*/true)).check(op);
+  const Pair pair = pair_of(op, x, y, find_operation(op, name, /*for_users=*/true));
+  const auto shape = pair.check(op);
+  if (out) {
+    check_out(op, *out, shape, pair.result_type(), {"x", pair.x});
+    check_no_gradient(op, {"x", pair.x});
+    check_no_gradient(op, {"y", pair.y});
+  }
+  return pair;
+}
+
+template <class Y>
+void check_binary(const Tensor& x, const Y& y, std::string_view name, bool /*in_place*/,
+                  const MaybeTensor& out) {
+  checked(x, y, name, out ? &*out : nullptr);
 }
 
 template <class Y>
 Tensor binary(const Tensor& x, const Y& y, std::string_view name) {
   const char* op = "torchops.binary";
-  Pair pair = pair_of(op, x, y, find_operation(op, name, /*for_users=*/true));
-  pair.check(op);
+  Pair pair = checked(x, y, name, nullptr);
   await_collectives({&pair.x, &pair.y});
   if (needs_reference({&pair.x, &pair.y})) {
     report_reference(pair.label());
@@ -162,11 +174,9 @@ template <class Y>
 Tensor binary_out(const Tensor& x, const Y& y, std::string_view name, bool accumulate,
                   const Tensor& out) {
   const char* op = "torchops.binary";
-  Pair pair = pair_of(op, x, y, find_operation(op, name, /*for_users=*/true));
-  check_out(op, out, pair.check(op), pair.result_type(), {"x", pair.x});
+  Pair pair = checked(x, y, name, &out);
   await_collectives({&pair.x, &pair.y});
   const Named operands[] = {{"x", pair.x}, {"y", pair.y}};
-  for (const Named& operand : operands) check_no_gradient(op, operand);
   if (needs_reference({&pair.x, &pair.y, &out})) {
     report_reference(pair.label());
     return accumulate ? out.add_(by_reference(pair)) : out.copy_(by_reference(pair));
@@ -178,9 +188,45 @@ Tensor binary_out(const Tensor& x, const Y& y, std::string_view name, bool accum
   return out;
 }
 
-Tensor fill(const char* op, Pair pair) {
-  const Tensor& x = pair.x;
+Pair checked_fill(const Tensor& x, const at::Scalar& value) {
+  const char* op = "torchops.fill_";
+  const Pair pair = pair_of(op, x, value, find_operation(op, "_fill"));
   pair.check(op);
+  const at::ScalarType dtype = x.scalar_type();
+  const float single = pair.number;
+  const double stored = dtype == at::kDouble  ? pair.number
+                        : dtype == at::kFloat ? single
+                        : dtype == at::kHalf  ? float(at::Half(single))
+                                              : float(at::BFloat16(single));
+  TORCH_CHECK(std::isfinite(stored) || !std::isfinite(pair.number), op, ": value is ", pair.number,
+              ", which overflows x's dtype, ", c10::getDtypeNames(dtype).first);
+  return pair;
+}
+
+Pair checked_fill(const Tensor& x, const Tensor& value) {
+  const char* op = "torchops.fill_";
+  check_present(op, {"x", x});
+  check_present(op, {"value", value});
+  const bool is_whole = c10::isIntegralType(value.scalar_type(), /*includeBool=*/true);
+  if (!is_whole) check_float(op, "value", value.scalar_type());
+  TORCH_CHECK(value.dim() == 0, op, ": value must be a number or a 0-d tensor, but has shape ",
+              value.sym_sizes());
+  const Pair pair{x, beside(is_whole ? value.to(x.scalar_type()) : value, x), 0,
+                  find_operation(op, "_fill")};
+  pair.check(op);
+  return pair;
+}
+
+template <class Value>
+void check_fill(const Tensor& x, const Value& value, bool /*in_place*/,
+                const MaybeTensor& /*out*/) {
+  checked_fill(x, value);
+}
+
+template <class Value>
+Tensor fill(const Tensor& x, const Value& value) {
+  const char* op = "torchops.fill_";
+  Pair pair = checked_fill(x, value);
   if (needs_reference({&x, &pair.y})) {
     report_reference(pair.label());
     return pair.y.defined() ? x.fill_(pair.y) : x.fill_(pair.number);
@@ -201,33 +247,6 @@ Tensor fill(const char* op, Pair pair) {
   return x;
 }
 
-Tensor fill_with_number(const Tensor& x, const at::Scalar& value) {
-  const char* op = "torchops.fill_";
-  const Pair pair = pair_of(op, x, value, find_operation(op, "_fill"));
-  pair.check(op);
-  const at::ScalarType dtype = x.scalar_type();
-  const float single = pair.number;
-  const double stored = dtype == at::kDouble  ? pair.number
-                        : dtype == at::kFloat ? single
-                        : dtype == at::kHalf  ? float(at::Half(single))
-                                              : float(at::BFloat16(single));
-  TORCH_CHECK(std::isfinite(stored) || !std::isfinite(pair.number), op, ": value is ", pair.number,
-              ", which overflows x's dtype, ", c10::getDtypeNames(dtype).first);
-  return fill(op, pair);
-}
-
-Tensor fill_with_tensor(const Tensor& x, const Tensor& value) {
-  const char* op = "torchops.fill_";
-  check_present(op, {"x", x});
-  check_present(op, {"value", value});
-  const bool is_whole = c10::isIntegralType(value.scalar_type(), /*includeBool=*/true);
-  if (!is_whole) check_float(op, "value", value.scalar_type());
-  TORCH_CHECK(value.dim() == 0, op, ": value must be a number or a 0-d tensor, but has shape ",
-              value.sym_sizes());
-  return fill(op, {x, beside(is_whole ? value.to(x.scalar_type()) : value, x), 0,
-                   find_operation(op, "_fill")});
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
@@ -235,16 +254,19 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
   define_composite(m, "binary(Tensor x, Tensor y, str op) -> Tensor", TORCH_FN(binary<Tensor>));
   define_composite(m, "binary.Scalar(Tensor x, Scalar y, str op) -> Tensor",
                    TORCH_FN(binary<at::Scalar>));
-  define_check(m, "binary(Tensor x, Tensor y, str op)", TORCH_FN(check_binary<Tensor>));
-  define_check(m, "binary_number(Tensor x, Scalar y, str op)", TORCH_FN(check_binary<at::Scalar>));
+  define_check(m, "binary", "Tensor x, Tensor y, str op", TORCH_FN(check_binary<Tensor>));
+  define_check(m, "binary_number", "Tensor x, Scalar y, str op",
+               TORCH_FN(check_binary<at::Scalar>));
   define_composite(m, "binary.out(Tensor x, Tensor y" + out, TORCH_FN(binary_out<Tensor>));
   define_composite(m, "binary.Scalar_out(Tensor x, Scalar y" + out,
                    TORCH_FN(binary_out<at::Scalar>));
   // First, or a 0-d tensor would be taken for a Scalar, and lose its gradient.
   define_composite(m, "fill_.Tensor(Tensor(a!) x, Tensor value) -> Tensor(a!)",
-                   TORCH_FN(fill_with_tensor));
+                   TORCH_FN(fill<Tensor>));
   define_composite(m, "fill_(Tensor(a!) x, Scalar value) -> Tensor(a!)",
-                   TORCH_FN(fill_with_number));
+                   TORCH_FN(fill<at::Scalar>));
+  define_check(m, "fill", "Tensor x, Tensor value", TORCH_FN(check_fill<Tensor>));
+  define_check(m, "fill_number", "Tensor x, Scalar value", TORCH_FN(check_fill<at::Scalar>));
 }
 
 }  // namespace torchops

@@ -56,11 +56,15 @@ struct Application {
     return x;
   }
 
-  Tensor to_out(const Tensor& out, bool accumulate) {
+  void check_fits(const Tensor& out) const {
     check_out(op, out, terms.x.sym_sizes(), terms.result_type(), {"x", terms.x});
     for (int i = 0; i < Terms::kCount && is_float(out.scalar_type()); ++i) {
       check_no_gradient(op, terms.named(i, act));
     }
+  }
+
+  Tensor to_out(const Tensor& out, bool accumulate) {
+    check_fits(out);
     const Tensor onto = accumulate ? out : Tensor();
     if (!fuses(out)) return out.copy_(by_reference(terms, onto));
     check_destination({"out", out});
@@ -156,7 +160,7 @@ Application gated(const char* op, const Tensor& gate, const MaybeTensor& up, std
 // Which forms an op has, each with those before it.
 enum class Forms { kNew, kInPlace, kOut };
 
-// Defines `name(Tensor first, rest)`, its checks, and, if asked, `name_` and `name.out`.
+// Defines `name(Tensor first, rest)` and, if asked, `name_` and `name.out`, and their checks.
 template <class... Rest>
 void define_forms(torch::Library& m, const std::string& name, const char* first,
                   const std::string& rest,
@@ -166,8 +170,12 @@ void define_forms(torch::Library& m, const std::string& name, const char* first,
   define_composite(
       m, c10::str(name, "(Tensor ", first, ", ", rest, ") -> Tensor"),
       [=](const Tensor& x, Rest... args) { return prepare(op.c_str(), x, args...).to_new(); });
-  define_check(m, c10::str(name, "(Tensor ", first, ", ", rest, ")"),
-               [=](const Tensor& x, Rest... args) { prepare(op.c_str(), x, args...); });
+  define_check(m, name, c10::str("Tensor ", first, ", ", rest),
+               [=](const Tensor& x, Rest... args, bool in_place, const MaybeTensor& out) {
+                 const std::string form = in_place ? op + "_" : op;
+                 const Application call = prepare(form.c_str(), x, args...);
+                 if (out) call.check_fits(*out);
+               });
   if (forms == Forms::kNew) return;
   define_composite(m, c10::str(name, "_(Tensor(a!) ", first, ", ", rest, ") -> Tensor(a!)"),
                    [prepare, op = op + "_"](const Tensor& x, Rest... args) {

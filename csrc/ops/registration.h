@@ -24,11 +24,13 @@ void define_composite(torch::Library& library, const std::string& schema, Kernel
   }
 }
 
-// `_check.<signature>`: a public op's checks of its arguments and no more, for the calls that
-// Python takes another way.
+// `_check.<name>`: a public op's checks of its arguments and no more, for the calls that Python
+// takes another way. It reads no memory, so does not see an overlap.
 template <class Kernel>
-void define_check(torch::Library& library, const std::string& signature, Kernel kernel) {
-  define_composite(library, "_check." + signature + " -> ()", kernel);
+void define_check(torch::Library& library, const std::string& name, const std::string& arguments,
+                  Kernel kernel) {
+  const char* form = ", *, bool in_place=False, Tensor? into=None) -> ()";
+  define_composite(library, c10::str("_check.", name, "(", arguments, form), kernel);
 }
 
 // An op that runs the fused loops, and knows nothing of autograd.

@@ -1,10 +1,13 @@
 """Runs the fused kernels on the values of jagged nested tensors, where the rows lie end to end."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchops._routes.local import is_transformed
 from torchops._routes.ops import SIDES, Op
 
 
@@ -12,11 +15,37 @@ def is_jagged(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.jagged
 
 
+def _jagged_as(x: Any) -> Callable[[Tensor], Tensor]:
+    """Makes values into a jagged tensor with the rows of x, and does not hold x."""
+    return functools.partial(
+        torch.nested.nested_tensor_from_jagged,
+        offsets=x.offsets(),
+        min_seqlen=x._maybe_min_seqlen,
+        max_seqlen=x._maybe_max_seqlen,
+    )
+
+
+class _Values(torch.autograd.Function):
+    """`x.values()` holds x for its backward, which would then fail after `x += relu(x)`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.restore = _jagged_as(x)
+        return x.values().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.restore(grad)
+
+
 def _values(operand: Tensor, x: Any, *, along_dim: bool) -> Tensor | None:
     """What stands for `operand` beside `x.values()`, if anything does."""
     if operand.is_nested:
         fits = is_jagged(operand) and operand.shape[:2] == x.shape[:2] and operand.dim() == x.dim()
-        return operand.values() if fits and not along_dim else None
+        if not fits or along_dim:
+            return None
+        records = operand.requires_grad and torch.is_grad_enabled() and not is_transformed()
+        return _Values.apply(operand) if records else operand.values()
     if along_dim or operand.dim() <= x.dim() - 2:
         return operand
     outer = operand.shape[: operand.dim() - x.dim() + 2]
@@ -45,12 +74,7 @@ def call(op: Op, args: tuple[Any, ...], inplace: bool) -> Tensor | None:
             if values is None:
                 return None
             named[name] = values
-    result = torch.nested.nested_tensor_from_jagged(
-        op.new(*named.values()),
-        x.offsets(),
-        min_seqlen=x._maybe_min_seqlen,
-        max_seqlen=x._maybe_max_seqlen,
-    )
+    result = _jagged_as(x)(op.new(*named.values()))
     if not result.requires_grad:  # or it would be a view that refuses to be written in grad mode
         result = result.detach()
     # copy_ has no derivative for a jagged tensor. Adding to -0.0 changes no value.

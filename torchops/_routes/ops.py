@@ -12,7 +12,7 @@ class Op:
     """An overload for each place where a result can go, and one that only checks the arguments."""
 
     def __init__(
-        self, name: str, new: Any, check: Any = None, in_place: Any = None, out: Any = None
+        self, name: str, new: Any, check: Any, in_place: Any = None, out: Any = None
     ) -> None:
         self.name, self.check = name, check
         self.arguments: tuple[str, ...] = tuple(a.name for a in (new or in_place)._schema.arguments)
@@ -40,8 +40,8 @@ RELU, ADD_BIAS, ACTIVATION, BIAS_ACT, GATED = map(
 )
 BINARY = Op("binary", ops.binary.default, ops._check.binary, out=ops.binary.out)
 BINARY_NUMBER = Op("binary", ops.binary.Scalar, ops._check.binary_number, out=ops.binary.Scalar_out)
-FILL = Op("fill", None, in_place=ops.fill_.Tensor)
-FILL_NUMBER = Op("fill", None, in_place=ops.fill_.default)
+FILL = Op("fill", None, ops._check.fill, ops.fill_.Tensor)
+FILL_NUMBER = Op("fill", None, ops._check.fill_number, ops.fill_.default)
 
 # The arguments that are laid along `dim`, where there is one.
 SIDES = ("bias", "first", "second")

@@ -67,7 +67,7 @@ def call(
         return op(args, inplace, out, accumulate)
     if has_proxy((*args, out)):
         return tracers.leaf_of_op(op, args, inplace, out, accumulate)
-    if _has_own_rules(args):
+    if _has_own_rules((*args, out)):
         note(Launch(op.name, "reference"))
         return tracers.inline(op, args, inplace, out, accumulate)
     if shards.can_take([arg for arg in (*args, out) if isinstance(arg, Tensor)]):

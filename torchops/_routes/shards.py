@@ -120,8 +120,7 @@ def _axes_of(op: Op, named: dict[str, Any]) -> tuple[torch.Size, dict[str, Axes]
 def call(
     op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
 ) -> Tensor:
-    if op.check:  # on the global shapes, so that every rank raises alike
-        op.check.decompose(*args)
+    op.check.decompose(*args)  # on the global shapes, so that every rank raises alike
     named = dict(zip(op.arguments, args, strict=False))
     shape, axes = _axes_of(op, named)
     destination: Any = args[0] if inplace else out

@@ -16,9 +16,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from torchops import _inline
-from torchops._routes.ops import BINARY_NUMBER, Op
+from torchops._routes.ops import BINARY_NUMBER, FILL_NUMBER, Op
 
 _WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
+# These both compare a number and select it. Left symbolic, such a number goes stale: AOTAutograd
+# fixes it in the graph, and its cache forgets the guard.
+_FIXED_WHEN_COMPILED = ("clamp", "threshold")
 
 
 def is_tracing() -> bool:
@@ -38,9 +41,11 @@ def _unrecorded() -> Iterator[None]:
 
 def _without_numbers(op: Op, args: tuple[Any, ...]) -> list[Any]:
     """A number that reaches C++ is fixed in the graph, which would then serve no other value."""
-    if op is BINARY_NUMBER:
-        return [args[0], 1.0, args[2]]
-    if any(type(arg) is str and arg in _WITH_RULES_FOR_NUMBERS for arg in args):
+    if op is BINARY_NUMBER or op is FILL_NUMBER:
+        return [args[0], 1.0, *args[2:]]
+    compiled = is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    fixed = _WITH_RULES_FOR_NUMBERS + (_FIXED_WHEN_COMPILED if compiled else ())
+    if any(type(arg) is str and arg in fixed for arg in args):
         return list(args)
     return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
 
@@ -51,32 +56,42 @@ def _is_size(arg: object) -> bool:
 
 def _check_while_compiling(context: Any) -> None:
     """Dynamo runs this, and does not trace it. `context` is the frame of `inline`."""
-    args = torch.fx.node.map_arg(
-        torch.fx.node.map_aggregate(
-            context.get_local("sample").as_proxy(), lambda arg: getattr(arg, "node", arg)
-        ),
+    given = [context.get_local(name).as_proxy() for name in ("sample", "inplace", "out")]
+    sample, inplace, out = torch.fx.node.map_arg(
+        torch.fx.node.map_aggregate(given, lambda arg: getattr(arg, "node", arg)),
         lambda node: node.meta["example_value"],
     )
-    context.get_local("check").as_python_constant().decompose(*args)
+    context.get_local("check").as_python_constant().decompose(*sample, in_place=inplace, into=out)
+
+
+def _refuse_a_slice_for_onnx(op: Op, destination: Tensor | None) -> None:
+    base = None if destination is None else destination._base
+    if base is not None and base.numel() != destination.numel() and torch.onnx.is_in_onnx_export():  # type: ignore[union-attr]
+        raise RuntimeError(
+            f"torchops.{op.name}: the TorchScript-based ONNX exporter would lose this write to a "
+            "slice. Export with dynamo=True, or assign a new result to the slice"
+        )
 
 
 def inline(
     op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
 ) -> Tensor:
-    if op.name == "fill":
-        return args[0].fill_(args[1])  # type: ignore[no-any-return]
-    check = op.check
+    check, inplace = op.check, bool(inplace)
     if not is_dynamo_compiling() and torch._C._is_tracing():  # where a size is a 0-d tensor
         args = (args[0], *(arg.double() if _is_size(arg) else arg for arg in args[1:]))
+        with _unrecorded():
+            _refuse_a_slice_for_onnx(op, args[0] if inplace else out)
     sample = _without_numbers(op, args)
     if is_dynamo_compiling() and torch.compiler._is_exporting_flag:  # which would keep any node
         torch._dynamo.comptime.comptime(_check_while_compiling)
     elif is_dynamo_compiling():
-        check(*sample)  # a node with no result, which is dropped later
+        check(*sample, in_place=inplace, into=out)  # a node with no result, dropped later
     elif all(isinstance(arg, Tensor) for arg in args if hasattr(arg, "__torch_function__")):
         with _unrecorded():
-            check.decompose(*sample)
-    return _inline.call(op.name + "_" * bool(inplace), *args, out=out, accumulate=accumulate)
+            check.decompose(*sample, in_place=inplace, into=out)
+    if op.name == "fill":
+        return args[0].fill_(args[1])  # type: ignore[no-any-return]
+    return _inline.call(op.name + "_" * inplace, *args, out=out, accumulate=accumulate)
 
 
 def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
