@@ -226,7 +226,7 @@ def test_compile_under_autocast(device, name):
 @pytest.mark.parametrize("act", ["clamp", "threshold"])
 def test_inductor_follows_a_number_that_is_compared_and_selected(act):
     def function(x, limit):
-        return torchops.activation(x, act, (limit - 1, limit))
+        return torchops.activation(x, act, (-limit if act == "clamp" else limit, limit))
 
     torch.compiler.reset()
     compiled, x = torch.compile(function, fullgraph=True), torch.tensor([-4.0, 4])

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ def functions() -> tuple[str, ...]:
 
 def as_number(op: str, name: str, value: object) -> float:
     if isinstance(value, (torch.SymFloat, torch.SymInt)):
-        return torch.sym_float(value)  # type: ignore[no-any-return]
+        return cast(float, torch.sym_float(value))
     if not isinstance(value, (float, int, Real)):
         raise TypeError(
             f"{op}: {name} must be a number or a tensor, but is a {type(value).__name__}"

@@ -8,7 +8,7 @@ the traced module still runs the fused kernel.
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -101,7 +101,7 @@ def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
         (args, kwargs), lambda a: isinstance(a, Proxy) and proxies.append(a)
     )
     function = getattr(sys.modules["torchops"], name)
-    return proxies[0].tracer.create_proxy("call_function", function, args, kwargs)  # type: ignore[no-any-return]
+    return cast(Tensor, proxies[0].tracer.create_proxy("call_function", function, args, kwargs))
 
 
 def leaf_of_op(
