@@ -32,6 +32,7 @@ from torchops._activations import (
 from torchops._catalogue import functions
 from torchops._elementwise.op import elementwise
 from torchops._functional import activation, add_bias, bias_act, binary, fill_, gated, relu
+from torchops._fuse.model import fuse, unfuse
 from torchops._inspection import explain, force
 from torchops._routes.tracers import refuse_script as _refuse_script
 
@@ -47,6 +48,7 @@ __all__ = [
     "fill_",
     "force",
     "functions",
+    "fuse",
     "gated",
     "gelu",
     "hardshrink",
@@ -69,6 +71,7 @@ __all__ = [
     "tanh",
     "tanhshrink",
     "threshold",
+    "unfuse",
 ]
 
 for _name in set(__all__) - {"nn"}:

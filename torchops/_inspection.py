@@ -39,13 +39,17 @@ class Launch:
         return self.op, self.kernel, where, str(self.vector_width or ""), str(self.sums or "")
 
 
+def as_table(lines: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
 class Launches(list[Launch]):
     """Prints as a table."""
 
     def __repr__(self) -> str:
-        lines = [("op", "kernel", "runs on", "vector width", "sums"), *map(Launch._cells, self)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        heading = ("op", "kernel", "runs on", "vector width", "sums")
+        return as_table([heading, *map(Launch._cells, self)])
 
 
 class _Watching(threading.local):

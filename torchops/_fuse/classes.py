@@ -1,0 +1,86 @@
+"""The class that a fused module has: its stock class, with a forward that runs a plan."""
+
+import functools
+import sys
+from typing import Any, cast
+
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from torchops._fuse.plans import Plans
+from torchops._fuse.reads import stock_class
+from torchops._routes.tracers import is_tracing
+
+_PLANS = "_torchops_plans"
+
+
+@functools.cache
+def fused_class(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
+    @functools.wraps(stock.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A compiler is shown the stock forward, and fuses it by itself.
+        if not is_tracing() and type(self).forward is forward:
+            plans = vars(self).get(_PLANS)
+            if plans is None:
+                plans = vars(self)[_PLANS] = Plans()
+            result = plans.run(self, recompute, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return stock.forward(self, *args, **kwargs)
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
+        make, args, *rest = cast(Any, stock).__reduce_ex__(self, max(protocol, 2))
+        if args != (fused,):
+            return make, args, *rest
+        if isinstance(rest[0], dict):
+            rest[0] = {name: value for name, value in rest[0].items() if name != _PLANS}
+        return blank, (stock, recompute), *rest
+
+    members = {
+        "__module__": stock.__module__,
+        "__qualname__": stock.__qualname__,
+        "__doc__": stock.__doc__,
+        "__reduce_ex__": __reduce_ex__,
+        "forward": forward,
+        "_torchops_stock": stock,
+    }
+    fused: type[nn.Module] = cast(Any, type(stock))(stock.__name__, (stock,), members)
+    return fused
+
+
+def blank(stock: type[nn.Module], recompute: bool) -> nn.Module:
+    """Pickles name this function, so its path and its arguments are a stored format."""
+    return object.__new__(fused_class(stock, recompute))
+
+
+def obstacle(module: nn.Module) -> str:
+    """Why the module cannot take another class, if it cannot."""
+    kind = stock_class(type(module))
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if "forward" in vars(module):
+        return "its forward has been replaced on the instance"
+    if is_parametrized(module) or (fsdp and isinstance(module, fsdp.FSDPModule)):
+        return "its class is made by a parametrization or by fully_shard: fuse before those"
+    if nn.modules.lazy.LazyModuleMixin in kind.__mro__:
+        return "it is a lazy module"
+    if any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1]):
+        return "its class watches for subclasses"
+    return ""
+
+
+def is_built_on_fused(module: nn.Module) -> bool:
+    """Whether something, such as fully_shard, has derived the module's class from a fused one."""
+    return hasattr(type(module), "_torchops_stock") and stock_class(type(module)) is type(module)
+
+
+def unfused_class(kind: type[nn.Module]) -> type[nn.Module]:
+    if stock_class(kind) is not kind or not hasattr(kind, "_torchops_stock"):
+        return stock_class(kind)
+    bases = tuple(map(unfused_class, kind.__bases__))
+    return cast(type[nn.Module], type(kind.__name__, bases, dict(vars(kind))))
+
+
+def become(module: nn.Module, kind: type[nn.Module]) -> None:
+    if type(module) is not kind:
+        object.__setattr__(module, "__class__", kind)
+        vars(module).pop(_PLANS, None)

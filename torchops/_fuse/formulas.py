@@ -1,0 +1,94 @@
+"""Turns the elementwise steps of a module into one function, for `torchops.elementwise`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from torchops._fuse.program import Method, Ref, Step, map_leaves
+
+_ARITHMETIC = ("add", "sub", "mul", "pow", "neg", "abs")
+_NAMES = (
+    *_ARITHMETIC,
+    *("div", "square", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "erf"),
+    *("sin", "cos", "atan", "sinh", "cosh", "tanh", "sigmoid", "relu", "sign"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "where"),
+)
+_FUNCTIONAL = (
+    *("relu", "relu6", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "elu", "gelu"),
+    *("silu", "mish", "softplus", "logsigmoid", "sigmoid", "tanh"),
+)
+_POINTWISE: dict[Callable[..., Any], str] = {
+    **{getattr(operator, n): n for n in (*_ARITHMETIC, "truediv", "lt", "le", "gt", "ge")},
+    **{getattr(torch, name): name for name in _NAMES},
+    **{Method(name): name for name in _NAMES},
+    **{getattr(F, name): name for name in _FUNCTIONAL},
+}
+_VIEWS = (operator.getitem, *map(Method, ("view", "reshape", "unsqueeze", "squeeze", "view_as")))
+_LOOKS = (getattr, Method("size"), Method("dim"))
+
+_functions: dict[str, Callable[..., Tensor]] = {}  # by source, so that layers share a kernel
+
+
+def pointwise_name(step: Step) -> str | None:
+    """None if the step is not elementwise, or writes to an argument."""
+    flags = (step.kwargs.get("inplace"), *step.args)
+    if "out" in step.kwargs or any(flag is True for flag in flags):
+        return None
+    return _POINTWISE.get(step.target)
+
+
+def operands(steps: list[Step]) -> list[Ref]:
+    """What `steps` take from outside themselves."""
+    inner = {step.result for step in steps}
+    return list(dict.fromkeys(ref for step in steps for ref in step.uses() if ref not in inner))
+
+
+def find(steps: list[Step], inputs: list[Ref]) -> list[Step] | None:
+    """The passes over the inputs, if a forward is elementwise and they have one result.
+
+    Views, and arithmetic on parameters alone, are left out: they cost no pass.
+    """
+    *body, end = steps
+    large, found = set(inputs), []
+    for step in body:
+        if step.target in _LOOKS:
+            continue
+        if step.target not in _VIEWS and not pointwise_name(step):
+            return None
+        if step.target in _VIEWS:
+            if step.args[0] in large:
+                large.add(step.result)
+        elif large.intersection(step.uses()):
+            large.add(step.result)
+            found.append(step)
+    inner = {step.result for step in found[:-1]}
+    results = inner | {step.result for step in found}
+    if any(inner.intersection(step.uses()) for step in (*body, end) if step.result not in results):
+        return None
+    return found
+
+
+def as_function(steps: list[Step]) -> Callable[..., Tensor]:
+    """A plain function from `operands(steps)` to the last step's result."""
+    graph = fx.Graph()
+    nodes = {ref: graph.placeholder(f"x{i}") for i, ref in enumerate(operands(steps))}
+    for step in steps:
+        args, kwargs = map_leaves(
+            lambda leaf: nodes[leaf] if type(leaf) is Ref else leaf, (step.args, step.kwargs)
+        )
+        if isinstance(step.target, Method):
+            nodes[step.result] = graph.call_method(step.target.name, args, kwargs)
+        else:
+            nodes[step.result] = graph.call_function(step.target, args, kwargs)
+    graph.output(nodes[steps[-1].result])
+    module = fx.GraphModule({}, graph)
+    forward = type(module).forward
+
+    def formula(*values: Any) -> Any:
+        return forward(None, *values)  # type: ignore[arg-type]
+
+    return _functions.setdefault(module.code, formula)

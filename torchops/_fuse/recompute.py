@@ -1,0 +1,72 @@
+"""Lets a Linear hold the way to make its input, in place of the input."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _autograd
+from torch.autograd.graph import saved_tensors_hooks
+
+from torchops._fuse.kernels import is_dense
+
+
+class _Held:
+    """Autograd does not check the version of what a hook packs, so this does."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._x, self._version = x.detach(), x._version
+
+    def __call__(self) -> Tensor:
+        if self._x._version != self._version:
+            raise RuntimeError(
+                "torchops.fuse: one of the variables needed for gradient computation has been "
+                f"modified by an inplace operation: a tensor of shape {list(self._x.shape)} is at "
+                f"version {self._x._version}; expected version {self._version} instead"
+            )
+        return self._x
+
+
+class Recipe:
+    """How `output` was made. The backward of `make` holds the inputs anyway."""
+
+    def __init__(self, make: Callable[..., Tensor], output: Tensor, inputs: list[Tensor]) -> None:
+        self._make, self._inputs = make, [_Held(x) for x in inputs]
+        self._storage = weakref.ref(output.untyped_storage())
+        self._state = (output._version, output.dtype)
+
+    def gives(self, x: Tensor) -> bool:
+        """Whether `x` is the output, or a view of it, and still as it was made."""
+        return (
+            is_dense(x)
+            and x.untyped_storage() is self._storage()
+            and (x._version, x.dtype) == self._state
+        )
+
+    def pack(self, x: Tensor) -> Callable[[], Tensor]:
+        if not self.gives(x):
+            return _Held(x)
+        view = (x.size(), x.stride(), x.storage_offset())
+        return lambda: self._make(*[held() for held in self._inputs]).as_strided(*view)
+
+
+def remember(make: Callable[..., Tensor], output: Tensor, *inputs: Tensor) -> Recipe | None:
+    # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
+    hooks: Any = _autograd
+    if (
+        all(is_dense(x) and x.dtype == output.dtype for x in (output, *inputs))
+        and output.requires_grad
+        and hooks._saved_tensors_hooks_is_enabled()
+        and hooks._top_saved_tensors_default_hooks(True) is None
+        and torch.is_grad_enabled()
+    ):
+        return Recipe(make, output, list(inputs))
+    return None
+
+
+def consume(recipe: Recipe | None, linear: nn.Module, x: Tensor) -> Any:
+    if recipe is None or not recipe.gives(x):
+        return linear(x)
+    with saved_tensors_hooks(recipe.pack, lambda packed: packed()):
+        return linear(x)

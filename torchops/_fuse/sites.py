@@ -1,0 +1,239 @@
+"""Finds the sites among a forward's steps, and puts a kernel at each."""
+
+import operator
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from torchops._elementwise.trace import MAX_INPUTS
+from torchops._fuse import activations, formulas, kernels, reads, recompute
+from torchops._fuse.program import Activation, Method, Ref, Step, call, unpack
+from torchops._fuse.standins import Known
+from torchops._fuse.trace import Tracer
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_ADDS = (operator.add, operator.iadd, torch.add, Method("add"), Method("add_"))
+_ADDS_IN_PLACE = (operator.iadd, Method("add_"))
+_MULS = (operator.mul, torch.mul, Method("mul"))
+_CHUNKS = (torch.chunk, Method("chunk"))
+_STOCK_HOLDS_OUTPUT = ("sigmoid", "tanh")
+_HOLDS_INPUT = (*activations.COMPOSITES, "hardswish")
+
+
+class Finding(NamedTuple):
+    pattern: str
+    reason: str = ""  # why it is left alone, if it is
+
+
+class Rewrite:
+    """`steps` is the forward with its sites fused, and `findings` lists them."""
+
+    def __init__(self, tracer: Tracer, recompute: bool) -> None:
+        self._tracer = tracer
+        self.steps = list(tracer.steps)
+        self.findings: list[Finding] = []
+        self.covered: list[Ref] = []  # children that are part of a finding
+        if self._formula():
+            return
+        for step in [step for step in self.steps if step.act]:
+            act = cast(Activation, step.act)
+            fused = self._gate(step, act) or self._conv(step, act) or self._residual(step, act)
+            made = fused or step
+            # Of the kernels, a gate alone holds what it takes to make its output again.
+            can_repeat = isinstance(made.target, (kernels.Gate, kernels.PackedGate)) or (
+                not fused and act.name in _HOLDS_INPUT and not act.inplace
+            )
+            if recompute and can_repeat and self._recompute(made, act):
+                continue
+            if not fused and act.composite and act.module is None:
+                self.findings.append(Finding(act.name))
+
+    def _note(self, pattern: str, act: Activation, reason: str = "") -> None:
+        self.findings.append(Finding(pattern, reason))
+        if act.module is not None and not (reason and act.composite):
+            self.covered.append(act.module)
+
+    def _users(self, ref: Ref) -> list[Step]:
+        return [step for step in self.steps for used in step.uses() if used == ref]
+
+    def _source(self, value: object) -> Step | None:
+        return next((s for s in self.steps if type(value) is Ref and s.result == value), None)
+
+    def _feeder(self, value: object, user: Step) -> Step | None:
+        """The step that makes `value`, if `user` alone takes it."""
+        step = self._source(value)
+        alone = step and step.path == user.path and len(self._users(step.result)) == 1
+        return step if alone else None
+
+    def _child(self, step: Step | None) -> Any:
+        """The module, if the step calls one on a single value."""
+        if step and step.target is call and len(step.args) == 2 and not step.kwargs:
+            return self._tracer.values[step.args[0]]
+        return None
+
+    def _attribute(self, step: Step, name: str) -> Any:
+        """Of the child that `step` calls. The plan then depends on it."""
+        return self._tracer.read(Known(self._tracer, step.args[0]), reads.apply, _GETTERS[name])
+
+    def _between(self, first: Step, last: Step) -> list[Step]:
+        return self.steps[self.steps.index(first) + 1 : self.steps.index(last)]
+
+    def _merge(self, steps: list[Step], target: Any, *args: Any) -> Step:
+        """One step, in the place of the last of `steps`, for them all."""
+        merged = replace(steps[-1], target=target, args=args, kwargs={}, act=None)
+        self.steps[self.steps.index(steps[-1])] = merged
+        self.steps = [step for step in self.steps if step not in steps]
+        return merged
+
+    def _formula(self) -> bool:
+        """A forward that is elementwise from end to end."""
+        steps = formulas.find(self.steps, self._tracer.inputs)
+        if steps is None or len(steps) < 2:
+            return False
+        operands = formulas.operands(steps)
+        builtin = activations.collapse(steps, operands[0], steps[-1].result)
+        if builtin and builtin.act:
+            self._merge(steps, builtin.target, *operands)
+            self.findings.append(Finding(builtin.act.name))
+            return True
+        pattern = f"formula of {len(steps)} ops"
+        if len(operands) > MAX_INPUTS:
+            self.findings.append(Finding(pattern, f"it takes more than {MAX_INPUTS} tensors"))
+        else:
+            self._merge(steps, kernels.UserDefined(formulas.as_function(steps)), *operands)
+            self.findings.append(Finding(pattern))
+        return True
+
+    def _conv(self, step: Step, act: Activation) -> Step | None:
+        source = self._feeder(step.args[0], step)
+        conv = self._child(source)
+        if not source or not isinstance(conv, _CONVOLUTIONS) or self._attribute(source, "no bias"):
+            return None
+        pattern, reason = f"conv bias + {act.name}, on cuDNN", ""
+        if type(conv) not in _CONVOLUTIONS or not reads.is_plain(conv):
+            reason = "the convolution has hooks, or a class of its own"
+        elif self._attribute(source, "depthwise"):
+            reason = "a depthwise convolution adds its own bias"
+        elif act.name in _STOCK_HOLDS_OUTPUT:
+            reason = "it would hold more for the backward"
+        elif self._between(source, step):
+            reason = "other work lies between the two"
+        self._note(pattern, act, reason)
+        return None if reason else self._merge([source, step], kernels.ConvBias(step), *source.args)
+
+    def _residual(self, step: Step, act: Activation) -> Step | None:
+        add = self._feeder(step.args[0], step)
+        if not add or add.target not in _ADDS or add.kwargs or self._between(add, step):
+            return None
+        if act.name not in ("relu", "relu6", "leaky_relu", "hardtanh"):
+            return None  # the op would hold both terms, where the stock model holds their sum
+        sources = [self._source(arg) for arg in add.args]
+        if not any(self._child(source) is not None for source in sources):
+            return None
+        if [type(arg) for arg in add.args] != [Ref, Ref] or any(
+            source and source.target is getattr for source in sources
+        ):
+            return None
+        writes = add.target in _ADDS_IN_PLACE
+        watch: tuple[Ref, ...] = ()
+        if writes and not act.inplace:
+            source = self._feeder(add.args[0], add)
+            if not source or self._child(source) is None:
+                return None
+            given = source.args[1]
+            if given not in self._tracer.inputs and not self._feeder(given, source):
+                return None
+            watch = (source.args[0], *self._tracer.inputs)
+        self._note(f"residual + {act.name}", act)
+        kernel = kernels.Residual(step, add.target, writes and act.inplace)
+        return self._merge([add, step], kernel, *add.args, *watch)
+
+    def _gate(self, step: Step, act: Activation) -> Step | None:
+        users = self._users(step.result)
+        if len(users) != 1 or users[0].target not in _MULS or users[0].path != step.path:
+            return None
+        mul, gate = users[0], step.args[0]
+        if mul.kwargs or len(mul.args) != 2:
+            return None
+        up = mul.args[mul.args[0] == step.result]
+        halves = [self._half(value) for value in (gate, up)]
+        makers = [self._child(self._source(value)) for value in (gate, up)]
+        if not all(half or _is_projection(m) for half, m in zip(halves, makers, strict=True)):
+            return None
+        pattern = f"gate with {act.name}"
+        # The activation moves to the product's place, past whatever makes `up`.
+        if not self._feeder(gate, step) or any(s.result != up for s in self._between(step, mul)):
+            self._note(pattern, act, "other work lies between the activation and the product")
+            return None
+        if act.inplace and not (type(makers[0]) is nn.Linear and reads.is_plain(makers[0])):
+            self._note(pattern, act, "the activation writes to a tensor that others may see")
+            return None
+
+        self._note(pattern, act)
+        first, second = halves
+        if (
+            first
+            and second
+            and first[:2] == second[:2]
+            and (first[2].args[1], second[2].args[1]) == (0, 1)
+            and self._feeder(up, mul)
+            and self._between(first[0], mul) == [first[1], first[2], second[2], step]
+        ):
+            merged = [*first, second[2], step, mul]
+            return self._merge(merged, kernels.PackedGate(step), first[0].args[0])
+        return self._merge([step, mul], kernels.Gate(step), gate, up)
+
+    def _half(self, value: object) -> tuple[Step, Step, Step] | None:
+        """The steps, if `value` is one name in `a, b = x.chunk(2, -1)`."""
+        item = self._source(value)
+        parts = item and item.target is operator.getitem and self._source(item.args[0])
+        chunk = parts and parts.target is unpack and self._feeder(parts.args[0], parts)
+        if not (item and parts and chunk and chunk.target in _CHUNKS and parts.args[1] == 2):
+            return None
+        given = {**dict(zip(("chunks", "dim"), chunk.args[1:], strict=False)), **chunk.kwargs}
+        is_constant = all(type(number) is int for number in given.values())
+        return (chunk, parts, item) if is_constant and given == {"chunks": 2, "dim": -1} else None
+
+    def _recompute(self, made: Step, act: Activation) -> bool:
+        pattern = f"recompute {'gate with ' * (made.act is None)}{act.name}"
+        consumers, reached = [], [made.result]
+        for ref in reached:
+            for user in self._users(ref):
+                child = self._child(user)
+                if type(child) is nn.Dropout and self._attribute(user, "p"):
+                    self._note(pattern, act, "the Linear holds the output of a dropout")
+                    return False
+                if type(child) in (nn.Dropout, nn.Identity) or user.target in _PASS_ON:
+                    reached.append(user.result)
+                elif _is_projection(child):
+                    consumers.append(user)
+        if not consumers:
+            return False
+
+        make = made.target if made.act is None else kernels.Activated(made).stock
+        inputs = made.args if made.act is None else made.args[:1]
+        recipe = Ref(-made.result)
+        remember = Step(recipe, made.path, recompute.remember, (make, made.result, *inputs))
+        self.steps.insert(self.steps.index(made) + 1, remember)
+        for step in consumers:
+            self._merge([step], recompute.consume, recipe, *step.args)
+        self._note(pattern, act._replace(module=None) if act.composite else act)
+        return True
+
+
+_PASS_ON = (F.dropout, Method("to"), Method("contiguous"))
+_GETTERS = {
+    "no bias": lambda conv: conv._parameters.get("bias", True) is None,
+    "depthwise": lambda conv: conv.groups == conv.in_channels > 1,
+    "p": lambda dropout: dropout.p,
+}
+
+
+def _is_projection(module: nn.Module | None) -> bool:
+    """A Linear, or what stands for one: transformers' Conv1D, an adapter around it."""
+    return module is not None and any(
+        not nn.parameter.is_lazy(p) and p.dim() == 2 for p in module.parameters()
+    )

@@ -1,0 +1,248 @@
+"""Follows one module's forward with stand-ins, so that nothing runs but its own bytecode.
+
+Children are called and not entered, unless they are activations. Both ways of an `if` on a
+run-time value are followed.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Hashable
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchops._fuse import activations, reads
+from torchops._fuse.bytecode import Refusal, survey
+from torchops._fuse.program import Ref, Step, Values, branch, call, finish, map_leaves
+from torchops._fuse.reads import MISSING, SELF
+from torchops._fuse.standins import Known, StandIn, Symbol
+
+_MAX_PATHS = 16
+_MAX_STEPS = 2000
+_ON_CONTAINERS = (len, enumerate, zip, reversed, tuple, list)
+_PURE = (*_ON_CONTAINERS, abs, bool, float, int, max, min, pow, range, round)
+
+
+def _forward_of(module: nn.Module) -> object:
+    """The stock one, also where the module's class is derived from a fused class."""
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return reads.stock_class(owner).forward
+
+
+def _is_torchs(function: object) -> bool:
+    owner = getattr(function, "__objclass__", function)
+    return str(getattr(owner, "__module__", "")).partition(".")[0] in ("torch", "torchops")
+
+
+def _has_standins(value: Any) -> bool:
+    found: list[bool] = []
+    map_leaves(lambda leaf: found.append(not reads.is_constant(leaf)), value)
+    return any(found)
+
+
+class Tracer:
+    """`steps` holds every path of the forward, for `count` tensors and then those in `names`."""
+
+    def __init__(
+        self, module: nn.Module, log: reads.Reads, count: int, names: tuple[str, ...]
+    ) -> None:
+        self._log = log
+        self.values: Values = {SELF: module}  # of the reads
+        self._refs: dict[Hashable, Ref] = {"self": SELF}
+        self.inputs = [self._ref(("input", i)) for i in range(count + len(names))]
+
+        found: dict[Ref, Step] = {}
+        self._pending: list[tuple[bool, ...]] = [()]
+        for _ in range(_MAX_PATHS):
+            self._route = self._pending.pop()
+            self._path: tuple[bool, ...] = ()
+            self._steps: list[Step] = []
+            self._called: list[nn.Module] = []
+            self._depth = self._recorded = 0
+            this = Known(self, SELF)
+            given = [Symbol(self, ref) for ref in self.inputs]
+            forward = self.read(this, reads.apply, _forward_of)
+            keywords = dict(zip(names, given[count:], strict=True))
+            self.record(finish, self._enter(forward, (this, *given[:count]), keywords))
+            found.update((step.result, step) for step in self._steps)
+            if not self._pending:
+                self.steps = list(found.values())
+                return
+        raise Refusal("it has too many branches")
+
+    def _ref(self, key: Hashable) -> Ref:
+        return self._refs.setdefault(key, Ref(len(self._refs)))
+
+    def read(self, owner: Known, get: reads.Getter, key: Any) -> Any:
+        ref = self._ref((owner.ref_, get, key))
+        if ref not in self.values:
+            self.values[ref] = get(self.values[owner.ref_], key)
+            self._log.add(ref, owner.ref_, get, key, self.values[ref])
+        value = self.values[ref]
+        if isinstance(value, Tensor):
+            # Read again in its turn: a hook of a child that ran earlier may have replaced it.
+            return self.record(getattr if get is reads.attribute else get, owner, key)
+        return value if value is MISSING or reads.is_constant(value) else Known(self, ref)
+
+    def attribute(self, owner: Known, name: str) -> Any:
+        value = self.values[owner.ref_]
+        if isinstance(getattr(type(value), name, None), property):
+            raise Refusal(f"it reads the property {name}")
+        if any(value is module for module in self._called):
+            raise Refusal(f"it reads {name} of a child that has run")
+        found = self.read(owner, reads.attribute, name)
+        if found is MISSING:
+            raise AttributeError(name)
+        return found
+
+    def record(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Symbol:
+        self._recorded += 1
+        if self._recorded > _MAX_STEPS:
+            raise Refusal("it is too long")
+        plain_args, plain_kwargs = map_leaves(self._as_argument, (args, kwargs))
+        act = activations.single(target, plain_args, plain_kwargs)
+        result = self._ref((self._path, self._recorded))
+        self._steps.append(Step(result, self._path, target, plain_args, plain_kwargs, act))
+        if act and act.inplace:
+            args[0].bind_(result)  # for a caller that ignores the result
+        return Symbol(self, result)
+
+    def _as_argument(self, leaf: Any) -> Any:
+        if isinstance(leaf, StandIn):
+            return leaf.ref_
+        if not reads.is_constant(leaf):
+            raise Refusal("it passes on an object of its own making")
+        return leaf
+
+    def decide(self, condition: Symbol) -> bool:
+        if self._depth:
+            raise Refusal("it branches on a computed value")
+        self.record(branch, condition)
+        if len(self._path) == len(self._route):
+            self._pending.append((*self._route, False))
+            self._route += (True,)
+        self._path = self._route[: len(self._path) + 1]
+        return self._path[-1]
+
+    def call(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = self.values[callee.ref_]
+        if isinstance(function, nn.Module):
+            return self._call_child(callee, args, kwargs)
+        if type(function) is MethodType:
+            if function.__name__ == "forward" and function.__self__ is not self.values[SELF]:
+                raise Refusal("it calls a child's forward directly")
+            return self._enter(callee.__func__, (callee.__self__, *args), kwargs)
+        if type(function) is functools.partial:
+            keywords = {
+                name: self.read(callee.keywords, dict.get, name)
+                for name in self.read(callee.keywords, reads.apply, tuple)
+            }
+            return callee.func(*callee.args, *args, **{**keywords, **kwargs})
+        if function is isinstance and not isinstance(args[0], Symbol):
+            return isinstance(*map_leaves(self._as_value, args))
+        if function in (getattr, hasattr) and isinstance(args[0], Known):
+            return function(*args)
+        if function in _PURE or getattr(function, "__module__", None) == math.__name__:
+            on_container = function in _ON_CONTAINERS and not isinstance(args[0], Symbol)
+            if on_container or not _has_standins((args, kwargs)):
+                return function(*args, **kwargs)
+            return self.record(function, *args, **kwargs)
+        if function is isinstance or (_is_torchs(function) and not isinstance(function, type)):
+            return self._call_outside(function, args, kwargs)
+        if not isinstance(getattr(function, "__self__", None), (ModuleType, type(None))):
+            raise Refusal(f"it calls the method {function.__name__}")
+        if getattr(function, "__module__", None) == "builtins":
+            raise Refusal(f"it calls {function.__name__}")
+        if type(function) is FunctionType:
+            inlined = self._try(callee, args, kwargs, None)
+            if inlined is not MISSING:
+                return inlined
+        self._refuse_containers(args, kwargs)
+        return self._call_outside(function, args, kwargs)
+
+    def _as_value(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Known) and not reads.is_constant(leaf):
+            raise Refusal("it asks the type of a computed value")
+        return self.values[leaf.ref_] if isinstance(leaf, Known) else leaf
+
+    def _refuse_containers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if any(type(arg) in (list, dict) for arg in (*args, *kwargs.values())):
+            raise Refusal("it hands a list or a dict to code that may change it")
+
+    def _call_outside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
+        result = self.record(function, *args, **kwargs)
+        if any(isinstance(self.values.get(ref), nn.Module) for ref in self._steps[-1].uses()):
+            raise Refusal("it hands a module to code that may change it")
+        return result
+
+    def _call_child(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self.values[callee.ref_]
+        if len(args) == 1 and not kwargs and reads.is_plain(module) and _is_stateless(module):
+            forward = self.read(callee, reads.apply, _forward_of)
+            inlined = self._try(forward, (callee, *args), {}, callee.ref_)
+            if inlined is not MISSING:
+                return inlined
+        self._refuse_containers(args, kwargs)
+        self._called.append(module)
+        return self.record(call, callee, *args, **kwargs)
+
+    def _try(
+        self, function: Known, args: tuple[Any, ...], kwargs: dict[str, Any], module: Ref | None
+    ) -> Any:
+        """Enters a helper, or a child. A child's steps are kept only if they are an activation."""
+        start, called = len(self._steps), len(self._called)
+        symbols = [(arg, arg.ref_) for arg in (*args, *kwargs.values()) if isinstance(arg, Symbol)]
+        if any(type(arg) in (list, dict, tuple) for arg in (*args, *kwargs.values())):
+            return MISSING
+        self._depth += 1
+        try:
+            result = self._enter(function, args, kwargs)
+        except Exception:
+            result = MISSING
+        finally:
+            self._depth -= 1
+
+        if isinstance(result, Symbol) and len(symbols) == 1:
+            step = activations.collapse(self._steps[start:], symbols[0][1], result.ref_, module)
+            if step:
+                self._steps[start:] = [step]
+                return result
+        if result is not MISSING and module is None:
+            return result
+        del self._steps[start:], self._called[called:]
+        for symbol, ref in symbols:
+            symbol.bind_(ref)
+        return MISSING
+
+    def _enter(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = self.values[callee.ref_]
+        if type(function) is not FunctionType:
+            raise Refusal("it is not written in Python")
+        code = function.__code__
+        if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
+            raise Refusal("it is a generator")
+        found = survey(code)
+        names = {name: self.read(callee, reads.global_name, name) for name in found.globals}
+        if any(value is MISSING for value in names.values()):
+            raise Refusal("it names a global that does not exist")
+        cells = [self.read(callee, reads.closed_over, i) for i in range(len(code.co_freevars))]
+        defaults = callee.__defaults__
+        twin = FunctionType(
+            code, names, None, defaults and tuple(defaults), tuple(map(CellType, cells))
+        )
+        if keywords := function.__kwdefaults__:
+            holder = callee.__kwdefaults__
+            twin.__kwdefaults__ = {name: self.read(holder, dict.get, name) for name in keywords}
+
+        for name, value in inspect.signature(twin).bind(*args, **kwargs).arguments.items():
+            if isinstance(value, Symbol) and (
+                name in found.owners or (name in found.compared and value.ref_ not in self.inputs)
+            ):
+                raise Refusal("it asks `is` of a computed value")
+        return twin(*args, **kwargs)
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is None
