@@ -49,6 +49,8 @@ def survey(code: CodeType) -> Survey:
     for i, op in enumerate(ops):
         if op.opname in _UNSEEN:
             raise Refusal(_UNSEEN[op.opname])
+        if op.opname == "LOAD_ATTR" and op.argval == "__class__":
+            raise Refusal("it asks for a class")
         if op.opname == "IS_OP" or op.opname.endswith(("IF_NONE", "IF_NOT_NONE")):
             name, bare = _compared_with_none(ops, i)
             if name in assigned:

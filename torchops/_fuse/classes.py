@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import FunctionType
 from typing import Any, cast
 
 from torch import nn
@@ -12,10 +13,16 @@ from torchops._fuse.reads import stock_class
 from torchops._routes.tracers import is_tracing
 
 _PLANS = "_torchops_plans"
+_classes: dict[tuple[type[nn.Module], bool], type[nn.Module]] = {}
 
 
-@functools.cache
 def fused_class(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
+    if (stock, recompute) not in _classes:
+        _classes[stock, recompute] = _derive(stock, recompute)
+    return _classes[stock, recompute]
+
+
+def _derive(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler is shown the stock forward, and fuses it by itself.
@@ -27,6 +34,10 @@ def fused_class(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
             if result is not NotImplemented:
                 return result
         return stock.forward(self, *args, **kwargs)
+
+    # Dynamo counts recompilations by code object, so each class has its own.
+    function = cast(FunctionType, forward)
+    function.__code__ = function.__code__.replace()
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         make, args, *rest = cast(Any, stock).__reduce_ex__(self, max(protocol, 2))

@@ -27,6 +27,9 @@ _POINTWISE: dict[Callable[..., Any], str] = {
     **{Method(name): name for name in _NAMES},
     **{getattr(F, name): name for name in _FUNCTIONAL},
 }
+_KEYWORDS = {"min", "max", "min_val", "max_val", "negative_slope", "alpha", "beta", "threshold"}
+_KEYWORDS |= {"approximate", "inplace"}
+_COMPARISONS = ("lt", "le", "gt", "ge")
 _VIEWS = (operator.getitem, *map(Method, ("view", "reshape", "unsqueeze", "squeeze", "view_as")))
 _LOOKS = (getattr, Method("size"), Method("dim"))
 
@@ -36,7 +39,7 @@ _functions: dict[str, Callable[..., Tensor]] = {}  # by source, so that layers s
 def pointwise_name(step: Step) -> str | None:
     """None if the step is not elementwise, or writes to an argument."""
     flags = (step.kwargs.get("inplace"), *step.args)
-    if "out" in step.kwargs or any(flag is True for flag in flags):
+    if not _KEYWORDS.issuperset(step.kwargs) or any(flag is True for flag in flags):
         return None
     return _POINTWISE.get(step.target)
 
@@ -66,10 +69,35 @@ def find(steps: list[Step], inputs: list[Ref]) -> list[Step] | None:
             large.add(step.result)
             found.append(step)
     inner = {step.result for step in found[:-1]}
-    results = inner | {step.result for step in found}
+    results = {step.result for step in found}
     if any(inner.intersection(step.uses()) for step in (*body, end) if step.result not in results):
         return None
-    return found
+    return found if _is_floating(found) else None
+
+
+def _is_floating(steps: list[Step]) -> bool:
+    """Whether each comparison only selects among floats, so that the result is a float."""
+    masks = {step.result for step in steps if pointwise_name(step) in _COMPARISONS}
+    for step in steps:
+        floats = [ref for ref in step.uses() if ref not in masks]
+        selects = pointwise_name(step) == "where"
+        if selects and len(step.args) != 3:
+            return False
+        if masks.intersection(step.uses()) and not (
+            floats and (selects or pointwise_name(step) == "mul")
+        ):
+            return False
+    return not steps or steps[-1].result not in masks
+
+
+def holds_output_alone(steps: list[Step]) -> bool:
+    """Whether the stock ops hold only the result, as the next layer does. One op holds inputs."""
+    *body, last = steps
+    return pointwise_name(last) in ("relu", "sigmoid", "tanh", "exp", "sqrt", "rsqrt") and all(
+        pointwise_name(step) in ("add", "sub", "neg")
+        or (pointwise_name(step) in ("mul", "div", "truediv") and len(step.uses()) == 1)
+        for step in body
+    )
 
 
 def as_function(steps: list[Step]) -> Callable[..., Tensor]:
@@ -89,6 +117,6 @@ def as_function(steps: list[Step]) -> Callable[..., Tensor]:
     forward = type(module).forward
 
     def formula(*values: Any) -> Any:
-        return forward(None, *values)  # type: ignore[arg-type]
+        return forward(None, *values)
 
     return _functions.setdefault(module.code, formula)

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchops._fuse import classes
 from torchops._fuse.plans import Plan
-from torchops._fuse.reads import stock_class
+from torchops._fuse.reads import is_plain, stock_class
 from torchops._inspection import as_table
 
 
@@ -66,7 +66,8 @@ def fuse(model: nn.Module, recompute: bool = False) -> Report:
         if plan.refusal and any(plans[m].is_activation for m in module.children()):
             sites.append((module, Site(name, "forward", plan.refusal)))
         elif not plan.findings and plan.is_activation:
-            sites.append((module, Site(name, "activation", "alone, it is one pass already")))
+            reason = "alone, it is one pass already" if is_plain(module) else "it has hooks"
+            sites.append((module, Site(name, "activation", reason)))
         if not derived:
             wanted = plan.program and not obstacle
             changes.append((module, classes.fused_class(kind, recompute) if wanted else kind))

@@ -33,7 +33,7 @@ class Plan:
         except Exception as error:  # of the forward's own code, which was given stand-ins
             self.refusal = f"it raises {type(error).__name__} when traced"
         else:
-            self.inputs, self.findings = tracer.inputs, rewrite.findings
+            self.inputs, self.findings = tracer.inputs, list(rewrite.findings.values())
             self.covered = rewrite.covered
             self.is_activation = len(rewrite.steps) == 2 and bool(
                 rewrite.steps[0].act or self.findings

@@ -1,6 +1,6 @@
 """What a trace read from the module and from globals. It holds while they read the same."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, cast
 
@@ -63,7 +63,7 @@ def apply(owner: object, function: Callable[[Any], Any]) -> Any:
     return function(owner)
 
 
-def _mark(value: object) -> Hashable:
+def _mark(value: object) -> object:
     """All that a trace may assume of a value without a further read."""
     if isinstance(value, nn.Module):
         return type(value), is_plain(value)
@@ -78,7 +78,7 @@ def _mark(value: object) -> Hashable:
 
 class Reads:
     def __init__(self) -> None:
-        self._reads: list[tuple[Ref, Ref, Getter, Any, Hashable]] = []
+        self._reads: list[tuple[Ref, Ref, Getter, Any, object]] = []
         self._kept: list[object] = []  # so that no other object takes the id of one
 
     def add(self, result: Ref, owner: Ref, get: Getter, key: Any, value: object) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ _ADDS_IN_PLACE = (operator.iadd, Method("add_"))
 _MULS = (operator.mul, torch.mul, Method("mul"))
 _CHUNKS = (torch.chunk, Method("chunk"))
 _STOCK_HOLDS_OUTPUT = ("sigmoid", "tanh")
+_HOLDS_MORE = "it would hold more for the backward"
 _HOLDS_INPUT = (*activations.COMPOSITES, "hardswish")
 
 
@@ -34,25 +35,25 @@ class Rewrite:
     def __init__(self, tracer: Tracer, recompute: bool) -> None:
         self._tracer = tracer
         self.steps = list(tracer.steps)
-        self.findings: list[Finding] = []
+        self.findings: dict[tuple[Ref, bool], Finding] = {}
         self.covered: list[Ref] = []  # children that are part of a finding
         if self._formula():
             return
-        for step in [step for step in self.steps if step.act]:
-            act = cast(Activation, step.act)
-            fused = self._gate(step, act) or self._conv(step, act) or self._residual(step, act)
-            made = fused or step
-            # Of the kernels, a gate alone holds what it takes to make its output again.
-            can_repeat = isinstance(made.target, (kernels.Gate, kernels.PackedGate)) or (
-                not fused and act.name in _HOLDS_INPUT and not act.inplace
-            )
-            if recompute and can_repeat and self._recompute(made, act):
-                continue
-            if not fused and act.composite and act.module is None:
-                self.findings.append(Finding(act.name))
+        made: list[tuple[Step, Activation]] = []
+        for step in list(self.steps):
+            if act := step.act:
+                fused = self._gate(step, act) or self._conv(step, act) or self._residual(step, act)
+                if not fused and act.composite and act.module is None:
+                    self._note(step, act.name, act)
+                made.append((fused or step, act))
+        for step, act in made if recompute else ():
+            # Only these hold, for their own backward, what it takes to make their output again.
+            is_gate = isinstance(step.target, (kernels.Gate, kernels.PackedGate))
+            if is_gate or (step.act and act.name in _HOLDS_INPUT and not act.inplace):
+                self._recompute(step, act)
 
-    def _note(self, pattern: str, act: Activation, reason: str = "") -> None:
-        self.findings.append(Finding(pattern, reason))
+    def _note(self, site: Step, pattern: str, act: Activation, reason: str = "") -> None:
+        self.findings[site.result, bool(reason)] = Finding(pattern, reason)
         if act.module is not None and not (reason and act.composite):
             self.covered.append(act.module)
 
@@ -96,15 +97,17 @@ class Rewrite:
         operands = formulas.operands(steps)
         builtin = activations.collapse(steps, operands[0], steps[-1].result)
         if builtin and builtin.act:
-            self._merge(steps, builtin.target, *operands)
-            self.findings.append(Finding(builtin.act.name))
+            self._note(self._merge(steps, builtin.target, *operands), builtin.act.name, builtin.act)
             return True
-        pattern = f"formula of {len(steps)} ops"
+        reason = ""
         if len(operands) > MAX_INPUTS:
-            self.findings.append(Finding(pattern, f"it takes more than {MAX_INPUTS} tensors"))
+            reason = f"it takes more than {MAX_INPUTS} tensors"
+        elif formulas.holds_output_alone(steps):
+            reason = _HOLDS_MORE
         else:
             self._merge(steps, kernels.UserDefined(formulas.as_function(steps)), *operands)
-            self.findings.append(Finding(pattern))
+        finding = Finding(f"formula of {len(steps)} ops", reason)
+        self.findings[steps[-1].result, bool(reason)] = finding
         return True
 
     def _conv(self, step: Step, act: Activation) -> Step | None:
@@ -118,10 +121,10 @@ class Rewrite:
         elif self._attribute(source, "depthwise"):
             reason = "a depthwise convolution adds its own bias"
         elif act.name in _STOCK_HOLDS_OUTPUT:
-            reason = "it would hold more for the backward"
+            reason = _HOLDS_MORE
         elif self._between(source, step):
             reason = "other work lies between the two"
-        self._note(pattern, act, reason)
+        self._note(step, pattern, act, reason)
         return None if reason else self._merge([source, step], kernels.ConvBias(step), *source.args)
 
     def _residual(self, step: Step, act: Activation) -> Step | None:
@@ -147,7 +150,7 @@ class Rewrite:
             if given not in self._tracer.inputs and not self._feeder(given, source):
                 return None
             watch = (source.args[0], *self._tracer.inputs)
-        self._note(f"residual + {act.name}", act)
+        self._note(step, f"residual + {act.name}", act)
         kernel = kernels.Residual(step, add.target, writes and act.inplace)
         return self._merge([add, step], kernel, *add.args, *watch)
 
@@ -165,14 +168,15 @@ class Rewrite:
             return None
         pattern = f"gate with {act.name}"
         # The activation moves to the product's place, past whatever makes `up`.
-        if not self._feeder(gate, step) or any(s.result != up for s in self._between(step, mul)):
-            self._note(pattern, act, "other work lies between the activation and the product")
+        passed = [each.result for each in self._between(step, mul)]
+        if not self._feeder(gate, step) or (passed and (halves[0] or passed != [up])):
+            self._note(mul, pattern, act, "other work lies between the activation and the product")
             return None
         if act.inplace and not (type(makers[0]) is nn.Linear and reads.is_plain(makers[0])):
-            self._note(pattern, act, "the activation writes to a tensor that others may see")
+            self._note(mul, pattern, act, "the activation writes to a tensor that others may see")
             return None
 
-        self._note(pattern, act)
+        self._note(mul, pattern, act)
         first, second = halves
         if (
             first
@@ -197,21 +201,21 @@ class Rewrite:
         is_constant = all(type(number) is int for number in given.values())
         return (chunk, parts, item) if is_constant and given == {"chunks": 2, "dim": -1} else None
 
-    def _recompute(self, made: Step, act: Activation) -> bool:
-        pattern = f"recompute {'gate with ' * (made.act is None)}{act.name}"
+    def _recompute(self, made: Step, act: Activation) -> None:
+        pattern = f"{'gate with ' * (made.act is None)}{act.name}, recomputed"
         consumers, reached = [], [made.result]
         for ref in reached:
             for user in self._users(ref):
                 child = self._child(user)
                 if type(child) is nn.Dropout and self._attribute(user, "p"):
-                    self._note(pattern, act, "the Linear holds the output of a dropout")
-                    return False
+                    self._note(made, pattern, act, "the Linear holds the output of a dropout")
+                    return
                 if type(child) in (nn.Dropout, nn.Identity) or user.target in _PASS_ON:
                     reached.append(user.result)
                 elif _is_projection(child):
                     consumers.append(user)
         if not consumers:
-            return False
+            return
 
         make = made.target if made.act is None else kernels.Activated(made).stock
         inputs = made.args if made.act is None else made.args[:1]
@@ -220,8 +224,7 @@ class Rewrite:
         self.steps.insert(self.steps.index(made) + 1, remember)
         for step in consumers:
             self._merge([step], recompute.consume, recipe, *step.args)
-        self._note(pattern, act._replace(module=None) if act.composite else act)
-        return True
+        self._note(made, pattern, act)
 
 
 _PASS_ON = (F.dropout, Method("to"), Method("contiguous"))

@@ -173,7 +173,8 @@ class Tracer:
 
     def _call_outside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
         result = self.record(function, *args, **kwargs)
-        if any(isinstance(self.values.get(ref), nn.Module) for ref in self._steps[-1].uses()):
+        given = map(self.values.get, self._steps[-1].uses())
+        if any(isinstance(value, (nn.Module, MethodType)) for value in given):
             raise Refusal("it hands a module to code that may change it")
         return result
 
