@@ -12,7 +12,7 @@ from torchops._fuse.plans import Plans
 from torchops._fuse.reads import stock_class
 from torchops._routes.tracers import is_tracing
 
-_PLANS = "_torchops_plans"
+_PLANS, _OFF = "_torchops_plans", "_torchops_off"
 _classes: dict[tuple[type[nn.Module], bool], type[nn.Module]] = {}
 
 
@@ -26,7 +26,7 @@ def _derive(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler is shown the stock forward, and fuses it by itself.
-        if not is_tracing() and type(self).forward is forward:
+        if not is_tracing() and type(self).forward is forward and _OFF not in vars(self):
             plans = vars(self).get(_PLANS)
             if plans is None:
                 plans = vars(self)[_PLANS] = Plans()
@@ -84,14 +84,16 @@ def is_built_on_fused(module: nn.Module) -> bool:
     return hasattr(type(module), "_torchops_stock") and stock_class(type(module)) is type(module)
 
 
-def unfused_class(kind: type[nn.Module]) -> type[nn.Module]:
-    if stock_class(kind) is not kind or not hasattr(kind, "_torchops_stock"):
-        return stock_class(kind)
-    bases = tuple(map(unfused_class, kind.__bases__))
-    return cast(type[nn.Module], type(kind.__name__, bases, dict(vars(kind))))
+def switch(module: nn.Module, on: bool) -> None:
+    """For a module that must keep a class which is built on a fused one."""
+    if on:
+        vars(module).pop(_OFF, None)
+    else:
+        vars(module)[_OFF] = True
 
 
 def become(module: nn.Module, kind: type[nn.Module]) -> None:
     if type(module) is not kind:
         object.__setattr__(module, "__class__", kind)
         vars(module).pop(_PLANS, None)
+        switch(module, on=True)

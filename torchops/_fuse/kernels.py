@@ -28,7 +28,11 @@ def is_dense(x: Any) -> bool:
 
 def _are_alike(x: Any, y: Any) -> bool:
     return (
-        is_dense(x) and is_dense(y) and (x.shape, x.dtype, x.device) == (y.shape, y.dtype, y.device)
+        is_dense(x)
+        and is_dense(y)
+        and x.dtype is y.dtype
+        and x.shape == y.shape
+        and x.get_device() == y.get_device()
     )
 
 

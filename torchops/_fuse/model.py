@@ -73,6 +73,8 @@ def fuse(model: nn.Module, recompute: bool = False) -> Report:
             changes.append((module, classes.fused_class(kind, recompute) if wanted else kind))
 
     _change(changes)
+    for module in plans:
+        classes.switch(module, on=True)
     listed = [site for module, site in sites if id(module) not in covered]
     return Report([s for s in listed if not s.reason], [s for s in listed if s.reason])
 
@@ -80,7 +82,9 @@ def fuse(model: nn.Module, recompute: bool = False) -> Report:
 def unfuse(model: nn.Module) -> None:
     """Gives each module that `fuse` changed its stock class again."""
     _check("unfuse", model)
-    _change([(module, classes.unfused_class(type(module))) for module in model.modules()])
+    _change([(module, stock_class(type(module))) for module in model.modules()])
+    for module in filter(classes.is_built_on_fused, model.modules()):
+        classes.switch(module, on=False)
 
 
 def _check(op: str, model: object) -> None:

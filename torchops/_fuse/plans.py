@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchops._fuse.bytecode import Refusal
-from torchops._fuse.program import Program, Ref
+from torchops._fuse.emit import Program, emit
+from torchops._fuse.program import Ref
 from torchops._fuse.reads import Reads
 from torchops._fuse.sites import Finding, Rewrite
 from torchops._fuse.trace import Tracer
@@ -39,7 +40,7 @@ class Plan:
                 rewrite.steps[0].act or self.findings
             )
             if any(not finding.reason for finding in self.findings):
-                self.program = Program(rewrite.steps)
+                self.program = emit(rewrite.steps)
 
 
 class Plans(list[Plan]):
@@ -53,11 +54,10 @@ class Plans(list[Plan]):
     ) -> Any:
         """The forward's result, or NotImplemented if the call is one for the stock forward."""
         given = (*args, *kwargs.values())
-        if (
-            not given
-            or any(type(x) not in (Tensor, nn.Parameter) or x.is_nested for x in given)
-            or torch._C._are_functorch_transforms_active()
-        ):
+        for x in given:
+            if type(x) not in (Tensor, nn.Parameter) or x.is_nested:
+                return NotImplemented
+        if torch._C._are_functorch_transforms_active():
             return NotImplemented
         signature = (len(args), tuple(kwargs))
         for plan in self:
@@ -77,4 +77,4 @@ class Plans(list[Plan]):
         if plan.program is None or values is None:
             return NotImplemented
         values.update(zip(plan.inputs, given, strict=True))
-        return plan.program.run(values)
+        return plan.program(values)

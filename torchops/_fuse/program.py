@@ -1,4 +1,4 @@
-"""A forward as a list of steps, and the loop that runs them."""
+"""A forward as a list of steps."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -79,35 +79,3 @@ def refs(value: Any) -> Iterator[Ref]:
     leaves: list[Any] = []
     map_leaves(leaves.append, value)
     return (leaf for leaf in leaves if type(leaf) is Ref)
-
-
-class Program:
-    """Runs steps, and lets go of each value after its last use."""
-
-    def __init__(self, steps: list[Step]) -> None:
-        uses = [set(step.uses()) for step in steps]
-        self._steps: list[tuple[Step, list[Ref]]] = []
-        for i, step in enumerate(steps):
-            dead = uses[i] | {step.result}
-            for later, needed in zip(steps[i + 1 :], uses[i + 1 :], strict=True):
-                if later.path[: len(step.path)] == step.path:
-                    dead -= needed
-            self._steps.append((step, list(dead)))
-
-    def run(self, values: Values) -> Any:
-        def look_up(leaf: Any) -> Any:
-            return values[leaf] if type(leaf) is Ref else leaf
-
-        path: tuple[bool, ...] = ()
-        for step, dead in self._steps:
-            if step.path != path:
-                continue
-            kwargs = map_leaves(look_up, step.kwargs) if step.kwargs else step.kwargs
-            values[step.result] = step.target(*map_leaves(look_up, step.args), **kwargs)
-            if step.target is finish:
-                break
-            if step.target is branch:
-                path = (*path, values[step.result])
-            for ref in dead:
-                del values[ref]
-        return values[step.result]

@@ -10,7 +10,7 @@ from torch.nn.modules import module as every
 from torchops._fuse.program import Ref, Values
 
 SELF = Ref(0)
-MISSING = object()
+MISSING, _UNLIKE = object(), object()
 CONSTANTS = (type(None), bool, int, float, str, type(Ellipsis))
 
 Getter = Callable[[Any, Any], Any]
@@ -22,17 +22,18 @@ def is_constant(value: object) -> bool:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether a call of the module is a call of its class's forward, and nothing else."""
+    state = vars(module)
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
         or every._global_forward_hooks
         or every._global_forward_pre_hooks
         or every._global_backward_hooks
         or every._global_backward_pre_hooks
-        or module._compiled_call_impl
-        or "forward" in vars(module)
+        or state.get("_compiled_call_impl")
+        or "forward" in state
         or type(module).__call__ is not nn.Module.__call__
     )
 
@@ -44,6 +45,12 @@ def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
 
 def attribute(owner: object, name: str) -> Any:
     return getattr(owner, name, MISSING)
+
+
+def named_child(owner: nn.Module, name: str) -> Any:
+    """As `attribute`, for a name that was a child's, without the detour through `__getattr__`."""
+    state = vars(owner)
+    return state[name] if name in state else state["_modules"].get(name, MISSING)
 
 
 def global_name(function: FunctionType, name: str) -> Any:
@@ -78,20 +85,18 @@ def _mark(value: object) -> object:
 
 class Reads:
     def __init__(self) -> None:
-        self._reads: list[tuple[Ref, Ref, Getter, Any, object]] = []
-        self._kept: list[object] = []  # so that no other object takes the id of one
+        self._reads: list[tuple[Ref, Ref, Getter, Any, object, object]] = []
 
     def add(self, result: Ref, owner: Ref, get: Getter, key: Any, value: object) -> None:
-        mark = _mark(value)
-        self._reads.append((result, owner, get, key, mark))
-        if type(mark) is int:
-            self._kept.append(value)
+        # Holding any other value gives a quick test, and keeps its id from being used again.
+        same = _UNLIKE if isinstance(value, (nn.Module, Tensor, MethodType)) else value
+        self._reads.append((result, owner, get, key, same, _mark(value)))
 
     def repeat(self, module: nn.Module) -> Values | None:
         """What the reads give now, or None if the trace no longer holds."""
         values: Values = {SELF: module}
-        for result, owner, get, key, mark in self._reads:
+        for result, owner, get, key, same, mark in self._reads:
             value = values[result] = get(values[owner], key)
-            if _mark(value) != mark:
+            if value is not same and _mark(value) != mark:
                 return None
         return values

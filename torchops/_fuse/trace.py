@@ -92,7 +92,12 @@ class Tracer:
             raise Refusal(f"it reads the property {name}")
         if any(value is module for module in self._called):
             raise Refusal(f"it reads {name} of a child that has run")
-        found = self.read(owner, reads.attribute, name)
+        is_child = (
+            getattr(type(value), "__getattr__", None) is nn.Module.__getattr__
+            and not hasattr(type(value), name)
+            and value._modules.get(name) is not None
+        )
+        found = self.read(owner, reads.named_child if is_child else reads.attribute, name)
         if found is MISSING:
             raise AttributeError(name)
         return found
