@@ -17,7 +17,7 @@ import torchops
 from bench import timing
 from bench.networks import TASKS, Task
 
-ROUNDS = 9
+ROUNDS = 21
 PACKAGES = ("torch", "torchvision", "transformers", "liger_kernel")
 
 
@@ -44,6 +44,14 @@ class Variant:
         gradient = self.step()
         assert gradient is not None
         return gradient.float()
+
+    def busy(self) -> float:
+        """Milliseconds for which the GPU works in a step. In the rest, it waits for the host."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(3):
+                self.step()
+            torch.cuda.synchronize()
+        return sum(event.device_time_total for event in profile.key_averages()) / 3e3
 
     def memory(self) -> tuple[float, float]:
         """MiB at the step's peak, as if this model were alone, and MiB saved by its forward."""
@@ -99,20 +107,22 @@ def table(name: str, task: Task, with_compile: bool) -> str:
     timers = {label: timing.wall_timer(run.step, device) for label, run in runs.items()}
     seconds = timing.medians(timers, ROUNDS)
     memory = {label: run.memory() for label, run in runs.items() if device == "cuda"}
+    busy = {label: run.busy() for label, run in runs.items() if device == "cuda"}
 
     lines = [
-        "| Variant | Sites | ms | Speed-up | Peak, MiB | × eager | Saved, MiB | × eager "
-        "| Gradient error |",
-        "|---|" + "--:|" * 8,
+        "| Variant | Sites | ms | Speed-up | GPU busy, ms | Peak, MiB | × eager | Saved, MiB "
+        "| × eager | Gradient error |",
+        "|---|" + "--:|" * 9,
     ]
     for label, run in runs.items():
         cells = [label, "" if run.sites is None else str(run.sites)]
         cells += [f"{seconds[label] * 1e3:.1f}", f"{seconds['eager'] / seconds[label]:.3f}"]
         if memory:
+            cells.append(f"{busy[label]:.1f}")
             for mib, eager_mib in zip(memory[label], memory["eager"], strict=True):
                 cells += [f"{mib:,.0f}", f"{mib / eager_mib:.3f}"]
         else:
-            cells += [""] * 4
+            cells += [""] * 5
         lines.append(f"| {' | '.join(cells)} | {errors.get(label, '')} |")
     if with_compile:
         lines.append(f"\ntorch.compile's first step took {first_steps['torch.compile']:.0f} s.")

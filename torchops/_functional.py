@@ -115,9 +115,11 @@ def bias_act(
         act, params, dim, keep, inplace, out, accumulate: As in `activation`.
     """
     args: tuple[object, ...] = (x, bias, act, None, dim)
-    if type(params) is not tuple or params or residual is not None or keep != "mask":
+    if type(params) is not tuple or params:
         numbers, tensors = as_arguments("torchops.bias_act", params)
         args = (x, bias, act, numbers, dim, residual, keep, *tensors)
+    elif residual is not None or keep != "mask":
+        args += (residual, keep)
     return _call(ops.BIAS_ACT, args, inplace, out, accumulate)
 
 

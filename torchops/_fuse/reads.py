@@ -73,7 +73,7 @@ def apply(owner: object, function: Callable[[Any], Any]) -> Any:
 def _mark(value: object) -> object:
     """All that a trace may assume of a value without a further read."""
     if isinstance(value, nn.Module):
-        return type(value), is_plain(value)
+        return type(value)
     if is_constant(value):
         return repr(value)  # tells 1 from 1.0, and lets a NaN equal itself
     if isinstance(value, Tensor):
@@ -97,6 +97,6 @@ class Reads:
         values: Values = {SELF: module}
         for result, owner, get, key, same, mark in self._reads:
             value = values[result] = get(values[owner], key)
-            if value is not same and _mark(value) != mark:
+            if value is not same and type(value) is not mark and _mark(value) != mark:
                 return None
         return values

@@ -116,7 +116,7 @@ class Rewrite:
         if not source or not isinstance(conv, _CONVOLUTIONS) or self._attribute(source, "no bias"):
             return None
         pattern, reason = f"conv bias + {act.name}, on cuDNN", ""
-        if type(conv) not in _CONVOLUTIONS or not reads.is_plain(conv):
+        if type(conv) not in _CONVOLUTIONS or not self._tracer.is_plain(source.args[0]):
             reason = "the convolution has hooks, or a class of its own"
         elif self._attribute(source, "depthwise"):
             reason = "a depthwise convolution adds its own bias"
@@ -172,7 +172,10 @@ class Rewrite:
         if not self._feeder(gate, step) or (passed and (halves[0] or passed != [up])):
             self._note(mul, pattern, act, "other work lies between the activation and the product")
             return None
-        if act.inplace and not (type(makers[0]) is nn.Linear and reads.is_plain(makers[0])):
+        source = self._source(gate)
+        if act.inplace and not (
+            source and type(makers[0]) is nn.Linear and self._tracer.is_plain(source.args[0])
+        ):
             self._note(mul, pattern, act, "the activation writes to a tensor that others may see")
             return None
 

@@ -27,8 +27,10 @@ _PURE = (*_ON_CONTAINERS, abs, bool, float, int, max, min, pow, range, round)
 
 def _forward_of(module: nn.Module) -> object:
     """The stock one, also where the module's class is derived from a fused class."""
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return reads.stock_class(owner).forward
+    for kind in type(module).__mro__:
+        if "forward" in kind.__dict__:
+            break
+    return kind.__dict__.get("_torchops_stock", kind).forward
 
 
 def _is_torchs(function: object) -> bool:
@@ -101,6 +103,9 @@ class Tracer:
         if found is MISSING:
             raise AttributeError(name)
         return found
+
+    def is_plain(self, module: Ref) -> bool:
+        return bool(self.read(Known(self, module), reads.apply, reads.is_plain))
 
     def record(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Symbol:
         self._recorded += 1
@@ -185,7 +190,7 @@ class Tracer:
 
     def _call_child(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.values[callee.ref_]
-        if len(args) == 1 and not kwargs and reads.is_plain(module) and _is_stateless(module):
+        if len(args) == 1 and not kwargs and _is_stateless(module) and self.is_plain(callee.ref_):
             forward = self.read(callee, reads.apply, _forward_of)
             inlined = self._try(forward, (callee, *args), {}, callee.ref_)
             if inlined is not MISSING:
