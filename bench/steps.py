@@ -47,7 +47,8 @@ class Variant:
 
     def busy(self) -> float:
         """Milliseconds for which the GPU works in a step. In the rest, it waits for the host."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        kernels = [torch.profiler.ProfilerActivity.CUDA]
+        with torch.profiler.profile(activities=kernels, acc_events=True) as profile:
             for _ in range(3):
                 self.step()
             torch.cuda.synchronize()
