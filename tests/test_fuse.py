@@ -278,4 +278,4 @@ def test_the_stored_form_of_a_fused_class():
     torchops.fuse(model, recompute=True)
     assert type(pickle.loads(stored)) is type(model)
     model(torch.ones(2))
-    assert b"Plans" not in pickle.dumps(model)
+    assert b"Programs" not in pickle.dumps(model)

@@ -5,14 +5,17 @@ import sys
 from types import FunctionType
 from typing import Any, cast
 
+import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from torchops._fuse.plans import Plans
+from torchops._fuse.emit import STALE
+from torchops._fuse.plans import Programs
 from torchops._fuse.reads import stock_class
 from torchops._routes.tracers import is_tracing
 
 _PLANS, _OFF = "_torchops_plans", "_torchops_off"
+_is_transformed = torch._C._are_functorch_transforms_active
 _classes: dict[tuple[type[nn.Module], bool], type[nn.Module]] = {}
 
 
@@ -26,14 +29,17 @@ def _derive(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler is shown the stock forward, and fuses it by itself.
-        if not is_tracing() and type(self).forward is forward and _OFF not in vars(self):
-            plans = vars(self).get(_PLANS)
-            if plans is None:
-                plans = vars(self)[_PLANS] = Plans()
-            result = plans.run(self, recompute, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return stock.forward(self, *args, **kwargs)
+        if is_tracing() or _is_transformed() or type(self).forward is not forward:
+            return stock.forward(self, *args, **kwargs)
+        state = self.__dict__
+        for program in state.get(_PLANS, ()):
+            if (result := program(self, args, kwargs)) is not STALE:
+                break
+        else:
+            result = NotImplemented
+            if _OFF not in state:
+                result = state.setdefault(_PLANS, Programs()).run_new(self, recompute, args, kwargs)
+        return stock.forward(self, *args, **kwargs) if result is NotImplemented else result
 
     # Dynamo counts recompilations by code object, so each class has its own.
     function = cast(FunctionType, forward)
@@ -90,6 +96,7 @@ def switch(module: nn.Module, on: bool) -> None:
         vars(module).pop(_OFF, None)
     else:
         vars(module)[_OFF] = True
+        vars(module).pop(_PLANS, None)
 
 
 def become(module: nn.Module, kind: type[nn.Module]) -> None:

@@ -13,6 +13,7 @@ from torchops._elementwise.recorder import FLOATS
 from torchops._functional import activation, bias_act, gated
 from torchops._fuse.program import Activation, Step
 from torchops._fuse.reads import is_plain
+from torchops._routes import ops
 
 
 def is_dense(x: Any) -> bool:
@@ -93,7 +94,10 @@ class ConvBias(Activated):
 class Residual(Activated):
     def __init__(self, step: Step, add: Callable[[Any, Any], Any], inplace: bool) -> None:
         super().__init__(step)
-        self._add, self._inplace = add, inplace
+        self._add = add
+        # This site gains little, so it skips the Python function's checks: its callers made them.
+        self._op = ops.BIAS_ACT.in_place if inplace else ops.BIAS_ACT.new
+        self._between = (None, self.act.name, list(self.act.params) or None, None)
 
     def __call__(self, x: Tensor, y: Tensor, source: Any = None, *others: Tensor) -> Tensor:
         """A `source` is the child that made `x`, if only the stock forward leaves the sum there.
@@ -101,8 +105,7 @@ class Residual(Activated):
         That would show through a hook in the child, or through one of `others` that is `x`.
         """
         if _are_alike(x, y) and (source is None or _is_private(x, source, (y, *others))):
-            name, params = self.act[:2]
-            return bias_act(x, None, name, params, residual=y, keep="output", inplace=self._inplace)
+            return self._op(x, *self._between, y, "output")
         return self.stock(self._add(x, y))
 
 

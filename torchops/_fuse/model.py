@@ -53,14 +53,13 @@ def fuse(model: nn.Module, recompute: bool = False) -> Report:
     sites: list[tuple[nn.Module, Site]] = []
     covered: set[int] = set()  # activations that a site of their parent's accounts for
     changes = []
-    plans = {m: Plan(m, (_required_inputs(type(m)), ()), recompute) for m in model.modules()}
+    plans = {m: Plan(m, _required_inputs(type(m)), (), recompute) for m in model.modules()}
     for name, module in model.named_modules():
         kind = stock_class(type(module))
         plan = plans[module]
         derived = classes.is_built_on_fused(module)
         obstacle = "" if derived else classes.obstacle(module)
-        values = plan.reads.repeat(module) or {}
-        covered |= {id(values.get(ref)) for ref in plan.covered if not obstacle}
+        covered |= {id(child) for child in plan.covered if not obstacle}
         for pattern, reason in plan.findings:
             sites.append((module, Site(name, pattern, reason or obstacle)))
         if plan.refusal and any(plans[m].is_activation for m in module.children()):
@@ -69,7 +68,7 @@ def fuse(model: nn.Module, recompute: bool = False) -> Report:
             reason = "alone, it is one pass already" if is_plain(module) else "it has hooks"
             sites.append((module, Site(name, "activation", reason)))
         if not derived:
-            wanted = plan.program and not obstacle
+            wanted = plan.steps and not obstacle
             changes.append((module, classes.fused_class(kind, recompute) if wanted else kind))
 
     _change(changes)

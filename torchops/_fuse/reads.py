@@ -1,19 +1,17 @@
 """What a trace read from the module and from globals. It holds while they read the same."""
 
 from collections.abc import Callable
-from types import FunctionType, MethodType
-from typing import Any, cast
+from types import MethodType
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.nn.modules import module as every
 
-from torchops._fuse.program import Ref, Values
+from torchops._fuse.program import Ref
 
 SELF = Ref(0)
-MISSING, _UNLIKE = object(), object()
+MISSING = object()
 CONSTANTS = (type(None), bool, int, float, str, type(Ellipsis))
-
-Getter = Callable[[Any, Any], Any]
 
 
 def is_constant(value: object) -> bool:
@@ -43,60 +41,49 @@ def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
     return cast(type[nn.Module], vars(kind).get("_torchops_stock", kind))
 
 
-def attribute(owner: object, name: str) -> Any:
-    return getattr(owner, name, MISSING)
+def differs(value: object, constant: object) -> bool:
+    # The text tells 1 from 1.0, and lets a NaN equal itself.
+    return not is_constant(value) or repr(value) != repr(constant)
 
 
-def named_child(owner: nn.Module, name: str) -> Any:
-    """As `attribute`, for a name that was a child's, without the detour through `__getattr__`."""
-    state = vars(owner)
-    return state[name] if name in state else state["_modules"].get(name, MISSING)
+class Getter:
+    """Gets a value from an owner by a key. It is source text, so that a plan can inline it."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        body = source.format(owner="owner", key="key")
+        self.get: Callable[[Any, Any], Any] = eval(f"lambda owner, key: {body}", dict(NAMES))
 
 
-def global_name(function: FunctionType, name: str) -> Any:
-    builtins = cast(Any, function).__builtins__
-    return function.__globals__.get(name, builtins.get(name, MISSING))
+NAMES = {"MISSING": MISSING, "differs": differs}
+ATTRIBUTE = Getter("getattr({owner}, {key}, MISSING)")
+# The same for a name that was a child's, without the detour through `__getattr__`.
+NAMED_CHILD = Getter("{owner}.__dict__.get({key}, {owner}._modules.get({key}, MISSING))")
+CHILD = Getter("{owner}._modules[{key}]")
+ITEM = Getter("{owner}[{key}]")
+GLOBAL = Getter("{owner}.__globals__.get({key}, {owner}.__builtins__.get({key}, MISSING))")
+CELL = Getter("{owner}.__closure__[{key}].cell_contents")
+APPLY = Getter("{key}({owner})")
 
 
-def closed_over(function: FunctionType, index: int) -> Any:
-    return cast(Any, function.__closure__)[index].cell_contents
+class Read(NamedTuple):
+    result: Ref
+    owner: Ref
+    getter: Getter
+    key: Any
+    value: Any
 
+    def test(self) -> tuple[str, object]:
+        """Source that is true if a `value` is unlike this one, and the `mark` that it names.
 
-def child(container: nn.Module, name: str) -> Any:
-    return container._modules[name]
-
-
-def apply(owner: object, function: Callable[[Any], Any]) -> Any:
-    return function(owner)
-
-
-def _mark(value: object) -> object:
-    """All that a trace may assume of a value without a further read."""
-    if isinstance(value, nn.Module):
-        return type(value)
-    if is_constant(value):
-        return repr(value)  # tells 1 from 1.0, and lets a NaN equal itself
-    if isinstance(value, Tensor):
-        return Tensor
-    if type(value) is MethodType:
-        return value.__func__
-    return id(value)
-
-
-class Reads:
-    def __init__(self) -> None:
-        self._reads: list[tuple[Ref, Ref, Getter, Any, object, object]] = []
-
-    def add(self, result: Ref, owner: Ref, get: Getter, key: Any, value: object) -> None:
-        # Holding any other value gives a quick test, and keeps its id from being used again.
-        same = _UNLIKE if isinstance(value, (nn.Module, Tensor, MethodType)) else value
-        self._reads.append((result, owner, get, key, same, _mark(value)))
-
-    def repeat(self, module: nn.Module) -> Values | None:
-        """What the reads give now, or None if the trace no longer holds."""
-        values: Values = {SELF: module}
-        for result, owner, get, key, same, mark in self._reads:
-            value = values[result] = get(values[owner], key)
-            if value is not same and type(value) is not mark and _mark(value) != mark:
-                return None
-        return values
+        It covers all that a trace may assume of a value without a further read.
+        """
+        if isinstance(self.value, nn.Module):
+            return "type({value}) is not {mark}", type(self.value)
+        if isinstance(self.value, Tensor):
+            return "not isinstance({value}, {mark})", Tensor
+        if type(self.value) is MethodType:
+            return "getattr({value}, '__func__', None) is not {mark}", self.value.__func__
+        if is_constant(self.value):
+            return "{value} is not {mark} and differs({value}, {mark})", self.value
+        return "{value} is not {mark}", self.value

@@ -77,7 +77,7 @@ class Rewrite:
 
     def _attribute(self, step: Step, name: str) -> Any:
         """Of the child that `step` calls. The plan then depends on it."""
-        return self._tracer.read(Known(self._tracer, step.args[0]), reads.apply, _GETTERS[name])
+        return self._tracer.read(Known(self._tracer, step.args[0]), reads.APPLY, _GETTERS[name])
 
     def _between(self, first: Step, last: Step) -> list[Step]:
         return self.steps[self.steps.index(first) + 1 : self.steps.index(last)]
@@ -222,7 +222,7 @@ class Rewrite:
 
         make = made.target if made.act is None else kernels.Activated(made).stock
         inputs = made.args if made.act is None else made.args[:1]
-        recipe = Ref(-made.result)
+        recipe = self._tracer.ref_for(("recipe", made.result))
         remember = Step(recipe, made.path, recompute.remember, (make, made.result, *inputs))
         self.steps.insert(self.steps.index(made) + 1, remember)
         for step in consumers:

@@ -105,11 +105,11 @@ class Known(StandIn):
     def _items(self) -> list[Any]:
         tracer, kind = self.tracer_, type(self.tracer_.values[self.ref_])
         if getattr(kind, "__iter__", None) in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
-            names = tracer.read(self, reads.apply, _names)
-            return [tracer.read(self, reads.child, name) for name in names]
+            names = tracer.read(self, reads.APPLY, _names)
+            return [tracer.read(self, reads.CHILD, name) for name in names]
         if kind is list or kind is tuple:
-            count = tracer.read(self, reads.apply, len)
-            return [tracer.read(self, operator.getitem, i) for i in range(count)]
+            count = tracer.read(self, reads.APPLY, len)
+            return [tracer.read(self, reads.ITEM, i) for i in range(count)]
         raise Refusal(f"it looks into a {kind.__name__}")
 
     def __iter__(self) -> Iterator[Any]:
@@ -122,7 +122,7 @@ class Known(StandIn):
         return self._items()[operator.index(index)]
 
     def __bool__(self) -> bool:
-        return bool(self.tracer_.read(self, reads.apply, bool))
+        return bool(self.tracer_.read(self, reads.APPLY, bool))
 
     def __eq__(self, other: object) -> Any:
         return self.tracer_.record(operator.eq, self, other)

@@ -44,16 +44,20 @@ def _has_standins(value: Any) -> bool:
     return any(found)
 
 
+def input_refs(count: int) -> list[Ref]:
+    return [Ref(SELF + 1 + i) for i in range(count)]
+
+
 class Tracer:
     """`steps` holds every path of the forward, for `count` tensors and then those in `names`."""
 
     def __init__(
-        self, module: nn.Module, log: reads.Reads, count: int, names: tuple[str, ...]
+        self, module: nn.Module, log: list[reads.Read], count: int, names: tuple[str, ...]
     ) -> None:
         self._log = log
         self.values: Values = {SELF: module}  # of the reads
-        self._refs: dict[Hashable, Ref] = {"self": SELF}
-        self.inputs = [self._ref(("input", i)) for i in range(count + len(names))]
+        self.inputs = input_refs(count + len(names))
+        self._refs: dict[Hashable, Ref] = {ref: ref for ref in (SELF, *self.inputs)}
 
         found: dict[Ref, Step] = {}
         self._pending: list[tuple[bool, ...]] = [()]
@@ -65,7 +69,7 @@ class Tracer:
             self._depth = self._recorded = 0
             this = Known(self, SELF)
             given = [Symbol(self, ref) for ref in self.inputs]
-            forward = self.read(this, reads.apply, _forward_of)
+            forward = self.read(this, reads.APPLY, _forward_of)
             keywords = dict(zip(names, given[count:], strict=True))
             self.record(finish, self._enter(forward, (this, *given[:count]), keywords))
             found.update((step.result, step) for step in self._steps)
@@ -74,18 +78,18 @@ class Tracer:
                 return
         raise Refusal("it has too many branches")
 
-    def _ref(self, key: Hashable) -> Ref:
+    def ref_for(self, key: Hashable) -> Ref:
         return self._refs.setdefault(key, Ref(len(self._refs)))
 
-    def read(self, owner: Known, get: reads.Getter, key: Any) -> Any:
-        ref = self._ref((owner.ref_, get, key))
+    def read(self, owner: Known, getter: reads.Getter, key: Any) -> Any:
+        ref = self.ref_for((owner.ref_, getter, key))
         if ref not in self.values:
-            self.values[ref] = get(self.values[owner.ref_], key)
-            self._log.add(ref, owner.ref_, get, key, self.values[ref])
+            self.values[ref] = getter.get(self.values[owner.ref_], key)
+            self._log.append(reads.Read(ref, owner.ref_, getter, key, self.values[ref]))
         value = self.values[ref]
         if isinstance(value, Tensor):
             # Read again in its turn: a hook of a child that ran earlier may have replaced it.
-            return self.record(getattr if get is reads.attribute else get, owner, key)
+            return self.record(getattr if getter is reads.ATTRIBUTE else getter.get, owner, key)
         return value if value is MISSING or reads.is_constant(value) else Known(self, ref)
 
     def attribute(self, owner: Known, name: str) -> Any:
@@ -99,13 +103,13 @@ class Tracer:
             and not hasattr(type(value), name)
             and value._modules.get(name) is not None
         )
-        found = self.read(owner, reads.named_child if is_child else reads.attribute, name)
+        found = self.read(owner, reads.NAMED_CHILD if is_child else reads.ATTRIBUTE, name)
         if found is MISSING:
             raise AttributeError(name)
         return found
 
     def is_plain(self, module: Ref) -> bool:
-        return bool(self.read(Known(self, module), reads.apply, reads.is_plain))
+        return bool(self.read(Known(self, module), reads.APPLY, reads.is_plain))
 
     def record(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Symbol:
         self._recorded += 1
@@ -113,7 +117,7 @@ class Tracer:
             raise Refusal("it is too long")
         plain_args, plain_kwargs = map_leaves(self._as_argument, (args, kwargs))
         act = activations.single(target, plain_args, plain_kwargs)
-        result = self._ref((self._path, self._recorded))
+        result = self.ref_for((self._path, self._recorded))
         self._steps.append(Step(result, self._path, target, plain_args, plain_kwargs, act))
         if act and act.inplace:
             args[0].bind_(result)  # for a caller that ignores the result
@@ -146,8 +150,8 @@ class Tracer:
             return self._enter(callee.__func__, (callee.__self__, *args), kwargs)
         if type(function) is functools.partial:
             keywords = {
-                name: self.read(callee.keywords, dict.get, name)
-                for name in self.read(callee.keywords, reads.apply, tuple)
+                name: self.read(callee.keywords, reads.ITEM, name)
+                for name in self.read(callee.keywords, reads.APPLY, tuple)
             }
             return callee.func(*callee.args, *args, **{**keywords, **kwargs})
         if function is isinstance and not isinstance(args[0], Symbol):
@@ -191,7 +195,7 @@ class Tracer:
     def _call_child(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.values[callee.ref_]
         if len(args) == 1 and not kwargs and _is_stateless(module) and self.is_plain(callee.ref_):
-            forward = self.read(callee, reads.apply, _forward_of)
+            forward = self.read(callee, reads.APPLY, _forward_of)
             inlined = self._try(forward, (callee, *args), {}, callee.ref_)
             if inlined is not MISSING:
                 return inlined
@@ -235,17 +239,17 @@ class Tracer:
         if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
             raise Refusal("it is a generator")
         found = survey(code)
-        names = {name: self.read(callee, reads.global_name, name) for name in found.globals}
+        names = {name: self.read(callee, reads.GLOBAL, name) for name in found.globals}
         if any(value is MISSING for value in names.values()):
             raise Refusal("it names a global that does not exist")
-        cells = [self.read(callee, reads.closed_over, i) for i in range(len(code.co_freevars))]
+        cells = [self.read(callee, reads.CELL, i) for i in range(len(code.co_freevars))]
         defaults = callee.__defaults__
         twin = FunctionType(
             code, names, None, defaults and tuple(defaults), tuple(map(CellType, cells))
         )
         if keywords := function.__kwdefaults__:
             holder = callee.__kwdefaults__
-            twin.__kwdefaults__ = {name: self.read(holder, dict.get, name) for name in keywords}
+            twin.__kwdefaults__ = {name: self.read(holder, reads.ITEM, name) for name in keywords}
 
         for name, value in inspect.signature(twin).bind(*args, **kwargs).arguments.items():
             if isinstance(value, Symbol) and (
