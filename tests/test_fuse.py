@@ -1,6 +1,7 @@
 """What `fuse` recognises in modules that it has never seen, and what it leaves alone."""
 
 import copy
+import functools
 import math
 import pickle
 import random
@@ -206,6 +207,122 @@ def test_a_forward_that_cannot_be_followed_is_reported(forward, reason):
     assert random.getstate() == state
 
 
+def tapped(self, x):
+    return F.relu(self.a(x) + x), self.tap
+
+
+def tapped_into_a_list(self, x):
+    return F.relu(self.a(x) + x) + self.taps[-1]
+
+
+@pytest.mark.parametrize("forward", [tapped, tapped_into_a_list])
+def test_what_a_hook_stores_during_the_forward_is_read_fresh(forward):
+    def results(fuse):
+        torch.manual_seed(0)
+        model = module_of(forward, a=nn.Linear(8, 8), tap=None, taps=[torch.zeros(8)])
+        if fuse:
+            torchops.fuse(model)
+
+        def store(module, args, output):
+            model.tap = output.sum().item()
+            model.taps.append(output)
+
+        model.a.register_forward_hook(store)
+        return [model(torch.randn(2, 8)) for _ in range(3)]
+
+    torch.testing.assert_close(results(True), results(False))
+
+
+def test_what_an_inner_layer_stores_is_read_fresh():
+    def inner(self, x):
+        self.aux = x.sum().item()
+        return x * 2
+
+    def outer(self, x):
+        return F.relu(self.layers(x) + x) + sum(layer.aux for layer in self.layers)
+
+    def read_by_index(self, x):
+        first = self.layers[0]
+        return F.relu(self.layers(x) + x) + first.aux
+
+    for forward in (outer, read_by_index):
+        stock = module_of(forward, layers=nn.Sequential(module_of(inner, aux=0.0)))
+        model = copy.deepcopy(stock)
+        assert torchops.fuse(model).skipped
+        assert_same(model, stock, torch.randn(2, 8))
+
+
+def test_a_cached_property_is_not_evaluated():
+    model = module_of(lambda self, x: x * self.noise + 1)
+    type(model).noise = functools.cached_property(lambda self: torch.randn(3))
+    type(model).noise.__set_name__(type(model), "noise")
+    assert not torchops.fuse(model).fused
+    assert "noise" not in vars(model)
+
+
+def test_checks_at_the_start_of_a_forward_still_raise():
+    def forward(self, x):
+        if x.shape[-1] != 8:
+            raise ValueError(f"the width is {x.shape[-1]}")
+        return gate(self, x)
+
+    stock, model, report = gated_module(forward, "cpu")
+    assert patterns(report.fused) == ["gate with silu"]
+    assert_same(model, stock, torch.randn(2, 8))
+    assert torchops.explain(model, torch.randn(2, 8))
+    with pytest.raises(ValueError, match="the width is 5"):
+        model(torch.randn(2, 5))
+
+
+@pytest.mark.parametrize("act", [nn.LeakyReLU(0.2), nn.ReLU6(), nn.ReLU6(True), nn.Hardtanh()])
+def test_an_output_that_the_stock_op_does_not_hold_may_be_written(device, act, monkeypatch):
+    monkeypatch.setattr(kernels, "adds_bias_apart", lambda x: True)
+    layers = nn.Conv2d(4, 4, 3), nn.Identity(), act, nn.Dropout(0.2, inplace=True)
+    stock = nn.Sequential(*layers).to(device, torch.float64)
+    model = copy.deepcopy(stock)
+    assert torchops.fuse(model).fused
+    assert_same(model, stock, torch.randn(2, 4, 5, 5, device=device, dtype=torch.float64))
+
+
+def adds_by_a_method(self, x):
+    y = self.a(x)
+    y.add_(x)
+    return F.relu(y, inplace=True)
+
+
+@pytest.mark.parametrize("forward", [adds_by_a_method, lambda s, x: F.relu(x + 0.1 * s.a(x))])
+def test_other_ways_to_write_a_residual(device, forward):
+    stock, model, report = gated_module(forward, device)
+    assert patterns(report.fused) == ["residual + relu"]
+    assert_same(model, stock, torch.randn(3, 8, device=device))
+
+
+def test_a_frozen_gate_holds_one_tensor():
+    _, model, _ = gated_module(gate, "cpu")
+    model.a.requires_grad_(False)
+    held = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x.shape), lambda x: x):
+        model(torch.randn(3, 8))
+    assert len(held) == 2  # b's input, and the activated gate
+
+
+@pytest.mark.parametrize(("p", "is_fused"), [(0.0, True), (0.5, False)])
+def test_recompute_through_a_functional_dropout(p, is_fused):
+    def forward(self, x):
+        return self.b(F.dropout(F.gelu(self.a(x)), p, self.training))
+
+    _, model, _ = gated_module(forward, "cpu")
+    assert bool(torchops.fuse(model, recompute=True).fused) == is_fused
+
+
+def test_a_graph_module_can_still_be_recompiled():
+    stock, _, _ = gated_module(gate, "cpu")
+    model = torch.fx.symbolic_trace(copy.deepcopy(stock))
+    assert not torchops.fuse(model).fused
+    model.recompile()
+    assert_same(model, stock, torch.randn(3, 8))
+
+
 def test_a_gate_that_broadcasts_gives_the_stock_result(device):
     stock, model, report = gated_module(lambda s, x: F.silu(s.a(x[:1])) * s.b(x), device)
     assert report.fused
@@ -218,7 +335,7 @@ def test_a_sum_left_in_the_callers_tensor_stays_there():
         out += y
         return F.relu(out)
 
-    model = module_of(forward, inner=nn.Identity())
+    model = module_of(forward, inner=nn.Dropout(0.0))
     assert torchops.fuse(model).fused
     x = torch.zeros(4)
     assert torch.equal(model(x, -torch.ones(4)), torch.zeros(4))

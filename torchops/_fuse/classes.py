@@ -78,6 +78,8 @@ def obstacle(module: nn.Module) -> str:
         return "its forward has been replaced on the instance"
     if is_parametrized(module) or (fsdp and isinstance(module, fsdp.FSDPModule)):
         return "its class is made by a parametrization or by fully_shard: fuse before those"
+    if isinstance(module, torch.fx.GraphModule):
+        return "torch.fx rewrites its class"
     if nn.modules.lazy.LazyModuleMixin in kind.__mro__:
         return "it is a lazy module"
     if any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1]):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from torchops._fuse.program import Method, Ref, Step, map_leaves
+from torchops._fuse.program import Method, Ref, Step, branch, finish, map_leaves, unpack
 
 _ARITHMETIC = ("add", "sub", "mul", "pow", "neg", "abs")
 _NAMES = (
@@ -31,7 +31,10 @@ _KEYWORDS = {"min", "max", "min_val", "max_val", "negative_slope", "alpha", "bet
 _KEYWORDS |= {"approximate", "inplace"}
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _VIEWS = (operator.getitem, *map(Method, ("view", "reshape", "unsqueeze", "squeeze", "view_as")))
-_LOOKS = (getattr, Method("size"), Method("dim"))
+_LOOKS = (getattr, Method("size"), Method("dim"), len, isinstance, operator.eq, operator.ne, branch)
+# Steps that change nothing, so that making them twice does no harm.
+HARMLESS = {*_LOOKS, operator.getitem, operator.mod, unpack}
+HARMLESS |= {getattr(operator, name) for name in (*_ARITHMETIC, *_COMPARISONS)}
 
 _functions: dict[str, Callable[..., Tensor]] = {}  # by source, so that layers share a kernel
 
@@ -55,10 +58,9 @@ def find(steps: list[Step], inputs: list[Ref]) -> list[Step] | None:
 
     Views, and arithmetic on parameters alone, are left out: they cost no pass.
     """
-    *body, end = steps
     large, found = set(inputs), []
-    for step in body:
-        if step.target in _LOOKS:
+    for step in steps:
+        if step.target in _LOOKS or step.target is finish:
             continue
         if step.target not in _VIEWS and not pointwise_name(step):
             return None
@@ -70,7 +72,9 @@ def find(steps: list[Step], inputs: list[Ref]) -> list[Step] | None:
             found.append(step)
     inner = {step.result for step in found[:-1]}
     results = {step.result for step in found}
-    if any(inner.intersection(step.uses()) for step in (*body, end) if step.result not in results):
+    if any(inner.intersection(step.uses()) for step in steps if step.result not in results):
+        return None
+    if len({step.path for step in found}) > 1:
         return None
     return found if _is_floating(found) else None
 
@@ -90,12 +94,16 @@ def _is_floating(steps: list[Step]) -> bool:
     return not steps or steps[-1].result not in masks
 
 
-def holds_output_alone(steps: list[Step]) -> bool:
-    """Whether the stock ops hold only the result, as the next layer does. One op holds inputs."""
+def holds_output_alone(steps: list[Step], inputs: list[Ref]) -> bool:
+    """Whether the stock ops may hold only the result, where one op would hold its inputs."""
     *body, last = steps
+    large = {*inputs, *(step.result for step in body)}
     return pointwise_name(last) in ("relu", "sigmoid", "tanh", "exp", "sqrt", "rsqrt") and all(
         pointwise_name(step) in ("add", "sub", "neg")
-        or (pointwise_name(step) in ("mul", "div", "truediv") and len(step.uses()) == 1)
+        or (
+            pointwise_name(step) in ("mul", "div", "truediv")
+            and sum(ref in large for ref in step.uses()) < 2
+        )
         for step in body
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchops._elementwise.op import elementwise
 from torchops._elementwise.recorder import FLOATS
-from torchops._functional import activation, bias_act, gated
+from torchops._functional import Keep, activation, bias_act, gated
 from torchops._fuse.program import Activation, Step
 from torchops._fuse.reads import is_plain
 from torchops._routes import ops
@@ -70,7 +70,11 @@ class Activated:
 
     def __init__(self, step: Step) -> None:
         self._step = step
-        self.act = cast(Activation, step.act)
+        self.act = act = cast(Activation, step.act)
+        # The output where the stock op holds it, as the next layer does. Elsewhere a mask is less
+        # than the stock op's input, and the model may yet write to the output.
+        holds_output = act.name == "relu" or (act.name == "leaky_relu" and act.inplace)
+        self.keep: Keep = "output" if holds_output else "mask"
 
     def stock(self, x: Tensor) -> Tensor:
         return cast(Tensor, self._step.target(x, *self._step.args[1:], **self._step.kwargs))
@@ -86,9 +90,9 @@ class ConvBias(Activated):
         if y.dtype == torch.float16:
             bias = bias.half()  # as autocast does. With a wider bias the op would hold a mask.
         name, params = self.act[:2]
-        # The next layer holds the output anyway. A function that holds its input would copy it.
+        # In place, a function that holds its input would copy it.
         inplace = name in ("relu", "relu6", "leaky_relu", "hardtanh")
-        return bias_act(y, bias, name, params, 1 - weight.dim(), keep="output", inplace=inplace)
+        return bias_act(y, bias, name, params, 1 - weight.dim(), keep=self.keep, inplace=inplace)
 
 
 class Residual(Activated):
@@ -105,7 +109,7 @@ class Residual(Activated):
         That would show through a hook in the child, or through one of `others` that is `x`.
         """
         if _are_alike(x, y) and (source is None or _is_private(x, source, (y, *others))):
-            return self._op(x, *self._between, y, "output")
+            return self._op(x, *self._between, y, self.keep)
         return self.stock(self._add(x, y))
 
 
@@ -120,7 +124,8 @@ def _is_private(x: Tensor, source: nn.Module, others: tuple[Tensor, ...]) -> boo
 
 class Gate(Activated):
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
-        if _are_alike(gate, up):
+        # For the gradient of `up` alone, the stock ops hold one tensor and not two.
+        if _are_alike(gate, up) and (gate.requires_grad or not up.requires_grad):
             return gated(gate, up, self.act.name, self.act.params)
         return self.stock(gate) * up
 

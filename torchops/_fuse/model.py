@@ -2,7 +2,8 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import FunctionType
+from typing import NamedTuple, cast
 
 from torch import nn
 
@@ -10,6 +11,9 @@ from torchops._fuse import classes
 from torchops._fuse.plans import Plan
 from torchops._fuse.reads import is_plain, stock_class
 from torchops._inspection import as_table
+
+# A forward that is skipped is worth a line in the report if it names one of these.
+_ACTIVATIONS = {"relu", "relu_", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish"}
 
 
 class Site(NamedTuple):
@@ -62,7 +66,10 @@ def fuse(model: nn.Module, recompute: bool = False) -> Report:
         covered |= {id(child) for child in plan.covered if not obstacle}
         for pattern, reason in plan.findings:
             sites.append((module, Site(name, pattern, reason or obstacle)))
-        if plan.refusal and any(plans[m].is_activation for m in module.children()):
+        if plan.refusal and (
+            any(plans[m].is_activation for m in module.children())
+            or not _ACTIVATIONS.isdisjoint(_forward(kind).__code__.co_names)
+        ):
             sites.append((module, Site(name, "forward", plan.refusal)))
         elif not plan.findings and plan.is_activation:
             reason = "alone, it is one pass already" if is_plain(module) else "it has hooks"
@@ -104,8 +111,11 @@ def _change(changes: list[tuple[nn.Module, type[nn.Module]]]) -> None:
         raise
 
 
-def _required_inputs(kind: type[nn.Module]) -> int:
+def _forward(kind: type[nn.Module]) -> FunctionType:
     forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))
-    if not inspect.isfunction(forward):
-        return 1
+    return cast(FunctionType, forward if inspect.isfunction(forward) else nn.Identity.forward)
+
+
+def _required_inputs(kind: type[nn.Module]) -> int:
+    forward = _forward(kind)
     return max(forward.__code__.co_argcount - len(forward.__defaults__ or ()) - 1, 1)

@@ -55,8 +55,7 @@ def remember(make: Callable[..., Tensor], output: Tensor, *inputs: Tensor) -> Re
     # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
     hooks: Any = _autograd
     if (
-        all(is_dense(x) and x.dtype == output.dtype for x in (output, *inputs))
-        and output.requires_grad
+        all(is_dense(x) and x.dtype == output.dtype and x.requires_grad for x in (output, *inputs))
         and hooks._saved_tensors_hooks_is_enabled()
         and hooks._top_saved_tensors_default_hooks(True) is None
         and torch.is_grad_enabled()

@@ -20,7 +20,7 @@ _ADDS_IN_PLACE = (operator.iadd, Method("add_"))
 _MULS = (operator.mul, torch.mul, Method("mul"))
 _CHUNKS = (torch.chunk, Method("chunk"))
 _STOCK_HOLDS_OUTPUT = ("sigmoid", "tanh")
-_HOLDS_MORE = "it would hold more for the backward"
+_HOLDS_MORE = "it could hold more for the backward"
 _HOLDS_INPUT = (*activations.COMPOSITES, "hardswish")
 
 
@@ -102,7 +102,7 @@ class Rewrite:
         reason = ""
         if len(operands) > MAX_INPUTS:
             reason = f"it takes more than {MAX_INPUTS} tensors"
-        elif formulas.holds_output_alone(steps):
+        elif formulas.holds_output_alone(steps, self._tracer.inputs):
             reason = _HOLDS_MORE
         else:
             self._merge(steps, kernels.UserDefined(formulas.as_function(steps)), *operands)
@@ -134,7 +134,7 @@ class Rewrite:
         if act.name not in ("relu", "relu6", "leaky_relu", "hardtanh"):
             return None  # the op would hold both terms, where the stock model holds their sum
         sources = [self._source(arg) for arg in add.args]
-        if not any(self._child(source) is not None for source in sources):
+        if not any(sources):
             return None
         if [type(arg) for arg in add.args] != [Ref, Ref] or any(
             source and source.target is getattr for source in sources
@@ -204,18 +204,23 @@ class Rewrite:
         is_constant = all(type(number) is int for number in given.values())
         return (chunk, parts, item) if is_constant and given == {"chunks": 2, "dim": -1} else None
 
+    def _drops(self, step: Step) -> bool:
+        if step.target is F.dropout:
+            return bool(step.kwargs.get("p", (*step.args, 0.5)[1]) != 0)
+        return type(self._child(step)) is nn.Dropout and bool(self._attribute(step, "p"))
+
     def _recompute(self, made: Step, act: Activation) -> None:
         pattern = f"{'gate with ' * (made.act is None)}{act.name}, recomputed"
         consumers, reached = [], [made.result]
         for ref in reached:
             for user in self._users(ref):
                 child = self._child(user)
-                if type(child) is nn.Dropout and self._attribute(user, "p"):
+                if self._drops(user):
                     self._note(made, pattern, act, "the Linear holds the output of a dropout")
                     return
-                if type(child) in (nn.Dropout, nn.Identity) or user.target in _PASS_ON:
+                if type(child) is nn.Dropout or user.target in _PASS_ON:
                     reached.append(user.result)
-                elif _is_projection(child):
+                elif _is_linear(child):
                     consumers.append(user)
         if not consumers:
             return
@@ -238,8 +243,13 @@ _GETTERS = {
 }
 
 
-def _is_projection(module: nn.Module | None) -> bool:
+def _is_linear(module: nn.Module | None) -> bool:
     """A Linear, or what stands for one: transformers' Conv1D, an adapter around it."""
-    return module is not None and any(
-        not nn.parameter.is_lazy(p) and p.dim() == 2 for p in module.parameters()
-    )
+    if module is None:
+        return False
+    weight = module._parameters.get("weight", vars(module).get("weight"))
+    return "in_features" in vars(module) or (isinstance(weight, torch.Tensor) and weight.ndim == 2)
+
+
+def _is_projection(module: nn.Module | None) -> bool:
+    return module is not None and any(map(_is_linear, module.modules()))

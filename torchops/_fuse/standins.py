@@ -104,6 +104,7 @@ class Known(StandIn):
 
     def _items(self) -> list[Any]:
         tracer, kind = self.tracer_, type(self.tracer_.values[self.ref_])
+        tracer.check_current(self)
         if getattr(kind, "__iter__", None) in (nn.Sequential.__iter__, nn.ModuleList.__iter__):
             names = tracer.read(self, reads.APPLY, _names)
             return [tracer.read(self, reads.CHILD, name) for name in names]
@@ -122,6 +123,7 @@ class Known(StandIn):
         return self._items()[operator.index(index)]
 
     def __bool__(self) -> bool:
+        self.tracer_.check_current(self)
         return bool(self.tracer_.read(self, reads.APPLY, bool))
 
     def __eq__(self, other: object) -> Any:

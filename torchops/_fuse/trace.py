@@ -9,13 +9,13 @@ import inspect
 import math
 from collections.abc import Callable, Hashable
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from torchops._fuse import activations, reads
+from torchops._fuse import activations, effects, formulas, reads
 from torchops._fuse.bytecode import Refusal, survey
-from torchops._fuse.program import Ref, Step, Values, branch, call, finish, map_leaves
+from torchops._fuse.program import Method, Ref, Step, Values, branch, call, finish, map_leaves
 from torchops._fuse.reads import MISSING, SELF
 from torchops._fuse.standins import Known, StandIn, Symbol
 
@@ -60,23 +60,41 @@ class Tracer:
         self._refs: dict[Hashable, Ref] = {ref: ref for ref in (SELF, *self.inputs)}
 
         found: dict[Ref, Step] = {}
+        failures: list[Exception | None] = []
         self._pending: list[tuple[bool, ...]] = [()]
         for _ in range(_MAX_PATHS):
             self._route = self._pending.pop()
             self._path: tuple[bool, ...] = ()
             self._steps: list[Step] = []
-            self._called: list[nn.Module] = []
-            self._depth = self._recorded = 0
+            self._called: list[tuple[Ref, object]] = []
+            self._inlining: list[Ref | None] = []
+            self._recorded = 0
             this = Known(self, SELF)
             given = [Symbol(self, ref) for ref in self.inputs]
             forward = self.read(this, reads.APPLY, _forward_of)
             keywords = dict(zip(names, given[count:], strict=True))
-            self.record(finish, self._enter(forward, (this, *given[:count]), keywords))
+            try:
+                self.record(finish, self._enter(forward, (this, *given[:count]), keywords))
+                failures.append(None)
+            except Exception as failure:
+                if not self._leave_to_stock():
+                    raise
+                failures.append(failure)
             found.update((step.result, step) for step in self._steps)
             if not self._pending:
+                if all(failures):
+                    raise cast(Exception, failures[0])
                 self.steps = list(found.values())
                 return
         raise Refusal("it has too many branches")
+
+    def _leave_to_stock(self) -> bool:
+        """Ends a path that fails, as an `assert` does, if the forward can still start afresh."""
+        self._steps = [step for step in self._steps if step.path != self._path]
+        if not self._path or not all(step.target in formulas.HARMLESS for step in self._steps):
+            return False
+        self._steps.append(Step(self.ref_for(self._path), self._path, finish, (NotImplemented,)))
+        return True
 
     def ref_for(self, key: Hashable) -> Ref:
         return self._refs.setdefault(key, Ref(len(self._refs)))
@@ -94,19 +112,31 @@ class Tracer:
 
     def attribute(self, owner: Known, name: str) -> Any:
         value = self.values[owner.ref_]
-        if isinstance(getattr(type(value), name, None), property):
+        member = inspect.getattr_static(type(value), name, None)
+        if isinstance(member, property) or inspect.isfunction(
+            getattr(type(member), "__get__", None)
+        ):
             raise Refusal(f"it reads the property {name}")
-        if any(value is module for module in self._called):
-            raise Refusal(f"it reads {name} of a child that has run")
+        self.check_current(owner)
         is_child = (
             getattr(type(value), "__getattr__", None) is nn.Module.__getattr__
             and not hasattr(type(value), name)
             and value._modules.get(name) is not None
         )
         found = self.read(owner, reads.NAMED_CHILD if is_child else reads.ATTRIBUTE, name)
+        is_late = isinstance(value, nn.Module) and owner.ref_ not in self._inlining
+        if is_late and not isinstance(found, StandIn) and name != "training":
+            for ref, callee in self._called:
+                if isinstance(callee, nn.Module) and self.read(
+                    Known(self, ref), reads.APPLY, effects.has_hooks
+                ):
+                    raise Refusal(f"it reads {name} after a hook that may set it")
         if found is MISSING:
             raise AttributeError(name)
         return found
+
+    def check_current(self, owner: Known) -> None:
+        effects.check_owner(self.values[owner.ref_], self._called)
 
     def is_plain(self, module: Ref) -> bool:
         return bool(self.read(Known(self, module), reads.APPLY, reads.is_plain))
@@ -119,7 +149,7 @@ class Tracer:
         act = activations.single(target, plain_args, plain_kwargs)
         result = self.ref_for((self._path, self._recorded))
         self._steps.append(Step(result, self._path, target, plain_args, plain_kwargs, act))
-        if act and act.inplace:
+        if (act and act.inplace) or target == Method("add_"):
             args[0].bind_(result)  # for a caller that ignores the result
         return Symbol(self, result)
 
@@ -131,7 +161,7 @@ class Tracer:
         return leaf
 
     def decide(self, condition: Symbol) -> bool:
-        if self._depth:
+        if self._inlining:
             raise Refusal("it branches on a computed value")
         self.record(branch, condition)
         if len(self._path) == len(self._route):
@@ -174,6 +204,7 @@ class Tracer:
             if inlined is not MISSING:
                 return inlined
         self._refuse_containers(args, kwargs)
+        self._called.append((callee.ref_, function))
         return self._call_outside(function, args, kwargs)
 
     def _as_value(self, leaf: Any) -> Any:
@@ -200,7 +231,7 @@ class Tracer:
             if inlined is not MISSING:
                 return inlined
         self._refuse_containers(args, kwargs)
-        self._called.append(module)
+        self._called.append((callee.ref_, module))
         return self.record(call, callee, *args, **kwargs)
 
     def _try(
@@ -211,20 +242,21 @@ class Tracer:
         symbols = [(arg, arg.ref_) for arg in (*args, *kwargs.values()) if isinstance(arg, Symbol)]
         if any(type(arg) in (list, dict, tuple) for arg in (*args, *kwargs.values())):
             return MISSING
-        self._depth += 1
+        self._inlining.append(module)
         try:
             result = self._enter(function, args, kwargs)
         except Exception:
             result = MISSING
         finally:
-            self._depth -= 1
+            self._inlining.pop()
 
         if isinstance(result, Symbol) and len(symbols) == 1:
             step = activations.collapse(self._steps[start:], symbols[0][1], result.ref_, module)
             if step:
                 self._steps[start:] = [step]
                 return result
-        if result is not MISSING and module is None:
+        is_identity = len(self._steps) == start and any(result is symbol for symbol, _ in symbols)
+        if is_identity or (result is not MISSING and module is None):
             return result
         del self._steps[start:], self._called[called:]
         for symbol, ref in symbols:
