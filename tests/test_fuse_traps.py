@@ -231,7 +231,7 @@ def test_hooks_on_all_modules_see_every_call(device, site):
         names, seen = {module: name for name, module in model.named_modules()}, []
 
         def record(module, args, output):
-            if names[module].startswith(site.parent):
+            if names.get(module, "").startswith(site.parent):
                 seen.append((names[module], zoo.first(output).detach().clone()))
 
         with nn.modules.module.register_module_forward_hook(record):

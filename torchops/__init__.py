@@ -32,7 +32,7 @@ from torchops._activations import (
 from torchops._catalogue import functions
 from torchops._elementwise.op import elementwise
 from torchops._functional import activation, add_bias, bias_act, binary, fill_, gated, relu
-from torchops._fuse.model import fuse, unfuse
+from torchops._fuse.api import fuse, unfuse
 from torchops._inspection import explain, force
 from torchops._routes.tracers import refuse_script as _refuse_script
 

@@ -1,59 +1,21 @@
-"""`fuse` and `unfuse`: the walk over a model, and the report."""
+"""The walk over a model: every module is planned before any is changed."""
 
 import inspect
-from dataclasses import dataclass
 from types import FunctionType
-from typing import NamedTuple, cast
+from typing import cast
 
 from torch import nn
 
 from torchops._fuse import classes
 from torchops._fuse.plans import Plan
 from torchops._fuse.reads import is_plain, stock_class
-from torchops._inspection import as_table
+from torchops._fuse.report import Report, Site
 
 # A forward that is skipped is worth a line in the report if it names one of these.
 _ACTIVATIONS = {"relu", "relu_", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish"}
 
 
-class Site(NamedTuple):
-    module: str  # its name in `named_modules()`
-    pattern: str
-    reason: str = ""  # why it was skipped
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """Prints as a table."""
-
-    fused: list[Site]
-    skipped: list[Site]
-
-    def __repr__(self) -> str:
-        lines = [
-            (
-                site.module or "(the model)",
-                site.pattern,
-                f"skipped: {site.reason}" if site.reason else "fused",
-            )
-            for site in (*self.fused, *self.skipped)
-        ]
-        table = as_table([("module", "pattern", "outcome"), *lines])
-        return f"{table}\n{len(self.fused)} fused, {len(self.skipped)} skipped"
-
-
-def fuse(model: nn.Module, recompute: bool = False) -> Report:
-    """Makes `model` run fused kernels where they gain, in place, and reports the sites.
-
-    Parameters, buffers, children and hooks stay as they are.
-
-    Args:
-        recompute: Also free the output of an activation or a gate that feeds a Linear, and make it
-            again in the Linear's backward.
-    """
-    _check("fuse", model)
-    if not isinstance(recompute, bool):
-        raise TypeError(f"torchops.fuse: recompute must be True or False, but is {recompute!r}")
+def fuse_modules(model: nn.Module, recompute: bool) -> Report:
     sites: list[tuple[nn.Module, Site]] = []
     covered: set[int] = set()  # activations that a site of their parent's accounts for
     changes = []
@@ -85,19 +47,10 @@ def fuse(model: nn.Module, recompute: bool = False) -> Report:
     return Report([s for s in listed if not s.reason], [s for s in listed if s.reason])
 
 
-def unfuse(model: nn.Module) -> None:
-    """Gives each module that `fuse` changed its stock class again."""
-    _check("unfuse", model)
+def unfuse_modules(model: nn.Module) -> None:
     _change([(module, stock_class(type(module))) for module in model.modules()])
     for module in filter(classes.is_built_on_fused, model.modules()):
         classes.switch(module, on=False)
-
-
-def _check(op: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"torchops.{op}: model must be a torch.nn.Module, but is a {type(model).__name__}"
-        )
 
 
 def _change(changes: list[tuple[nn.Module, type[nn.Module]]]) -> None:
