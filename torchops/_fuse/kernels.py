@@ -15,6 +15,9 @@ from torchops._fuse.program import Activation, Step
 from torchops._fuse.reads import is_plain
 from torchops._routes import ops
 
+# These need only a mask or their output for the backward, and not their input.
+TWO_SLOPES = ("relu", "relu6", "leaky_relu", "hardtanh")
+
 
 def is_dense(x: Any) -> bool:
     """Whether `x` is a float tensor such as the kernels take."""
@@ -91,7 +94,7 @@ class ConvBias(Activated):
             bias = bias.half()  # as autocast does. With a wider bias the op would hold a mask.
         name, params = self.act[:2]
         # In place, a function that holds its input would copy it.
-        inplace = name in ("relu", "relu6", "leaky_relu", "hardtanh")
+        inplace = name in TWO_SLOPES
         return bias_act(y, bias, name, params, 1 - weight.dim(), keep=self.keep, inplace=inplace)
 
 

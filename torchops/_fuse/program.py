@@ -1,6 +1,6 @@
 """A forward as a list of steps."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Step:
     act: Activation | None = None
 
     def uses(self) -> list[Ref]:
-        return list(refs((self.args, self.kwargs)))
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if type(leaf) is Ref]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def refs(value: Any) -> Iterator[Ref]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, value)
-    return (leaf for leaf in leaves if type(leaf) is Ref)
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found

@@ -1,6 +1,7 @@
 """Finds the sites among a forward's steps, and puts a kernel at each."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ from torch import nn
 from torchops._elementwise.trace import MAX_INPUTS
 from torchops._fuse import activations, formulas, kernels, reads, recompute
 from torchops._fuse.program import Activation, Method, Ref, Step, call, unpack
-from torchops._fuse.standins import Known
 from torchops._fuse.trace import Tracer
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -19,6 +19,7 @@ _ADDS = (operator.add, operator.iadd, torch.add, Method("add"), Method("add_"))
 _ADDS_IN_PLACE = (operator.iadd, Method("add_"))
 _MULS = (operator.mul, torch.mul, Method("mul"))
 _CHUNKS = (torch.chunk, Method("chunk"))
+_PASS_ON = (F.dropout, Method("to"), Method("contiguous"))
 _STOCK_HOLDS_OUTPUT = ("sigmoid", "tanh")
 _HOLDS_MORE = "it could hold more for the backward"
 _HOLDS_INPUT = (*activations.COMPOSITES, "hardswish")
@@ -75,9 +76,9 @@ class Rewrite:
             return self._tracer.values[step.args[0]]
         return None
 
-    def _attribute(self, step: Step, name: str) -> Any:
-        """Of the child that `step` calls. The plan then depends on it."""
-        return self._tracer.read(Known(self._tracer, step.args[0]), reads.APPLY, _GETTERS[name])
+    def _ask(self, step: Step, question: Callable[[Any], bool]) -> bool:
+        """About the child that `step` calls."""
+        return bool(self._tracer.ask(step.args[0], question))
 
     def _between(self, first: Step, last: Step) -> list[Step]:
         return self.steps[self.steps.index(first) + 1 : self.steps.index(last)]
@@ -113,12 +114,12 @@ class Rewrite:
     def _conv(self, step: Step, act: Activation) -> Step | None:
         source = self._feeder(step.args[0], step)
         conv = self._child(source)
-        if not source or not isinstance(conv, _CONVOLUTIONS) or self._attribute(source, "no bias"):
+        if not source or not isinstance(conv, _CONVOLUTIONS) or self._ask(source, _lacks_bias):
             return None
         pattern, reason = f"conv bias + {act.name}, on cuDNN", ""
-        if type(conv) not in _CONVOLUTIONS or not self._tracer.is_plain(source.args[0]):
+        if type(conv) not in _CONVOLUTIONS or not self._ask(source, reads.is_plain):
             reason = "the convolution has hooks, or a class of its own"
-        elif self._attribute(source, "depthwise"):
+        elif self._ask(source, _is_depthwise):
             reason = "a depthwise convolution adds its own bias"
         elif act.name in _STOCK_HOLDS_OUTPUT:
             reason = _HOLDS_MORE
@@ -131,7 +132,7 @@ class Rewrite:
         add = self._feeder(step.args[0], step)
         if not add or add.target not in _ADDS or add.kwargs or self._between(add, step):
             return None
-        if act.name not in ("relu", "relu6", "leaky_relu", "hardtanh"):
+        if act.name not in kernels.TWO_SLOPES:
             return None  # the op would hold both terms, where the stock model holds their sum
         sources = [self._source(arg) for arg in add.args]
         if not any(sources):
@@ -174,7 +175,7 @@ class Rewrite:
             return None
         source = self._source(gate)
         if act.inplace and not (
-            source and type(makers[0]) is nn.Linear and self._tracer.is_plain(source.args[0])
+            source and type(makers[0]) is nn.Linear and self._ask(source, reads.is_plain)
         ):
             self._note(mul, pattern, act, "the activation writes to a tensor that others may see")
             return None
@@ -207,7 +208,7 @@ class Rewrite:
     def _drops(self, step: Step) -> bool:
         if step.target is F.dropout:
             return bool(step.kwargs.get("p", (*step.args, 0.5)[1]) != 0)
-        return type(self._child(step)) is nn.Dropout and bool(self._attribute(step, "p"))
+        return type(self._child(step)) is nn.Dropout and self._ask(step, _has_rate)
 
     def _recompute(self, made: Step, act: Activation) -> None:
         pattern = f"{'gate with ' * (made.act is None)}{act.name}, recomputed"
@@ -235,12 +236,16 @@ class Rewrite:
         self._note(made, pattern, act)
 
 
-_PASS_ON = (F.dropout, Method("to"), Method("contiguous"))
-_GETTERS = {
-    "no bias": lambda conv: conv._parameters.get("bias", True) is None,
-    "depthwise": lambda conv: conv.groups == conv.in_channels > 1,
-    "p": lambda dropout: dropout.p,
-}
+def _lacks_bias(conv: nn.Conv2d) -> bool:
+    return conv._parameters.get("bias", True) is None
+
+
+def _is_depthwise(conv: nn.Conv2d) -> bool:
+    return conv.groups == conv.in_channels > 1
+
+
+def _has_rate(dropout: nn.Dropout) -> bool:
+    return bool(dropout.p)
 
 
 def _is_linear(module: nn.Module | None) -> bool:

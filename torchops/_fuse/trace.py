@@ -15,7 +15,17 @@ from torch import Tensor, nn
 
 from torchops._fuse import activations, effects, formulas, reads
 from torchops._fuse.bytecode import Refusal, survey
-from torchops._fuse.program import Method, Ref, Step, Values, branch, call, finish, map_leaves
+from torchops._fuse.program import (
+    Method,
+    Ref,
+    Step,
+    Values,
+    branch,
+    call,
+    finish,
+    leaves,
+    map_leaves,
+)
 from torchops._fuse.reads import MISSING, SELF
 from torchops._fuse.standins import Known, StandIn, Symbol
 
@@ -36,12 +46,6 @@ def _forward_of(module: nn.Module) -> object:
 def _is_torchs(function: object) -> bool:
     owner = getattr(function, "__objclass__", function)
     return str(getattr(owner, "__module__", "")).partition(".")[0] in ("torch", "torchops")
-
-
-def _has_standins(value: Any) -> bool:
-    found: list[bool] = []
-    map_leaves(lambda leaf: found.append(not reads.is_constant(leaf)), value)
-    return any(found)
 
 
 def input_refs(count: int) -> list[Ref]:
@@ -127,9 +131,7 @@ class Tracer:
         is_late = isinstance(value, nn.Module) and owner.ref_ not in self._inlining
         if is_late and not isinstance(found, StandIn) and name != "training":
             for ref, callee in self._called:
-                if isinstance(callee, nn.Module) and self.read(
-                    Known(self, ref), reads.APPLY, effects.has_hooks
-                ):
+                if isinstance(callee, nn.Module) and self.ask(ref, effects.has_hooks):
                     raise Refusal(f"it reads {name} after a hook that may set it")
         if found is MISSING:
             raise AttributeError(name)
@@ -138,8 +140,9 @@ class Tracer:
     def check_current(self, owner: Known) -> None:
         effects.check_owner(self.values[owner.ref_], self._called)
 
-    def is_plain(self, module: Ref) -> bool:
-        return bool(self.read(Known(self, module), reads.APPLY, reads.is_plain))
+    def ask(self, owner: Ref, question: Callable[[Any], Any]) -> Any:
+        """The answer for something that was read. The plan then depends on it."""
+        return self.read(Known(self, owner), reads.APPLY, question)
 
     def record(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Symbol:
         self._recorded += 1
@@ -190,7 +193,7 @@ class Tracer:
             return function(*args)
         if function in _PURE or getattr(function, "__module__", None) == math.__name__:
             on_container = function in _ON_CONTAINERS and not isinstance(args[0], Symbol)
-            if on_container or not _has_standins((args, kwargs)):
+            if on_container or all(map(reads.is_constant, leaves((args, kwargs)))):
                 return function(*args, **kwargs)
             return self.record(function, *args, **kwargs)
         if function is isinstance or (_is_torchs(function) and not isinstance(function, type)):
@@ -225,7 +228,12 @@ class Tracer:
 
     def _call_child(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.values[callee.ref_]
-        if len(args) == 1 and not kwargs and _is_stateless(module) and self.is_plain(callee.ref_):
+        if (
+            len(args) == 1
+            and not kwargs
+            and _is_stateless(module)
+            and self.ask(callee.ref_, reads.is_plain)
+        ):
             forward = self.read(callee, reads.APPLY, _forward_of)
             inlined = self._try(forward, (callee, *args), {}, callee.ref_)
             if inlined is not MISSING:
