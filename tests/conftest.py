@@ -34,3 +34,11 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def every_site_runs(monkeypatch):
+    """For `fuse`: a CPU fuses convolutions as a GPU does, and a GPU computes in full precision."""
+    monkeypatch.setattr("torchops._fuse.kernels.adds_bias_apart", torch.is_tensor)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield

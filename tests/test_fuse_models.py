@@ -12,6 +12,7 @@ from zoo import ZOO, assert_same_step, build, fused, step
 import torchops
 from torchops._fuse.kernels import adds_bias_apart
 
+pytestmark = pytest.mark.usefixtures("every_site_runs")
 each_model = pytest.mark.parametrize("name", ZOO)
 with_and_without_recompute = pytest.mark.parametrize(
     "recompute", [False, True], ids=["plain", "recompute"]
@@ -19,12 +20,6 @@ with_and_without_recompute = pytest.mark.parametrize(
 SMOOTH = [name for name, entry in ZOO.items() if entry.smooth]
 RECOMPUTED = ["gpt2", "llama", "phi3", "vit", "convnext", "timm-vit", "timm-mlp", "timm-swiglu"]
 ONE_OF_EACH_PATTERN = ["vgg", "resnet", "gpt2", "llama", "vit"]
-
-
-@pytest.fixture(autouse=True)
-def _every_site_runs():
-    with zoo.every_site_runs():
-        yield
 
 
 @with_and_without_recompute

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 import zoo
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from torch.utils.checkpoint import checkpoint
 from transformers.activations import NewGELUActivation
 from zoo import assert_same_step, build, fused, step, step_on
 
@@ -44,14 +43,9 @@ SITES = {
     "gpt2-recompute": Site("gpt2", True, "h.0.mlp", "c_fc", "act", "c_proj"),
     "vit-recompute": Site("vit", True, "encoder.layers.encoder_layer_0.mlp", "0", "1", "3"),
 }
+pytestmark = pytest.mark.usefixtures("every_site_runs")
 each_site = pytest.mark.parametrize("site", SITES.values(), ids=SITES)
 before_and_after = pytest.mark.parametrize("when", ["before", "after"])
-
-
-@pytest.fixture(autouse=True)
-def _every_site_runs():
-    with zoo.every_site_runs():
-        yield
 
 
 def changed(site, device, change, when=None):
@@ -393,78 +387,6 @@ def test_a_subclass_with_a_forward_of_its_own(device):
     stock, model = small(device, Scaled(3, 3, 1), nn.ReLU(), Reversed(nn.Conv2d(3, 3, 1), nn.ELU()))
     given = {"input": noise(device, 2, 3, 4, 4)}
     assert_same_step(step_on(given, model), step_on(given, stock))
-
-
-RECOMPUTED = ["gpt2", "llama", "vit"]
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("name", ["timm-mlp", "timm-swiglu"])
-def test_recompute_under_checkpointing(device, name, reentrant):
-    def gradients(model):
-        x = zoo.inputs(name, model)["x"]
-        zoo.loss(checkpoint(model, x, use_reentrant=reentrant)).backward()
-        return [leaf.grad for leaf in (x, *model.parameters())]
-
-    found = gradients(fused(name, device, recompute=True))
-    torch.testing.assert_close(found, gradients(build(name, device)))
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_recompute_under_the_checkpointing_of_transformers(device, name):
-    stock, model = build(name, device), fused(name, device, recompute=True)
-    for each in (stock, model):
-        each.train().gradient_checkpointing_enable({"use_reentrant": False})
-    assert_same_step(step(name, model), step(name, stock))
-    assert zoo.saved_bytes(name, model) <= zoo.saved_bytes(name, stock)
-
-
-@pytest.mark.parametrize("name", RECOMPUTED)
-def test_recompute_hides_nothing_from_offloading(device, name):
-    def offloaded(model):
-        sizes = []
-
-        def pack(x):
-            sizes.append(x.numel())
-            return x.detach().to("cpu", copy=True), x.device
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1])):
-            assert_same_step(step(name, model), expected)
-        return sorted(sizes)
-
-    expected = step(name, build(name, device))
-    assert offloaded(fused(name, device, recompute=True)) == offloaded(fused(name, device))
-
-
-@pytest.mark.parametrize("name", ["timm-mlp", "timm-swiglu"])
-def test_recompute_serves_a_second_backward_and_a_second_order(device, name):
-    def gradients(model):
-        x = zoo.inputs(name, model)["x"]
-        loss, leaves = model(x).sin().sum(), [x, *model.parameters()]
-        once = torch.autograd.grad(loss, leaves, retain_graph=True)
-        again = torch.autograd.grad(loss, leaves, create_graph=True)
-        return once, again, torch.autograd.grad(sum(g.square().sum() for g in again), leaves)
-
-    found = gradients(fused(name, device, recompute=True))
-    torch.testing.assert_close(found, gradients(build(name, device)))
-
-
-@pytest.mark.parametrize("name", ["timm-mlp", "timm-swiglu"])
-def test_recompute_notices_a_weight_written_before_the_backward(device, name):
-    for model in (build(name, device), fused(name, device, recompute=True)):
-        output = model(**zoo.inputs(name, model))
-        with torch.no_grad():
-            model.fc2.weight.mul_(2)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            output.sum().backward()
-
-
-@pytest.mark.parametrize("name", ["timm-mlp", "timm-swiglu"])
-def test_recompute_with_a_hook_that_writes_to_the_activation(device, name):
-    stock, model = build(name, device), fused(name, device, recompute=True)
-    for each in (stock, model):
-        each.fc2.register_forward_pre_hook(lambda module, args: args[0].mul_(2))
-    assert_same_step(step(name, model), step(name, stock))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

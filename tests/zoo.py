@@ -1,13 +1,11 @@
 """Tiny copies of well-known architectures, built by their own libraries, for testing `fuse`."""
 
 import collections
-import contextlib
 import copy
 import functools
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from unittest import mock
 
 import timm
 import torch
@@ -241,13 +239,3 @@ def saved_bytes(name, model):
 
 def classes(model):
     return {name: type(module) for name, module in model.named_modules()}
-
-
-@contextlib.contextmanager
-def every_site_runs():
-    """A CPU fuses convolutions as a GPU does, and a GPU computes in full precision."""
-    with (
-        mock.patch("torchops._fuse.kernels.adds_bias_apart", torch.is_tensor),
-        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-    ):
-        yield
