@@ -80,36 +80,3 @@ class Formula:
         return dict(zip(names, operands, strict=True)), torch.randn(
             self.shape, dtype=wide, device=device
         )
-
-
-SMALL_CALL = Formula(snake, (4, 64, 64), ((64, 1),), torch.float32, chain=20)
-AUDIO, MATRIX = (32, 512, 4096), (16384, 4096)
-FORMULAS = {
-    "cuda": [
-        Formula(snake, AUDIO, ((512, 1),)),
-        Formula(snake, AUDIO, ((512, 1),), torch.float32),
-        Formula(snake, AUDIO, ((512, 1),), float32_parameters=True),
-        Formula(gelu_tanh, MATRIX, built_in="gelu_tanh"),
-        Formula(gelu_tanh, MATRIX, dtype=torch.float32, built_in="gelu_tanh"),
-        Formula(xielu, MATRIX, ((1,), (1,))),
-        Formula(clamped_swiglu, MATRIX, (MATRIX,)),
-        Formula(film, (64, 1024, 1152), ((64, 1, 1152),) * 2),
-        SMALL_CALL,
-    ],
-    "cpu": [
-        *(
-            Formula(snake, shape, ((shape[1], 1),), dtype)
-            for shape in ((4, 64, 4096), (8, 512, 4096))
-            for dtype in (torch.float32, torch.bfloat16)
-        ),
-        *(
-            Formula(gelu_tanh, shape, dtype=dtype, built_in="gelu_tanh")
-            for shape in ((1024, 1024), (4096, 4096))
-            for dtype in (torch.float32, torch.bfloat16)
-        ),
-        Formula(xielu, (1024, 1024), ((1,), (1,)), torch.float32),
-        Formula(clamped_swiglu, (1024, 1024), ((1024, 1024),), torch.float32),
-        Formula(film, (4, 256, 1152), ((4, 1, 1152),) * 2, torch.float32),
-        SMALL_CALL,
-    ],
-}

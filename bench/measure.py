@@ -7,27 +7,32 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-import torchops
 from bench import timing
 from bench.formulas import Formula
+from bench.peers import Peer, peers_of
 from bench.workloads import Workload
 
-Function = Callable[..., Tensor]
-ROUNDS = {"cuda": 7, "cpu": 11}
+ROUNDS = {"cuda": 7, "cpu": 11, "chain": 31}
 
 
 def _step(
-    function: Function, operands: dict[str, Tensor], grad: Tensor, chain: int
-) -> list[Tensor]:
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
-    out = leaves["x"]
-    for _ in range(chain):
-        out = function(**{**leaves, "x": out})
-    return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), grad)]
+    peer: Peer, operands: dict[str, Tensor], grad: Tensor, chain: int
+) -> Callable[[], list[Tensor]]:
+    operands, grad = {name: peer.prepare(t) for name, t in operands.items()}, peer.prepare(grad)
+
+    def step() -> list[Tensor]:
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
+        others = dict(leaves)
+        out = others.pop("x")
+        for _ in range(chain):
+            out = peer.function(out, **others)
+        return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), grad)]
+
+    return step
 
 
 def _error(result: Tensor, exact: Tensor) -> float:
-    return float((result - exact).norm() / exact.norm())
+    return float((result.to_dense() - exact).norm() / exact.norm())
 
 
 def _fault(results: list[Tensor], exact: list[Tensor], slack: list[float]) -> str | None:
@@ -38,7 +43,7 @@ def _fault(results: list[Tensor], exact: list[Tensor], slack: list[float]) -> st
     return None
 
 
-def _held_bytes(function: Function, operands: dict[str, Tensor]) -> int:
+def _held_bytes(function: Callable[..., Tensor], operands: dict[str, Tensor]) -> int:
     """The size of the storages that one call holds for its backward."""
     held = {}
 
@@ -47,7 +52,8 @@ def _held_bytes(function: Function, operands: dict[str, Tensor]) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        function(**{name: tensor.detach().requires_grad_() for name, tensor in operands.items()})
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
+        function(leaves.pop("x"), **leaves)
     return sum(held.values())
 
 
@@ -65,44 +71,33 @@ def _floor_timer(workload: Workload | Formula, x: Tensor) -> timing.Timer:
 def measure(
     workload: Workload | Formula, device: str, *, with_compile: bool
 ) -> tuple[dict[str, float], dict[str, int]]:
-    """Microseconds per call, and bytes held, by peer."""
+    """Microseconds per call by peer, and the bytes that torchops and eager PyTorch hold."""
     torch.manual_seed(0)
     operands, grad = workload.inputs(device)
-    peers: dict[str, Function] = {"torchops": workload.fused, "eager": workload.stock}
-    if isinstance(workload, Formula) and workload.built_in:
-        peers["built_in"] = functools.partial(torchops.bias_act, bias=None, act=workload.built_in)
-    if with_compile:
-        torch.compiler.reset()
-        # Else the cache on disk may answer with code for another instruction set, which crashes.
-        torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
-        peers["compile"] = torch.compile(workload.stock, dynamic=False)
+    peers = peers_of(workload, device, with_compile=with_compile)
+    held = {name: _held_bytes(peers[name].function, operands) for name in ("torchops", "eager")}
+    steps = {name: _step(peer, operands, grad, workload.chain) for name, peer in peers.items()}
 
-    wide = {name: tensor.double() for name, tensor in operands.items()}
-    exact = _step(workload.stock, wide, grad.double(), workload.chain)
-    steps = {
-        peer: functools.partial(_step, function, operands, grad, workload.chain)
-        for peer, function in peers.items()
-    }
+    # A billion elements leave no room for float64, and 16-bit results have no need of it.
+    wide = torch.float32 if grad.dtype.itemsize == 2 else torch.float64
+    exact = _step(Peer(workload.stock, lambda t: t.to(wide)), operands, grad, workload.chain)()
     slack = [0.0] * len(exact)
-    if isinstance(workload, Formula):
-        # It may amplify roundings, as a chain of snakes does. Eager's error shows how much.
+    if isinstance(workload, Formula) or workload.chain > 1:
+        # These may amplify roundings. Eager's error shows how much.
         slack = [4 * error for error in map(_error, steps["eager"](), exact)]
-    for peer in list(peers):
-        if fault := _fault(steps[peer](), exact, slack):
-            if peer != "compile":
-                raise SystemExit(f"{peer} is wrong: {fault}")
-            print(f"{peer} is left out: {fault}", file=sys.stderr)
-            del peers[peer], steps[peer]
-    del wide, exact
+    for name in peers:
+        if fault := _fault(steps[name](), exact, slack):
+            if name in held:
+                raise SystemExit(f"{name} is wrong: {fault}")
+            print(f"{name} is left out: {fault}", file=sys.stderr)
+            del steps[name]
+    del exact
 
     if device == "cuda" and workload.chain == 1:
-        timers = {peer: timing.graph_timer(step) for peer, step in steps.items()}
+        timers = {name: timing.graph_timer(step) for name, step in steps.items()}
     else:
-        timers = {peer: timing.wall_timer(step, device) for peer, step in steps.items()}
+        timers = {name: timing.wall_timer(step, device) for name, step in steps.items()}
     if workload.chain == 1:
         timers["floor"] = _floor_timer(workload, operands["x"])
-    seconds = timing.medians(timers, ROUNDS[device])
-    return (
-        {peer: 1e6 * time / workload.chain for peer, time in seconds.items()},
-        {peer: _held_bytes(function, operands) for peer, function in peers.items()},
-    )
+    seconds = timing.medians(timers, ROUNDS[device] if workload.chain == 1 else ROUNDS["chain"])
+    return {name: 1e6 * time / workload.chain for name, time in seconds.items()}, held

@@ -1,5 +1,6 @@
 """What is timed: one forward and one backward, all gradients included."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,15 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchops
-from bench.formulas import FORMULAS
 
 # The rest of torch.nn's activations, which share one set of kernels.
 SHARED = (
     "sigmoid tanh relu6 hardtanh hardsigmoid hardswish elu selu celu softplus logsigmoid softsign "
     "tanhshrink hardshrink softshrink"
 )
-STOCK: dict[str, Callable[[Tensor], Tensor]] = {
-    **{name: getattr(F, name) for name in f"relu gelu silu mish {SHARED}".split()},
+STOCK: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(F, name) for name in f"relu prelu gelu silu mish {SHARED}".split()},
     "identity": lambda x: x,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
@@ -26,7 +26,7 @@ MASKED = ("relu", "relu6", "hardtanh", "hardsigmoid", "hardshrink", "softshrink"
 
 @dataclass(frozen=True)
 class Workload:
-    """act(x + bias + residual), or act(x) * up. The bias, and prelu's weight, lie along axis 1."""
+    """act(x + bias), act(x + residual) or act(x) * up. A bias or a weight lies along axis 1."""
 
     act: str
     shape: tuple[int, ...]
@@ -39,10 +39,15 @@ class Workload:
     offset: int = 0
     # A chain of small calls measures the host's overhead, so it has no floor and no CUDA graph.
     chain: int = 1
+    module: str | None = None  # of both `nn`s, to call in place of the functions
 
     @property
     def name(self) -> str:
-        terms = ["bias"] * self.bias + ["residual"] * self.residual + [self.act]
+        terms = (
+            ["bias"] * self.bias
+            + ["residual"] * self.residual
+            + [f"nn.{self.module}" if self.module else self.act]
+        )
         terms += ["gate"] * self.gated
         words = [
             "add_bias" if self.act == "identity" else "+".join(terms),
@@ -85,78 +90,30 @@ class Workload:
                 operands[name] = full()
         return operands, full()
 
-    def fused(self, x: Tensor, **more: Tensor) -> Tensor:
+    @functools.cached_property
+    def fused(self) -> Callable[..., Tensor]:
+        act, dim = self.act, None if self.blocked else 1
+        if self.module:
+            return getattr(torchops.nn, self.module)()
         if self.gated:
-            return torchops.gated(x, more["up"], self.act)
-        if self.act == "prelu":
-            return torchops.prelu(x, more["weight"])
-        if self.act == "identity":
-            return torchops.add_bias(x, more["bias"], 1)
-        if not more:
-            return getattr(torchops, self.act)(x)
-        dim = None if self.blocked else 1
-        return torchops.bias_act(
-            x, more.get("bias"), self.act, dim=dim, residual=more.get("residual")
+            return lambda x, up: torchops.gated(x, up, act)
+        if act == "identity":
+            return lambda x, bias: torchops.add_bias(x, bias, dim)
+        if not self.bias and not self.residual:
+            return getattr(torchops, act, None) or (lambda x: torchops.activation(x, act))
+        return lambda x, bias=None, residual=None: torchops.bias_act(
+            x, bias, act, dim=dim, residual=residual
         )
 
-    def stock(self, x: Tensor, **more: Tensor) -> Tensor:
-        if self.act == "prelu":
-            return F.prelu(x, more["weight"])
-        if self.bias:
-            x = x + (more["bias"][:, None, None] if x.dim() == 4 else more["bias"])
+    @functools.cached_property
+    def stock(self) -> Callable[..., Tensor]:
+        if self.module:
+            return getattr(torch.nn, self.module)()
+        act = STOCK[self.act]
+        if self.gated:
+            return lambda x, up: act(x) * up
         if self.residual:
-            x = x + more["residual"]
-        return STOCK[self.act](x) * more["up"] if self.gated else STOCK[self.act](x)
-
-
-MATRIX, IMAGES = (16384, 4096), (64, 256, 56, 56)
-SMALL_CALLS = [
-    Workload("gelu", (64, 256), torch.float32, chain=20),
-    Workload("relu", (64, 256), torch.float32, bias=False, chain=20),
-]
-WORKLOADS = {
-    "cuda": [
-        Workload("relu", MATRIX),
-        Workload("gelu_tanh", MATRIX),
-        Workload("gelu", MATRIX),
-        Workload("relu", MATRIX, torch.float32),
-        Workload("gelu", MATRIX, torch.float32),
-        Workload("identity", MATRIX),
-        Workload("relu", MATRIX, bias=False),
-        Workload("gelu", MATRIX, bias=False),
-        Workload("silu", MATRIX, bias=False),
-        Workload("mish", MATRIX, bias=False),
-        Workload("relu", IMAGES),
-        Workload("relu", IMAGES, channels_last=True),
-        Workload("prelu", IMAGES, bias=False),
-        Workload("relu", IMAGES, bias=False, residual=True, channels_last=True),
-        Workload("relu", (2048, 512, 7, 7)),
-        Workload("gelu", (16384, 4099)),
-        Workload("silu", (8192, 14336), bias=False, gated=True),
-        Workload("relu", MATRIX, offset=1),
-        Workload("relu", (64, 16, 56, 56, 16), blocked=True),
-        Workload("sigmoid", MATRIX, bias=False, gated=True),
-        Workload("tanh", MATRIX),
-        Workload("gelu", (4096, 4096), torch.float64),
-        *(Workload(act, MATRIX, bias=False) for act in SHARED.split()),
-        *SMALL_CALLS,
-        *FORMULAS["cuda"],
-    ],
-    "cpu": [
-        *(
-            Workload(act, shape, dtype)
-            for shape in ((1024, 1024), (4096, 4096), (4, 64, 64, 64))
-            for dtype in (torch.float32, torch.bfloat16)
-            for act in ("relu", "gelu", "gelu_tanh")
-        ),
-        *(
-            Workload(act, (1024, 1024), torch.float32, bias=False)
-            for act in f"relu gelu silu mish {SHARED}".split()
-        ),
-        Workload("prelu", (4, 64, 64, 64), torch.float32, bias=False),
-        Workload("silu", (1024, 1024), torch.float32, bias=False, gated=True),
-        Workload("relu", (4, 4, 64, 64, 16), torch.float32, blocked=True),
-        *SMALL_CALLS,
-        *FORMULAS["cpu"],
-    ],
-}
+            return lambda x, residual: act(x + residual)
+        if self.bias and len(self.shape) == 4:
+            return lambda x, bias: act(x + bias[:, None, None])
+        return (lambda x, bias: act(x + bias)) if self.bias else act
