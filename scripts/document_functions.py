@@ -44,15 +44,16 @@ Each parameter may be a number or a tensor. One that has no default is required.
 
 ## Measured error
 
-Each cell has the worst error of the value, then that of the derivative. The unit is the dtype's eps
-times the exact result, but no less than the floor that the
-[numerical rules](reference.md#numerical-rules) set near zero, or for snake's derivative. So the
-limit is 1 for 16-bit types, where rounding alone gives 0.5, and 8 for the others.
+Each cell has the worst error of the value, then that of the derivative, in units of the dtype's eps
+times the exact result. The [numerical rules](reference.md#numerical-rules) allow 1 for 16-bit
+types, where rounding alone gives 0.5, and 8 for the others. Where their bound is wider, near zero
+and for snake's derivative, the unit widens with it.
 
 The inputs are every finite float16 and bfloat16, and {counts} float64 numbers
 from the whole range, extremes included. The parameters are those of `tests/table.py`, whose
 textbook formulas give the exact results: in float64, or for that type in 120 bits, rounded to it.
 
+The command is `python scripts/document_functions.py`.
 Each figure is the worst of: {targets}; with torch {torch}.
 
 {errors}
