@@ -82,17 +82,18 @@ void visit_application(const ProgramId& id, const Visitor& visitor) {
   Catalogue::visit(id.function, [&](auto function) {
     using F = typename decltype(function)::type;
     constexpr bool kForward = std::is_base_of_v<ForwardSlots, Program<Any, Join::kNone, false>>;
+    constexpr bool kHot = F::tier == Tier::kHot;
     constexpr bool kSmooth = F::form == Derivative::kSmooth;
-    if constexpr (F::kHot && (kForward || F::form != Derivative::kConstant)) {
+    if constexpr (kHot && (kForward || F::form != Derivative::kConstant)) {
       offer(Tag<Program<Fixed<F>, Join::kNone, false>>{}, Join::kNone, false);
     }
-    if constexpr (F::kHot && (kForward || kSmooth)) {
+    if constexpr (kHot && (kForward || kSmooth)) {
       offer(Tag<Program<Fixed<F>, Join::kResidual, false>>{}, Join::kResidual, false);
     }
-    if constexpr (F::kHot && kSmooth) {
+    if constexpr (kHot && kSmooth) {
       offer(Tag<Program<Fixed<F>, Join::kGate, false>>{}, Join::kGate, false);
     }
-    if constexpr (F::kHot && kParamCount<F> > 0) {
+    if constexpr (kHot && kParamCount<F> > 0) {
       offer(Tag<Program<Fixed<F>, Join::kNone, true>>{}, Join::kNone, true);
     }
   });
@@ -101,6 +102,22 @@ void visit_application(const ProgramId& id, const Visitor& visitor) {
   offer(Tag<Program<Any, Join::kGate, false>>{}, Join::kGate, false);
   offer(Tag<Program<AnyWith<1>, Join::kNone, true>>{}, Join::kNone, true);
   if (!found) visitor(Tag<Program<Any, Join::kAny, true>>{});
+}
+
+// Where kernels are quick to compile, a function of at least this tier has its own for use with at
+// most a bias. They take the operands of the shared programs that they replace.
+template <Tier kLowest, class Visitor>
+void visit_own(const ProgramId& id, const Visitor& visitor) {
+  if (id.join != Join::kNone || id.has_sides) return;
+  Catalogue::visit(id.function, [&](auto function) {
+    using F = typename decltype(function)::type;
+    if constexpr (F::tier >= kLowest) {
+      if (id.pass == Pass::kForward) visitor(Tag<Forward<Fixed<F>, Join::kNone>>{});
+      if constexpr (F::form == Derivative::kSmooth) {
+        if (id.pass == Pass::kBackward) visitor(Tag<Backward<Fixed<F>, Join::kNone>>{});
+      }
+    }
+  });
 }
 
 template <template <class, bool> class Program, class Visitor>

@@ -12,9 +12,10 @@
 namespace torchops::cpu {
 namespace {
 
-// The most terms that are added in the compute type before their sum moves to a Total.
+// The most terms that are added in the compute type before their sum moves to a Total. Those from
+// 16-bit tensors may be twice as many.
 constexpr Index kChain = 16;
-// A plane's side operands and sums go round a ring of this many elements.
+// A plane's sums go round a ring of this many elements.
 constexpr Index kRing = kLongestRun / kChain;
 
 // A slot with a side operand or a reduced output, seen along the held axes.
@@ -60,12 +61,12 @@ void planes(const Call& call, const Plan& plan, Run run) {
     for (const Side& input : inputs) {
       C* values = runner.side<C>(input.slot);
       input.view.gather(plane, 1, values, compute_type(call.dtype));
-      std::fill_n(values + 1, ring - 1, C(values[0]));
+      std::fill_n(values, kRunMultiple, C(values[0]));
     }
     for (const Side& output : outputs) std::fill_n(runner.side<C>(output.slot), ring, C(0));
 
     const Index begin = split * plan.chunk;
-    runner(plane * length + begin, std::min(plan.chunk, length - begin), kRing - 1);
+    runner(plane * length + begin, std::min(plan.chunk, length - begin), {kRing, true});
 
     for (const Side& output : outputs) {
       C* sums = runner.side<C>(output.slot);
@@ -75,7 +76,8 @@ void planes(const Call& call, const Plan& plan, Run run) {
       output.view.scatter(plane, 1, sums, compute_type(call.dtype), split * output.split_stride);
     }
   };
-  for_tasks<C>(call, plan, run, extent(plan.held) * splits, plan.chunk, plan.chunk, ring, task);
+  for_tasks<C>(call, plan, run, extent(plan.held) * splits, plan.chunk, plan.chunk, kRunMultiple,
+               task);
 }
 
 template <class C>
@@ -83,6 +85,7 @@ void rows(const Call& call, const Plan& plan, Run run) {
   const Index width = plan.width, height = extent(plan.walked);
   const Index blocks = extent(plan.held) / width;
   const Index tiles = ceil_div(width, plan.across);
+  const Index chain = size_of(call.dtype) == 2 ? 2 * kChain : kChain;
   const Sides inputs = sides(call, plan, Role::kSide), outputs = sides(call, plan, Role::kReduced);
   const auto task = [&](const Runner& runner, Index number) {
     const Index split = number / tiles % plan.splits(), block = number / tiles / plan.splits();
@@ -91,27 +94,36 @@ void rows(const Call& call, const Plan& plan, Run run) {
     for (const Side& input : inputs) {
       input.view.gather(first, columns, runner.side<C>(input.slot), compute_type(call.dtype));
     }
-    std::vector<Total<C>> totals(outputs.size() * columns);
-
-    const Index bottom = std::min(height, (split + 1) * plan.chunk);
-    for (Index top = split * plan.chunk; top < bottom; top += kChain) {
+    const Index top = split * plan.chunk, bottom = std::min(height, top + plan.chunk);
+    // Whole rows that lie end to end make one run.
+    const Index together =
+        runner.is_direct() && tiles == 1 && width % kRunMultiple == 0 ? chain : 1;
+    const auto run_chain = [&](Index begin) {
       for (const Side& output : outputs) std::fill_n(runner.side<C>(output.slot), columns, C(0));
-      for (Index row = top; row < std::min(bottom, top + kChain); ++row) {
+      const Index end = std::min(bottom, begin + chain);
+      for (Index row = begin; row < end; row += together) {
         const Index position = (block * height + row) * width + left;
-        if (position < plan.numel) runner(position, std::min(columns, plan.numel - position), -1);
+        const Index count =
+            std::min(std::min(together, end - row) * columns, plan.numel - position);
+        if (count > 0) runner(position, count, {columns, false});
       }
-      Total<C>* total = totals.data();
-      for (const Side& output : outputs) {
-        const C* sums = runner.side<C>(output.slot);
-        for (Index i = 0; i < columns; ++i) (total++)->add(sums[i]);
-      }
-    }
+    };
 
-    const Total<C>* total = totals.data();
+    std::vector<Total<C>> totals(bottom - top > chain ? outputs.size() * columns : 0);
+    const auto for_totals = [&](const auto& body) {
+      for (size_t i = 0; i < outputs.size() && !totals.empty(); ++i) {
+        Total<C>* own = totals.data() + i * columns;
+        C* sums = runner.side<C>(outputs[i].slot);
+        for (Index column = 0; column < columns; ++column) body(own[column], sums[column]);
+      }
+    };
+    for (Index row = top; row < bottom; row += chain) {
+      run_chain(row);
+      for_totals([](Total<C>& total, C sum) { total.add(sum); });
+    }
+    for_totals([](const Total<C>& total, C& sum) { sum = total.value(); });
     for (const Side& output : outputs) {
-      C* sums = runner.side<C>(output.slot);
-      for (Index i = 0; i < columns; ++i) sums[i] = (total++)->value();
-      output.view.scatter(first, columns, sums, compute_type(call.dtype),
+      output.view.scatter(first, columns, runner.side<C>(output.slot), compute_type(call.dtype),
                           split * output.split_stride);
     }
   };

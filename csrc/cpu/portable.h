@@ -123,7 +123,7 @@ struct Vector {
   static Value load(const Stored* from) {
     return from_lanes([&](int i) { return static_cast<T>(from[i]); });
   }
-  template <class Stored>
+  template <bool = false, class Stored>
   static void store(Stored* to, Value low, Value high) {
     T lanes[2 * kWidth];
     std::memcpy(lanes, &low, sizeof(low));

@@ -6,32 +6,18 @@
 
 namespace torchops::cpu {
 
-// A call per vector costs a CPU more than a short formula does, and a loop here is quick to
-// compile. So in the dtypes of training, every function has loops of its own for use with at most a
-// bias. They take the operands of the shared programs that Note [Few kernels] would choose.
-template <class T>
-Run own_run(const ProgramId& program) {
-  Run found = nullptr;
-  if (program.join != Join::kNone || program.has_sides) return found;
-  Catalogue::visit(program.function, [&](auto function) {
-    using F = Fixed<typename decltype(function)::type>;
-    if (program.pass == Pass::kForward) found = run<Forward<F, Join::kNone>, T>;
-    if constexpr (F::kMayBeSmooth) {
-      if (program.pass == Pass::kBackward) found = run<Backward<F, Join::kNone>, T>;
-    }
-  });
-  return found;
-}
-
 template <class T>
 Run run_for(const ProgramId& program) {
+  Run found = nullptr;
+  const auto find = [&](auto chosen) { found = run<typename decltype(chosen)::type, T>; };
 #ifndef CPU_CAPABILITY_DEFAULT
+  // A call per vector costs a CPU more than a short formula does, so in the dtypes of training
+  // every function has loops of its own.
   if constexpr (std::is_same_v<T, float> || std::is_same_v<T, c10::BFloat16>) {
-    if (const Run own = own_run<T>(program)) return own;
+    visit_own<Tier::kRare>(program, find);
   }
 #endif
-  Run found = nullptr;
-  visit_program(program, [&](auto chosen) { found = run<typename decltype(chosen)::type, T>; });
+  if (!found) visit_program(program, find);
   return found;
 }
 

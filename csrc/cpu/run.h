@@ -11,10 +11,16 @@
 namespace torchops::cpu {
 
 // Applies a program to `count` contiguous elements, a multiple of kRunMultiple. Slot i is at
-// data[i]: of type T if full-size, bytes if a mask, else of the compute type. Side operands are
-// read from, and reduced outputs added to, position `i & wrap`; unless `wrap` is -1, each side
-// operand has one value throughout. A null output is skipped, and an optional input may be null.
-using Run = void (*)(void* const* data, const double* params, Index count, Index wrap);
+// data[i]: of type T if full-size, bytes if a mask, else of the compute type. A null output is
+// skipped, and an optional input may be null.
+struct Ring {
+  // Side operands are read from, and reduced outputs added to, position i % period. It is a
+  // multiple of kRunMultiple, or at least the count.
+  Index period;
+  // Whether each side operand has one value, in its first kRunMultiple positions.
+  bool is_constant;
+};
+using Run = void (*)(void* const* data, const double* params, Index count, Ring ring);
 
 // Asks for the memory of a later step. That may lie past the operand's end: a prefetch cannot
 // fault.
@@ -27,8 +33,7 @@ __attribute__((always_inline)) inline void prefetch(const T* step) {
 }
 
 template <class Program, class T>
-__attribute__((flatten)) void run(void* const* data, const double* params, Index count,
-                                  Index wrap) {
+__attribute__((flatten)) void run(void* const* data, const double* params, Index count, Ring ring) {
   using S = Step<T, Program::kApproximates>;
   using V = typename S::V;
   using C = Compute<T>;
@@ -40,7 +45,9 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
   for (int slot = 0; slot < Program::kSlots; ++slot) at[slot] = data[slot];
 
   FrameOf<Program, V> frame(params);
-  for (size_t i = 0; i < static_cast<size_t>(count); i += S::kLanes) {
+  const size_t period = ring.period, varies = ring.is_constant ? 0 : -1;
+  for (size_t i = 0, turn = 0; i < static_cast<size_t>(count); i += S::kLanes, turn += S::kLanes) {
+    if (turn == period) turn = 0;
     for_slots<Program, Role::kInput>([&](auto slot) {
       if (Program::kOptional >> slot & 1 && !at[slot]) {
         frame[slot] = V(-0.0);
@@ -50,9 +57,9 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
       prefetch<false, S::kLanes>(from);
       frame[slot] = S::load(from);
     });
-    if (Program::kHeld == 0 || wrap == -1 || i == 0) {
+    if (Program::kHeld == 0 || varies || i == 0) {
       for_slots<Program, Role::kSide>(
-          [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (i & wrap)); });
+          [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (turn & varies)); });
       Program::prepare(frame);
     }
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
@@ -67,11 +74,11 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
       if (!at[slot]) return;
       T* to = static_cast<T*>(at[slot]) + i;
       prefetch<true, S::kLanes>(to);
-      S::store(to, frame[slot]);
+      S::template store<Program::kOnlySelects>(to, frame[slot]);
     });
     for_slots<Program, Role::kReduced>([&](auto slot) {
       if (!at[slot]) return;
-      C* sum = static_cast<C*>(at[slot]) + (i & wrap);
+      C* sum = static_cast<C*>(at[slot]) + turn;
       S::store(sum, S::load(sum) + frame[slot]);
     });
     for_slots<Program, Role::kMaskOut>([&](auto slot) {

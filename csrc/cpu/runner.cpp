@@ -1,29 +1,60 @@
 #include "cpu/runner.h"
 
 #include <cstring>
+#include <vector>
 
 namespace torchops::cpu {
+namespace {
+
+// Kept from call to call, since malloc would take as long as a small call's arithmetic.
+char* scratch(size_t bytes) {
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * kCacheLine <= bytes) lines.resize(bytes / kCacheLine + 1);
+  return lines.front().bytes;
+}
+
+}  // namespace
 
 Runner::Runner(const Call& call, const Plan& plan, Run run, Index room)
     : call_(call),
       run_(run),
       shares_mask_bytes_(plan.shares_mask_bytes),
       buffers_all_(plan.buffers_all),
+      has_mask_(call.has(Role::kMaskIn) || call.has(Role::kMaskOut)),
       slot_bytes_(round_up(room, kRunMultiple) * size_of(compute_type(call.dtype))),
-      memory_(new char[call.slots * slot_bytes_ + kCacheLine]),
-      start_(memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine) {
+      start_(scratch(call.slots * slot_bytes_)),
+      is_direct_(!buffers_all_) {
   for (int i = 0; i < call.slots; ++i) {
-    if (call.operands[i].is_full()) views_[i] = View(call.operands[i], call.axes, i);
+    const Operand& operand = call.operands[i];
+    bits_[i] = operand.is_full() ? 8 * size_of(call.dtype) : operand.is_mask();
+    const bool is_used = operand.data || operand.role == Role::kSide;
+    origins_[i] = static_cast<char*>(bits_[i] ? operand.data : is_used ? buffer(i) : nullptr);
+    if (!operand.is_full()) continue;
+    views_[i] = View(operand, call.axes, i);
+    is_direct_ &= views_[i].find(0, plan.numel, call.dtype) != nullptr;
   }
 }
 
-void Runner::operator()(Index position, Index count, Index wrap) const {
+void Runner::operator()(Index position, Index count, Ring ring) const {
   const Index whole = count / kRunMultiple * kRunMultiple;
-  if (whole > 0) run_whole(position, whole, wrap);
-  if (whole < count) run_tail(position + whole, count - whole, whole & wrap);
+  if (whole > 0) {
+    const bool direct = is_direct_ && (position % 8 == 0 || !has_mask_);
+    direct ? run_direct(position, whole, ring) : run_buffered(position, whole, ring);
+  }
+  if (whole < count)
+    run_tail(position + whole, count - whole, whole % ring.period, ring.is_constant);
 }
 
-void Runner::run_whole(Index position, Index count, Index wrap) const {
+void Runner::run_direct(Index position, Index count, Ring ring) const {
+  void* data[kMaxSlots];
+  for (int i = 0; i < call_.slots; ++i) data[i] = origins_[i] + (position * bits_[i] >> 3);
+  run_(data, call_.params.data(), count, ring);
+}
+
+void Runner::run_buffered(Index position, Index count, Ring ring) const {
   void* data[kMaxSlots];
   for (int i = 0; i < call_.slots; ++i) {
     const Operand& operand = call_.operands[i];
@@ -43,18 +74,19 @@ void Runner::run_whole(Index position, Index count, Index wrap) const {
     }
   }
 
-  run_(data, call_.params.data(), count, wrap);
+  run_(data, call_.params.data(), count, ring);
 
   for (int i = 0; i < call_.slots; ++i) {
     if (data[i] == buffer(i)) write_back(i, position, count, data[i]);
   }
 }
 
-void Runner::run_tail(Index position, Index count, Index side_position) const {
+void Runner::run_tail(Index position, Index count, Index turn, bool is_constant) const {
   const int side_size = size_of(compute_type(call_.dtype));
   alignas(kCacheLine) char padded[kMaxSlots][kRunMultiple * sizeof(double)];
   const auto side = [&](int i) {
-    return static_cast<char*>(buffer(i)) + side_position * side_size;
+    const bool stays = is_constant && call_.operands[i].role == Role::kSide;
+    return static_cast<char*>(buffer(i)) + (stays ? 0 : turn) * side_size;
   };
 
   void* data[kMaxSlots];
@@ -72,7 +104,7 @@ void Runner::run_tail(Index position, Index count, Index side_position) const {
     }
   }
 
-  run_(data, call_.params.data(), kRunMultiple, -1);
+  run_(data, call_.params.data(), kRunMultiple, {kRunMultiple, false});
 
   for (int i = 0; i < call_.slots; ++i) {
     if (!data[i]) continue;

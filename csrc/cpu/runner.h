@@ -1,8 +1,6 @@
 // Feeds the inner loop, which takes only whole vectors of one dtype, from operands of any layout.
 #pragma once
 
-#include <memory>
-
 #include "cpu/run.h"
 #include "cpu/view.h"
 #include "plan/plan.h"
@@ -20,23 +18,31 @@ class Runner {
     return static_cast<C*>(buffer(slot));
   }
 
-  // Runs the program on `count` elements from `position`, at most `room`. Operands that are
-  // not contiguous, or of another dtype, pass through buffers that stay in the cache. So does a
-  // last partial vector, which thus takes the same instructions as every other.
-  void operator()(Index position, Index count, Index wrap) const;
+  // Whether every full-size operand is used where it lies.
+  bool is_direct() const { return is_direct_; }
+
+  // Runs the program on `count` elements from `position`. Operands that are not contiguous, or of
+  // another dtype, pass through buffers that stay in the cache. So does a last partial vector,
+  // which thus takes the same instructions as every other. `count` may exceed `room` only if
+  // is_direct() and `position` starts a byte of a mask.
+  void operator()(Index position, Index count, Ring ring) const;
 
  private:
   void* buffer(int slot) const { return start_ + slot * slot_bytes_; }
-  void run_whole(Index position, Index count, Index wrap) const;
-  void run_tail(Index position, Index count, Index side_position) const;
+  void run_direct(Index position, Index count, Ring ring) const;
+  void run_buffered(Index position, Index count, Ring ring) const;
+  void run_tail(Index position, Index count, Index turn, bool is_constant) const;
   void write_back(int slot, Index position, Index count, void* from) const;
 
   const Call& call_;
   const Run run_;
-  const bool shares_mask_bytes_, buffers_all_;
+  const bool shares_mask_bytes_, buffers_all_, has_mask_;
   const Index slot_bytes_;
-  const std::unique_ptr<char[]> memory_;
   char* const start_;
+  bool is_direct_;
+  // For run_direct(): each slot's address at position 0, and the bits by which an element moves it.
+  char* origins_[kMaxSlots];
+  int bits_[kMaxSlots];
   View views_[kMaxSlots];
 };
 

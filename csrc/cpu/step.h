@@ -32,12 +32,12 @@ struct Step {
     return values;
   }
 
-  // In pairs, since two registers round into one of a 16-bit type.
-  template <class Stored>
+  // In pairs, since two registers round into one of a 16-bit type. kExact values fit it already.
+  template <bool kExact = false, class Stored>
   static void store(Stored* to, const V& values) {
     TORCHOPS_UNROLL
     for (int i = 0; i < kParts; i += 2) {
-      Unit::store(to + i * Unit::kWidth, values.part[i], values.part[i + 1]);
+      Unit::template store<kExact>(to + i * Unit::kWidth, values.part[i], values.part[i + 1]);
     }
   }
 };

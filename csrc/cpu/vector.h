@@ -8,43 +8,19 @@
 
 #include "cpu/dtypes.h"
 #include "cpu/exp2.h"
+#include "cpu/halves.h"
 
 namespace torchops::cpu {
 
-using Floats = at::vec::Vectorized<float>;
-
-// Rounds two registers into one of a 16-bit type.
-template <class Stored>
-void store_pair(Stored* to, Floats low, Floats high) {
-  at::vec::convert_from_float<Stored>(low, high).store(to);
-}
-
 #ifdef CPU_CAPABILITY_AVX512
-
-// The same bits in fewer instructions: a carry rounds each float's upper half, to even on a tie,
-// and one shuffle collects these halves.
-inline void store_pair(at::BFloat16* to, Floats low, Floats high) {
-  const auto rounded = [](__m512 value) {
-    const __m512i bits = _mm512_castps_si512(value);
-    const __mmask16 odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
-    const __m512i half =
-        _mm512_mask_blend_epi32(odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
-    const __mmask16 is_number = _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q);
-    return _mm512_mask_add_epi32(_mm512_set1_epi32(-1), is_number, bits, half);
-  };
-  const __m512i upper_halves =
-      _mm512_set_epi16(63, 61, 59, 57, 55, 53, 51, 49, 47, 45, 43, 41, 39, 37, 35, 33, 31, 29, 27,
-                       25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1);
-  _mm512_storeu_si512(to, _mm512_permutex2var_epi16(rounded(low), upper_halves, rounded(high)));
-}
 
 template <class Unit, bool kCoarse>
 Floats exp2_by_scaling(Floats x) {
   constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
   // Lanes that would underflow are left out, as that is slow on some CPUs.
   const __mmask16 normal = _mm512_cmp_ps_mask(x, Floats(-126), _CMP_NLT_UQ);
-  const Floats power = exp2_fraction<Unit, kCoarse>(Floats(_mm512_reduce_ps(x, kNearest)));
-  return _mm512_maskz_scalef_ps(normal, power, _mm512_roundscale_ps(x, kNearest));
+  const Floats fraction = _mm512_reduce_ps(x, kNearest);
+  return _mm512_maskz_scalef_ps(normal, exp2_fraction<Unit, kCoarse>(fraction), x - fraction);
 }
 
 // at::vec widens every comparison into a vector; AVX-512's mask registers already are a mask's
@@ -150,6 +126,15 @@ struct Vector : Masks<T> {
   }
   static Value low_bits_to_exponent(Value x) { return shifted_left(x, 23); }
   static Value negated_if_odd(Value x, Value bits) { return x ^ shifted_left(bits, 31); }
+#if defined(CPU_CAPABILITY_AVX512)
+  static Value look_up(const float* table, Value bits) {
+    return _mm512_permutexvar_ps(_mm512_castps_si512(bits), _mm512_load_ps(table));
+  }
+#elif defined(CPU_CAPABILITY_AVX2)
+  static Value look_up(const float* table, Value bits) {
+    return _mm256_permutevar8x32_ps(_mm256_load_ps(table), _mm256_castps_si256(bits));
+  }
+#endif
   static Value scaled(Value x, Value n) {
 #ifdef CPU_CAPABILITY_AVX512
     return _mm512_scalef_ps(x, n);
@@ -176,17 +161,15 @@ struct Vector : Masks<T> {
   template <class Stored>
   static Value load(const Stored* from) {
     if constexpr (sizeof(Stored) == 2) {
-      Value value;
-      at::vec::load_to_float(from, value);
-      return value;
+      return load_halves(from);
     } else {
       return Value::loadu(from);
     }
   }
-  template <class Stored>
+  template <bool kExact = false, class Stored>
   static void store(Stored* to, Value low, Value high) {
     if constexpr (sizeof(Stored) == 2) {
-      store_pair(to, low, high);
+      store_halves<kExact>(to, low, high);
     } else {
       low.store(to);
       high.store(to + kWidth);

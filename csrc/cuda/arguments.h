@@ -47,6 +47,20 @@ struct Arguments {
   Argument<kAxes> operands[kSlots];
 };
 
+// All that the flat kernel reads. Each cache line of arguments delays a kernel's first warps.
+template <int kSlots>
+struct FlatArguments {
+  Index numel;
+  Index aligned;  // numel if all full-size operands are contiguous and aligned to packets, else 0
+  unsigned early_blocks;  // about as many as may start early: see Note [Early start]
+  float params[kMaxParams];
+  struct {
+    void* data;
+    float number;
+    int lane_stride;
+  } operands[kSlots];
+};
+
 #ifdef __CUDACC__
 
 template <class T, class Args>

@@ -1,5 +1,7 @@
 #include "cuda/launch.h"
 
+#include <algorithm>
+#include <cstdint>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -100,32 +102,90 @@ const void* kernel_for(const Call& call, const Plan& plan) {
   return forward_kernel(call.program, plan.loop, on_bytes ? first : call.dtype);
 }
 
-Geometry start(const void* kernel, Index blocks, dim3 block, int lanes, void* args,
-               cudaStream_t stream) {
+// Null unless the call is for the flat kernel.
+const void* flat_kernel_for(const Call& call, const Plan& plan) {
+  if (plan.loop != Loop::kFlat || call.has(Role::kSide) || call.has(Role::kReduced)) return nullptr;
+  return call.kernel ? call.kernel : cuda::flat_kernel_for(call.program, call.dtype);
+}
+
+// Returns the elements that a warp takes.
+Index describe(FlatArguments<kMaxSlots>& args, const Call& call, const Plan& plan) {
+  const int lanes = kPacketBytes / size_of(call.dtype);
+  args.numel = args.aligned = plan.numel;
+  args.early_blocks = 2 * multiprocessors() * kBlock / plan.block;
+  std::copy(call.params.begin(), call.params.end(), args.params);
+  int inputs = 0;
+  for (int i = 0; i < call.slots; ++i) {
+    const Operand& operand = call.operands[i];
+    const int stride = static_cast<int>(plan.walked[0].stride[i]);
+    args.operands[i] = {operand.data, static_cast<float>(operand.number), stride};
+    inputs += operand.role == Role::kInput;
+    const auto address = reinterpret_cast<uintptr_t>(operand.data);
+    if (operand.is_full() && (stride != 1 || address % (lanes * size_of(operand.dtype)) != 0)) {
+      args.aligned = 0;
+    }
+  }
+  return flat_steps(inputs) * kWarp * lanes;
+}
+
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+// Whether the built-in kernels' code for this device waits as Note [Early start] asks. Code that
+// was compiled for an older GPU does not.
+bool built_ins_wait() {
+  thread_local int known = -1;
+  thread_local bool waits;
+  if (const int device = current_device(); device != known) {
+    cudaFuncAttributes code;
+    check(cudaFuncGetAttributes(&code,
+                                forward_kernel({Pass::kSum}, Loop::kStrided, DType::kFloat32)));
+    waits = code.ptxVersion >= 90;
+    known = device;
+  }
+  return waits;
+}
+
+Geometry start(const Call& call, const void* kernel, Index blocks, dim3 block, int lanes,
+               void* args, cudaStream_t stream) {
   if (blocks > std::numeric_limits<int>::max()) {
     throw std::runtime_error("torchops: a call that needs " + std::to_string(blocks) +
                              " blocks is too large for one CUDA launch");
   }
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), block, &args, 0, stream));
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(blocks)), block, 0, stream, &early,
+                                  !call.kernel && built_ins_wait()};
+  check(cudaLaunchKernelExC(&config, kernel, &args));
   return {lanes, blocks, static_cast<int>(block.x), static_cast<int>(block.y)};
 }
 
 }  // namespace
 
 int multiprocessors() {
-  int device, count;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+  int count;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
   return count;
 }
 
 Geometry launch(const Call& call, const Plan& plan, cudaStream_t stream) {
+  const int lanes = kPacketBytes / size_of(call.dtype);
+  const dim3 warps(kWarp, plan.block / kWarp);
+  if (const void* kernel = flat_kernel_for(call, plan)) {
+    FlatArguments<kMaxSlots> args;
+    const Index blocks = ceil_div(plan.numel, describe(args, call, plan) * warps.y);
+    return start(call, kernel, blocks, warps, lanes, &args, stream);
+  }
+
   const Index tasks = ceil_div(extent(plan.held), plan.across) * plan.splits();
   const void* kernel = kernel_for(call, plan);
   if (plan.loop == Loop::kStrided) {
     Arguments<kMaxSlots, kStridedAxes> args;
     describe(args, call, plan);
-    return start(kernel, tasks, dim3(plan.block), 1, &args, stream);
+    return start(call, kernel, tasks, dim3(plan.block), 1, &args, stream);
   }
 
   for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
@@ -134,15 +194,13 @@ Geometry launch(const Call& call, const Plan& plan, cudaStream_t stream) {
   }
   Arguments<kMaxSlots, kVectorAxes> args;
   describe(args, call, plan);
-  const int lanes = kPacketBytes / size_of(call.dtype);
   if (plan.loop == Loop::kRows) {
     const dim3 block(args.across / lanes, plan.block * lanes / args.across);
     describe_steps(args, call, plan, plan.held[0], block.y);
-    return start(kernel, tasks, block, lanes, &args, stream);
+    return start(call, kernel, tasks, block, lanes, &args, stream);
   }
-  const dim3 block(kWarp, plan.block / kWarp);
   describe_steps(args, call, plan, plan.walked[0], kWarp * lanes);
-  return start(kernel, ceil_div(tasks, block.y), block, lanes, &args, stream);
+  return start(call, kernel, ceil_div(tasks, warps.y), warps, lanes, &args, stream);
 }
 
 }  // namespace torchops::cuda

@@ -109,4 +109,21 @@ struct Format {
   }
 };
 
+// How many of a packet's lanes exist, when `left` elements remain.
+template <int kLanes>
+TORCHOPS_INLINE int lanes_of(Index left) {
+  return left >= kLanes ? kLanes : left > 0 ? static_cast<int>(left) : 0;
+}
+
+// Stores a packet's bits of a mask, which start at `bit` of `byte`. Called by the whole warp: with
+// four lanes, two threads fill a byte.
+template <int kLanes>
+TORCHOPS_INLINE void store_byte(unsigned char* byte, int bit, unsigned bits, bool exists) {
+  if constexpr (kLanes == 4) {
+    bits |= __shfl_down_sync(kWholeWarp, bits, 1) << 4;
+    exists &= bit == 0;
+  }
+  if (exists) *byte = static_cast<unsigned char>(bits);
+}
+
 }  // namespace torchops::cuda

@@ -1,5 +1,5 @@
 // The planes loop: each warp walks one chunk of a plane, over which side operands are constant.
-// The flat loop is the same with a single plane.
+// With a single plane, it serves the flat calls that have no kernel in flat.cuh.
 #pragma once
 
 #include "cuda/sweep.cuh"
@@ -24,19 +24,22 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   });
 
   S sweep(args);
-  for_slots<Program, Role::kSide>([&](auto slot) {
-    const auto& side = args.operands[slot];
-    sweep.frame[slot] =
-        side.data ? load_side<Program>(side, origin[slot]) : static_cast<float>(side.number);
-  });
-  Program::prepare(sweep.frame);
-
   const int in_warp = threadIdx.x * kLanes;
   const Index begin = split * args.chunk;
   const int length = args.walked - begin < args.chunk ? args.walked - begin : args.chunk;
   sweep.seek([&](auto slot) {
     return origin[slot] + (begin + in_warp) * args.operands[slot].lane_stride;
   });
+
+  sweep.prefetch_batch(0, (length - in_warp + kWidth - 1) / kWidth);
+  await_earlier_kernels();
+
+  for_slots<Program, Role::kSide>([&](auto slot) {
+    const auto& side = args.operands[slot];
+    sweep.frame[slot] =
+        side.data ? load_side<Program>(side, origin[slot]) : static_cast<float>(side.number);
+  });
+  Program::prepare(sweep.frame);
 
   // Planes of an odd size start inside a packet of a dense tensor. A short first part brings the
   // rest into line.

@@ -11,6 +11,8 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     rows_kernel(const __grid_constant__ VectorArguments<Program> args) {
   using S = Sweep<Program, kType>;
   constexpr int kLanes = S::kLanes;
+  using F = Format<kType, kLanes>;
+  constexpr bool kIntegers = Program::kTakesIntegers;
   // One value per column passes through here, so that finding its address is done once per block.
   __shared__ __align__(16) float exchange[kBlock * kLanes];
 
@@ -36,12 +38,47 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   const Index last = (row + (steps - 1) * down) * args.held + column;
   const int last_lanes = min(lanes, lanes_of<kLanes>(args.numel - last));
   // Memory is kept busy while the side operands arrive.
-  sweep.prefetch(0, lanes == 0 ? 0 : steps - (last_lanes == 0));
+  sweep.prefetch_batch(0, lanes == 0 ? 0 : steps - (last_lanes == 0));
+
+  // Whether the block's columns lie along the first held axis alone, and so are evenly spaced.
+  Index within = first;
+  if (args.rank > 2) divide(within, args.axes[1]);
+  const bool in_line = within + columns <= args.axes[1].size;
+  // With few rows, each column has one thread, and side operands and sums are much of the traffic.
+  // This finds the thread's columns of one if they make a packet, and gives null otherwise.
+  const bool alone = in_line && down == 1;
+  const auto packet_of = [&](auto slot, Index start) -> char* {
+    const auto& operand = args.operands[slot];
+    char* const own = static_cast<char*>(operand.data) + start * F::kSize;
+    const bool fits = alone && columns % kLanes == 0 && operand.dtype == kType;
+    return fits && operand.stride[1] == 1 && F::is_aligned(own) ? own + threadIdx.x * kPacketBytes
+                                                                : nullptr;
+  };
+  await_earlier_kernels();
 
   for_slots<Program, Role::kSide>([&](auto slot) {
     const auto& side = args.operands[slot];
     sweep.frame[slot] = static_cast<float>(side.number);
     if (!side.data) return;
+    if (alone) {
+      const Index start = held_offset(args, slot, first);
+      if (const char* packet = packet_of(slot, start)) {
+        if (lanes > 0) F::decode(F::load(packet), sweep.frame[slot]);
+        return;
+      }
+      Element elements[kLanes];
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        const int own = min(static_cast<int>(threadIdx.x) * kLanes + i, columns - 1);
+        elements[i] =
+            Element::fetch<kIntegers>(side.data, side.dtype, start + own * side.stride[1]);
+      }
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        sweep.frame[slot].part[i] = elements[i].template decode<float, kIntegers>(side.dtype);
+      }
+      return;
+    }
 #pragma unroll 1
     for (int i = thread; i < args.across; i += threads) {
       exchange[i] = i < columns ? load_side<Program>(side, held_offset(args, slot, first + i)) : 0;
@@ -58,16 +95,24 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];
     if (!output.data) return;
+    const Index start =
+        split * output.split_stride + (in_line ? held_offset(args, slot, first) : 0);
+    if (char* packet = packet_of(slot, start)) {
+      if (lanes > 0) F::store(packet, F::encode(sweep.sums[slot]));
+      return;
+    }
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) exchange[thread * kLanes + i] = sweep.sums[slot].part[i];
     __syncthreads();
 #pragma unroll 1
     for (int i = thread; i < columns; i += threads) {
-      float sum = 0;
-      TORCHOPS_UNROLL
-      for (int y = 0; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;
-      const Index at = held_offset(args, slot, first + i) + split * output.split_stride;
-      Element::store(output.data, output.dtype, at, sum);
+      float sum = 0.0f + exchange[i];
+      if (down > 1) {
+        TORCHOPS_UNROLL
+        for (int y = 1; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;
+      }
+      const Index at = in_line ? i * output.stride[1] : held_offset(args, slot, first + i);
+      Element::store(output.data, output.dtype, start + at, sum);
     }
     __syncthreads();
   });

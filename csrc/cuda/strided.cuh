@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(kBlock)
         [&](auto slot) { origin[slot] += coordinate * args.operands[slot].stride[axis]; });
   });
 
+  await_earlier_kernels();
   FrameOf<Program, V> frame(params_of<T>(args));
   CompensatedSum<T> sums[kSlots];
   const Index begin = split * args.chunk;

@@ -63,14 +63,12 @@ class Sweep {
     });
   }
 
-  // Starts a batch on its way to the L2 cache, which takes no registers.
-  TORCHOPS_INLINE void prefetch(int first, int end) const {
+  TORCHOPS_INLINE void prefetch_batch(int first, int end) const {
     TORCHOPS_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       if (first + i >= end) continue;
-      for_present_inputs([&](auto slot) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(packet_at(slot, first + i)));
-      });
+      for_present_inputs([&](auto slot) { prefetch(packet_at(slot, first + i)); });
+      for_slots<Program, Role::kMaskIn>([&](auto slot) { prefetch(byte_at(slot, first + i)); });
     }
   }
 
@@ -144,7 +142,7 @@ class Sweep {
         for_slots<Program, Role::kMaskIn>([&](auto slot) { bytes[i] = *byte_at(slot, first + i); });
       }
       // A pass that only reads is back for its next batch at once, and gains nothing.
-      if (args_.writes) prefetch(first + kBatch, mine);
+      if (args_.writes) prefetch_batch(first + kBatch, mine);
       TORCHOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int step = first + i;
@@ -210,8 +208,7 @@ class Sweep {
     });
   }
 
-  // Called by the whole warp: with four lanes, two threads fill a byte. Bits that do not exist
-  // are zero.
+  // Called by the whole warp. Bits that do not exist are zero.
   TORCHOPS_INLINE void store_bits(unsigned char* byte, int bit, unsigned bits, bool exists) const {
     if (args_.shares_mask_bytes) {
       const int in_word = reinterpret_cast<unsigned long long>(byte) & 3;
@@ -222,23 +219,13 @@ class Sweep {
       if (high) atomicOr(word + 1, high);
       return;
     }
-    if constexpr (kLanes == 4) {
-      bits |= __shfl_down_sync(kWholeWarp, bits, 1) << 4;
-      exists &= bit == 0;
-    }
-    if (exists) *byte = static_cast<unsigned char>(bits);
+    store_byte<kLanes>(byte, bit, bits, exists);
   }
 
   const VectorArguments<Program>& args_;
   char* start_[kSlots];
   int first_bit_;  // of the mask, within its first byte
 };
-
-// How many of a packet's lanes exist, when `left` elements remain.
-template <int kLanes>
-TORCHOPS_INLINE int lanes_of(Index left) {
-  return left >= kLanes ? kLanes : left > 0 ? static_cast<int>(left) : 0;
-}
 
 template <class Program, class Operand>
 TORCHOPS_INLINE float load_side(const Operand& side, Index at) {

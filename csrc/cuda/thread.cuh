@@ -8,6 +8,22 @@ namespace torchops::cuda {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
 
+// Starts memory on its way to the L2 cache, which takes no registers.
+TORCHOPS_INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Note [Early start]
+// From Hopper on, a kernel may start while the one before it in the stream drains (programmatic
+// dependent launch). It finds its addresses and prefetches, which is safe as all writes go through
+// the L2 cache, and calls this before it loads or stores anything.
+TORCHOPS_INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // A 32-bit word holds two 16-bit values, the first in its low half.
 template <DType kType>
 TORCHOPS_INLINE float widen(unsigned word, int half) {

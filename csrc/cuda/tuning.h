@@ -8,8 +8,13 @@ namespace torchops::cuda {
 constexpr int kWarp = 32;
 constexpr int kBlock = 256;  // threads, unless fewer are forced
 constexpr int kWarps = kBlock / kWarp;
+// The warps of the flat and planes loops share nothing, and a smaller block frees its place sooner.
+constexpr int kPlanesBlock = 128;
 // What a thread of a vector kernel loads at once.
 constexpr int kPacketBytes = 16;
+// The packets of each input that a thread of the flat kernel takes. About four in flight fill the
+// memory pipeline, and more only scatter the stream that DRAM sees.
+constexpr int flat_steps(int inputs) { return inputs <= 1 ? 4 : inputs <= 3 ? 2 : 1; }
 // The elements that a thread of the strided kernel has in flight.
 constexpr int kStridedLanes = 4;
 

@@ -13,8 +13,6 @@
 
 namespace torchops::elementary {
 
-// Adding this rounds a float below 2^22 to a whole number, and leaves that in the lowest bits.
-constexpr float kShifter = 0x1.8p23f;
 constexpr float kLog2eHigh = kLog2e, kLog2eLow = kLog2e - kLog2eHigh;
 
 TORCHOPS_INLINE float infinity() {

@@ -25,6 +25,9 @@ enum class Slope : int { kZero, kOne, kMinusOne, kFirstParam };
 // When passes(value(x)) is passes(x), so that a backward can work from the output.
 enum class Tells : int { kNever, kUnlessRounded, kUnlessUnderflown };
 
+// How many kernels a function has to itself: see Note [Few kernels].
+enum class Tier : int { kRare, kCommon, kHot };
+
 constexpr int kMaxFunctionParams = 2;
 constexpr double kRequired = -1e308;
 
@@ -37,8 +40,7 @@ struct Param {
 // by_second(), the derivative in that one, unless this is zero.
 struct Function {
   static constexpr Param params[kMaxFunctionParams] = {};
-  // Whether it has kernels of its own. The rest share theirs, and are told apart at run time.
-  static constexpr bool kHot = false;
+  static constexpr Tier tier = Tier::kRare;
   static constexpr Slope on = Slope::kOne, off = Slope::kZero;
 
   // The rule that these numbers break, if any.

@@ -105,6 +105,10 @@ struct Lanes {
   // 2^(n - 127), for the n in the lowest bits of x. float32 on a CPU only.
   friend TORCHOPS_INLINE Lanes low_bits_to_exponent(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::low_bits_to_exponent(x.part[i])) }
+  // The entries that the lowest bits of `bits` name, of a table that fills one register. float32
+  // on x86 only, where a register has 8 or 16 lanes.
+  friend TORCHOPS_INLINE Lanes look_up(const float* table, In bits) {
+    TORCHOPS_LANEWISE(Lanes, Unit::look_up(table, bits.part[i])) }
   friend TORCHOPS_INLINE Lanes copysign(In size, In sign) {
     TORCHOPS_LANEWISE(Lanes, Unit::copysign(size.part[i], sign.part[i])) }
   // -x where the lowest bit of `bits` is set. float32 only.

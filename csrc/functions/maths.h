@@ -2,7 +2,7 @@
 // textbook formula gives, as in PyTorch.
 #pragma once
 
-#include "functions/function.h"
+#include "functions/activations.h"
 
 namespace torchops {
 

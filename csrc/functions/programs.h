@@ -164,6 +164,8 @@ struct Backward : BackwardSlots, Applying<F, kJoin, kSideParams> {
 template <class Slopes>
 struct SlopedBackward : BackwardSlots, ProgramDefaults {
   static constexpr bool kMasked = Slopes::form == Derivative::kTwoValued;
+  static constexpr bool kOnlySelects =
+      Slopes::on != Slope::kFirstParam && Slopes::off != Slope::kFirstParam;
   static constexpr int kSlots = kFewSlots;
   static constexpr Role roles[kSlots] = {
       Role::kInput,  Role::kUnused, Role::kUnused,  Role::kUnused, only_if(kMasked, Role::kMaskIn),

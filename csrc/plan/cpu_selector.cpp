@@ -11,6 +11,8 @@ using namespace cpu;
 
 // Below this, setting up a stretch of memory costs as much as computing it.
 constexpr Index kShortestRun = 512;
+// Rows can be shorter, as those of a dense tensor share a run.
+constexpr Index kShortestRow = 256;
 // Enough tasks for any number of threads, and few enough partial sums to add up at little cost.
 constexpr Index kMostTasks = 512;
 constexpr Index kFewestRows = 32;
@@ -43,7 +45,7 @@ Plan fold_rows(const Call& call) {
   Index fold = 1;
   if (period < kShortestRun) {
     fold = fold_for(period, kRunMultiple);
-    fold *= ceil_div(kShortestRun, period * fold);
+    fold *= ceil_div(kShortestRow, period * fold);
   }
   return as_rows(call, axes, fold);
 }

@@ -180,7 +180,10 @@ class Selector {
       along = std::min(along, block_ / across);
     }
     plan.across = block_ / along;
-    plan.chunk = even_chunk(walked, along * 64, along);
+    // A few more steps are quicker than the launch that would add up several splits.
+    const Index spread = ceil_div(plan.numel, Index{4} * multiprocessors_ * block_);
+    const Index steps = walked <= 16 * along ? 16 : std::clamp<Index>(spread, kStridedLanes, 64);
+    plan.chunk = even_chunk(walked, along * steps, along);
     return plan;
   }
 
@@ -203,7 +206,8 @@ Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors) {
   }
   const Selector selector(call, block, multiprocessors);
   Plan plan = forced.loop ? selector.insist(*forced.loop) : selector.select();
-  plan.block = block;
+  const bool by_warps = plan.loop == Loop::kFlat || plan.loop == Loop::kPlanes;
+  plan.block = by_warps && !forced.block_size ? kPlanesBlock : block;
   return plan;
 }
 

@@ -9,12 +9,14 @@ from torchops._elementwise import cache
 from torchops._elementwise.emit import DTYPES, Program
 from torchops._elementwise.recorder import FLOATS
 
-LOOPS = ("planes", "rows", "planes", "strided")  # the kernel for each Loop in csrc/plan/plan.h
+LOOPS = ("flat", "rows", "planes", "strided")  # as in csrc/plan/plan.h
 _FLAGS = ["-std=c++17", "-fmad=false", "-default-device"]
 
 
 def source(program: Program, loop: str) -> tuple[str, str]:
     """The text, and the C++ name of the kernel in it."""
+    if loop == "flat" and program.has_sides:
+        loop = "planes"
     if loop == "strided":
         rest = f"{'double' if program.dtype == torch.float64 else 'float'}, {program.coarse:d}"
     else:
