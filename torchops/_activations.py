@@ -8,9 +8,11 @@ from torch import Tensor
 
 from torchops._functional import activation
 from torchops._routes import route, tracers
+from torchops._routes.ops import ACTIVATION
 from torchops._routes.route import is_ordinary
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_NUMBERS = frozenset((float, int))
 
 
 def _stand_in(name: str, input: Any, *rest: Any, **named: Any) -> Tensor | None:
@@ -38,6 +40,10 @@ def _apply(name: str, input: Tensor, *params: Any, inplace: bool = False) -> Ten
         result = _stand_in(name, input, *params, **({"inplace": True} if inplace else {}))
         if result is not None:
             return result
+    elif not params:
+        return ACTIVATION.in_place(input, name) if inplace else ACTIVATION.new(input, name)
+    elif _NUMBERS.issuperset(map(type, params)):
+        return (ACTIVATION.in_place if inplace else ACTIVATION.new)(input, name, params)
     return activation(input, name, params, inplace=inplace)
 
 

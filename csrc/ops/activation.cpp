@@ -40,12 +40,17 @@ int find_in(const Infos& infos, const char* op, const char* argument, std::strin
     while (end > 0 && (name[end] & 0xc0) == 0x80) --end;  // not inside a UTF-8 sequence
     name = name.substr(0, end);
   }
+  // "max" is nearer to "maximum" than to "mul".
+  const auto distance = [&](std::string_view known) {
+    const bool abbreviates = name.size() >= 3 && known.substr(0, name.size()) == name;
+    return abbreviates ? 1 : edit_distance(name, known);
+  };
   std::string all;
   std::string_view nearest = infos[0].name;
   for (const auto& known : infos) {
     if (known.name[0] == '_') continue;
     all.append(all.empty() ? "" : ", ").append(known.name);
-    if (edit_distance(name, known.name) < edit_distance(name, nearest)) nearest = known.name;
+    if (distance(known.name) < distance(nearest)) nearest = known.name;
   }
   TORCH_CHECK_VALUE(false, op, ": ", argument, " is '", name, "'; did you mean '", nearest, "'? ",
                     argument, " must be one of ", all);

@@ -7,8 +7,25 @@
 #include <ATen/ops/empty_permuted.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <sys/mman.h>
 
 namespace torchops {
+namespace {
+
+// glibc maps a result of this size afresh each time, and the faults of its small pages then cost
+// more than the kernel. Only whole huge pages inside it are advised, so it takes no more memory.
+constexpr size_t kAlwaysMapped = 32 << 20, kHugePage = 2 << 20;
+
+void advise_huge_pages([[maybe_unused]] const c10::Storage& storage) {
+#ifdef MADV_HUGEPAGE
+  if (storage.nbytes() < kAlwaysMapped) return;
+  char* const data = static_cast<char*>(storage.mutable_data());
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(data + skipped, (storage.nbytes() - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
 
 c10::Allocator& allocator_of(c10::DeviceType device) {
   // The hook, unlike c10::GetAllocator, knows of an allocator that the user has plugged in.
@@ -17,10 +34,13 @@ c10::Allocator& allocator_of(c10::DeviceType device) {
 }
 
 Tensor unfilled_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options) {
-  const c10::DeviceGuard guard(options.device());
-  return at::detail::empty_strided_generic(sizes, strides, &allocator_of(options.device().type()),
-                                           c10::DispatchKeySet(options.computeDispatchKey()),
-                                           options.dtype().toScalarType());
+  const c10::Device device = options.device();
+  const c10::OptionalDeviceGuard guard(to_guard(device));
+  Tensor tensor = at::detail::empty_strided_generic(
+      sizes, strides, &allocator_of(device.type()),
+      c10::DispatchKeySet(options.computeDispatchKey()), options.dtype().toScalarType());
+  if (device.is_cpu()) advise_huge_pages(tensor.storage());
+  return tensor;
 }
 
 Tensor unfilled(c10::SymIntArrayRef sizes, at::IntArrayRef order, at::TensorOptions options) {
@@ -33,6 +53,12 @@ Tensor unfilled(c10::SymIntArrayRef sizes, at::IntArrayRef order, at::TensorOpti
     dense *= std::max<int64_t>(shape[*axis], 1);
   }
   return unfilled_strided(shape, strides, options);
+}
+
+Tensor unfilled(c10::SymIntArrayRef sizes, at::TensorOptions options) {
+  at::DimVector order;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) order.push_back(axis);
+  return unfilled(sizes, order, options);
 }
 
 Tensor unfilled_like(const Tensor& like, at::ScalarType dtype) {

@@ -9,6 +9,8 @@
 namespace torchops {
 namespace {
 
+constexpr const char* kBackwardOp = "torchops._bias_act_backward";
+
 c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
 
 void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
@@ -79,6 +81,15 @@ Activation find_checked(const char* op, std::string_view name, at::ArrayRef<doub
   return Activation::find(op, name, params, {terms.first.defined(), terms.second.defined()});
 }
 
+std::pair<Tensor, Tensor> run_forward(const Terms& terms, const Activation& act, const Tensor& onto,
+                                      bool with_mask) {
+  if (terms.is_packed()) return run_forward(terms.unpacked(), act, onto, with_mask);
+  Tensor out = unfilled_like(terms.x, terms.result_type());
+  Tensor mask = with_mask ? empty_mask(terms.x) : Tensor();
+  launch_forward(terms, act, onto, out, mask);
+  return {std::move(out), std::move(mask)};
+}
+
 std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias,
                                         const MaybeTensor& other, const MaybeTensor& first,
                                         const MaybeTensor& second, std::optional<int64_t> dim,
@@ -97,9 +108,7 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
     TORCH_CHECK(onto->scalar_type() == terms.result_type(), op,
                 ": onto must be of the result's dtype");
   }
-  Tensor out = unfilled_like(terms.x, terms.result_type());
-  const Tensor mask = with_mask ? empty_mask(x) : Tensor();
-  launch_forward(terms, act, onto.value_or(Tensor()), out, mask);
+  auto [out, mask] = run_forward(terms, act, onto.value_or(Tensor()), with_mask);
   return {std::move(out), optional(mask)};
 }
 
@@ -150,31 +159,26 @@ void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
       .run();
 }
 
-std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
-    const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& other,
-    const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim, bool gated,
-    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& maybe_mask,
-    at::IntArrayRef order, c10::SymIntArrayRef bias_shape, MaybeType x_type, MaybeType bias_type,
-    MaybeType other_type, MaybeType first_type, MaybeType second_type) {
-  const char* op = "torchops._bias_act_backward";
-  Terms saved = Terms::of(x.value_or(Tensor()), bias, other, first, second, dim, gated);
-  const Activation act = find_checked(op, name, params, saved);
-  const Tensor mask = maybe_mask.value_or(Tensor());
+Terms run_backward(const Tensor& grad, Terms saved, const Tensor& mask, const Activation& act,
+                   at::IntArrayRef order, c10::SymIntArrayRef bias_shape,
+                   const std::array<MaybeType, Terms::kCount>& types) {
+  const char* op = kBackwardOp;
   check_saved(op, grad, saved, mask, act);
   check_order(op, order, grad.dim());
-  TORCH_CHECK(!(gated && bias_type) && !(saved.is_packed() && other_type) &&
-                  (first || !first_type) && (second || !second_type),
+  const auto [x_type, bias_type, other_type, first_type, second_type] = types;
+  TORCH_CHECK(!(saved.gated && bias_type) && !(saved.is_packed() && other_type) &&
+                  (saved.first.defined() || !first_type) &&
+                  (saved.second.defined() || !second_type),
               op, ": a gradient is asked for a term that is absent");
-  if (bias_type) check_side_shape(op, "bias", bias_shape, {"x", grad}, dim);
+  if (bias_type) check_side_shape(op, "bias", bias_shape, {"x", grad}, saved.dim);
 
-  Terms grads{.gated = gated};
-  const MaybeType types[] = {x_type, bias_type, other_type, first_type, second_type};
+  Terms grads{.gated = saved.gated};
   for (int i = 0; i < Terms::kCount; ++i) {
     if (!types[i]) continue;
     check_float(op, "a gradient", *types[i]);
     const at::TensorOptions options = grad.options().dtype(*types[i]);
     if (Terms::is_side(i)) {
-      grads[i] = at::empty_symint(i == Terms::kBias ? bias_shape : saved[i].sym_sizes(), options);
+      grads[i] = unfilled(i == Terms::kBias ? bias_shape : saved[i].sym_sizes(), options);
       if (!has_work(grad)) grads[i].zero_();
     } else {
       grads[i] = unfilled((saved.is_packed() ? saved.x : grad).sym_sizes(), order, options);
@@ -186,6 +190,19 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> back
   } else if (has_work(grad)) {
     launch_backward(grad, saved, mask, act, order, grads);
   }
+  return grads;
+}
+
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
+    const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& other,
+    const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim, bool gated,
+    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& maybe_mask,
+    at::IntArrayRef order, c10::SymIntArrayRef bias_shape, MaybeType x_type, MaybeType bias_type,
+    MaybeType other_type, MaybeType first_type, MaybeType second_type) {
+  const Terms saved = Terms::of(x.value_or(Tensor()), bias, other, first, second, dim, gated);
+  const Terms grads = run_backward(
+      grad, saved, maybe_mask.value_or(Tensor()), find_checked(kBackwardOp, name, params, saved),
+      order, bias_shape, {x_type, bias_type, other_type, first_type, second_type});
   return {optional(grads.x), optional(grads.bias), optional(grads.other), optional(grads.first),
           optional(grads.second)};
 }
@@ -202,6 +219,10 @@ Label label_of(const Terms& terms, const Activation& act) {
 
 std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask,
                                         const Tensor& onto) {
+  if (is_unobserved()) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return run_forward(terms, act, onto, mask);
+  }
   auto [out, bits] = call_helper<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
                                           optional(terms.other), optional(terms.first),
                                           optional(terms.second), terms.dim, terms.gated,
@@ -223,12 +244,16 @@ Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activatio
 Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
                      const Activation& act, at::IntArrayRef order, const Wanted& wanted) {
   const auto& types = wanted.types;
+  const c10::SymIntArrayRef bias_shape = c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape);
+  if (is_unobserved()) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return run_backward(grad, saved, mask, act, order, bias_shape, types);
+  }
   const auto [x, bias, other, first, second] = call_helper<backward>(
       "torchops::_bias_act_backward", grad, optional(saved.x), optional(saved.bias),
       optional(saved.other), optional(saved.first), optional(saved.second), saved.dim, saved.gated,
-      act.info().name, act.params(), optional(mask), order,
-      c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape), types[0], types[1], types[2],
-      types[3], types[4]);
+      act.info().name, act.params(), optional(mask), order, bias_shape, types[0], types[1],
+      types[2], types[3], types[4]);
   return Terms::of(x.value_or(Tensor()), bias, other, first, second, saved.dim, saved.gated);
 }
 

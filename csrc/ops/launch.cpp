@@ -177,7 +177,7 @@ bool Launch::run(FindKernel find) {
   const Backend* backend = backend_for(device_.type());
   TORCH_CHECK(backend, "torchops: this build has no kernels for ", device_.type());
   call_.dtype = dtype_of(dtype_);
-  const c10::DeviceGuard guard(device_);
+  const c10::OptionalDeviceGuard guard(to_guard(device_));
   collapse(call_);
   Plan plan = plan_for(*backend, call_, label_);
   if (find && !(call_.kernel = find(plan.loop, call_.dtype))) return false;

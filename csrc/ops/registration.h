@@ -45,6 +45,12 @@ void define_helper(torch::Library& library, const std::string& schema, Kernel ke
                torch::dispatch(Key::Autograd, torch::autograd::autogradNotImplementedFallback()));
 }
 
+// Whether no mode or tracer is active, so that the dispatcher would only call a helper's kernel.
+inline bool is_unobserved() {
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  return (included | c10::default_included_set) == c10::default_included_set;
+}
+
 // Through the dispatcher, so that dispatch modes see it.
 template <auto& kKernel, class... Arguments>
 auto call_helper(const char* name, const Arguments&... arguments) {
