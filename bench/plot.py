@@ -1,0 +1,60 @@
+"""Draws bandwidth against size, for each peer, from the rows of a sweep. Needs matplotlib."""
+
+import argparse
+import itertools
+import math
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from bench.report import read
+from bench.targets import Row
+
+STYLES = {
+    "torchops": {"color": "#d62728", "linewidth": 2.4, "zorder": 3},
+    "eager": {"color": "#7f7f7f", "label": "eager PyTorch"},
+    "compile": {"color": "#1f77b4", "label": "torch.compile"},
+    "Liger": {"color": "#2ca02c"},
+    "cuDNN": {"color": "#9467bd"},
+    "oneDNN": {"color": "#9467bd"},
+}
+
+
+def _title(row: Row) -> str:
+    function, _, dtype = row["workload"].split()
+    return f"{function}, {dtype}"
+
+
+def _elements(row: Row) -> int:
+    return math.prod(map(int, row["workload"].split()[1].split("x")))
+
+
+def draw(rows: list[Row]) -> Figure:
+    panels = {title: list(group) for title, group in itertools.groupby(rows, _title)}
+    figure = Figure((3.7 * len(panels), 3.5), layout="constrained")
+    figure.suptitle(rows[0]["setting"], fontsize="medium")
+    (all_axes,) = figure.subplots(1, len(panels), sharey=True, squeeze=False)
+    for axes, (title, panel) in zip(all_axes, panels.items(), strict=True):
+        for peer, style in STYLES.items():
+            if timed := [row for row in panel if peer in row["us"]]:
+                rates = [row["bytes"] / row["us"][peer] / 1e3 for row in timed]
+                axes.semilogx([*map(_elements, timed)], rates, ".-", **{"label": peer, **style})
+        if panel[-1]["device"] == "cuda":
+            rate = panel[-1]["bytes"] / panel[-1]["us"]["floor"] / 1e3
+            axes.axhline(rate, color="black", linestyle=":", label="torch.neg, 512 MiB")
+        axes.set(title=title, xlabel="elements")
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small", frameon=False)
+    all_axes[0].set_ylabel("fewest bytes over time, GB/s")
+    return figure
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m bench.plot", description=__doc__)
+    parser.add_argument("rows", type=Path, help="of one run")
+    parser.add_argument("picture", type=Path)
+    arguments = parser.parse_args()
+    sweep = [row for row in read(arguments.rows) if row["suite"] == "sweep"]
+    if not sweep:
+        parser.error(f"{arguments.rows} has no rows from `python -m bench --suites sweep`")
+    draw(sweep).savefig(arguments.picture, dpi=110)
