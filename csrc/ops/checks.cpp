@@ -21,9 +21,30 @@ bool is_byte(at::ScalarType dtype) { return dtype == at::kChar || dtype == at::k
 
 bool requires_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
 
+bool is_in_storage(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  static const c10::DispatchKeySet kKeys{Key::CPU,          Key::CUDA,         Key::ADInplaceOrView,
+                                         Key::AutogradCPU,  Key::AutogradCUDA, Key::AutocastCPU,
+                                         Key::AutocastCUDA, Key::Negative};
+  return (tensor.key_set() | kKeys) == kKeys && tensor.has_storage();
+}
+
+void check_memory(const char* op, Named operand) {
+  const Tensor& tensor = operand.tensor;
+  if (!is_in_storage(tensor) || tensor.numel() == 0) return;
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t last = tensor.storage_offset();
+  for (size_t axis = 0; axis < sizes.size(); ++axis) last += (sizes[axis] - 1) * strides[axis];
+  const size_t needed = (last + 1) * tensor.itemsize(), found = tensor.storage().nbytes();
+  TORCH_CHECK(needed <= found, op, ": ", operand.name, " of shape ", sizes, " has ",
+              found ? "too little" : "no", " memory behind it: it needs ", needed,
+              " bytes, but its storage has ", found);
+}
+
 void check_present(const char* op, Named operand) {
   TORCH_CHECK_TYPE(operand.tensor.defined(), op, ": ", operand.name,
                    " must be a tensor, but is None");
+  check_memory(op, operand);
 }
 
 void check_float(const char* op, const char* name, at::ScalarType dtype) {
@@ -44,6 +65,7 @@ void check_device(const char* op, Named operand, Named lead) {
   TORCH_CHECK(operand.tensor.device() == lead.tensor.device(), op, ": ", operand.name, " is on ",
               operand.tensor.device(), ", but ", lead.name, " is on ", lead.tensor.device(),
               "; they must be on the same device");
+  check_memory(op, operand);
 }
 
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {

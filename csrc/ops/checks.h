@@ -26,7 +26,12 @@ struct Named {
 bool is_float(at::ScalarType dtype);
 bool is_byte(at::ScalarType dtype);
 bool requires_grad(const Tensor& tensor);  // false for an undefined one
+// False for a subclass or a wrapper, which may keep its elements elsewhere, or have none.
+bool is_in_storage(const Tensor& tensor);
 
+// That the operand's storage holds all its elements. It may have been resized, as FSDP does to free
+// it. check_present and check_device include this.
+void check_memory(const char* op, Named operand);
 void check_present(const char* op, Named operand);
 void check_float(const char* op, const char* name, at::ScalarType dtype);
 void check_dense(const char* op, Named operand);

@@ -23,6 +23,7 @@ bool can_fuse(at::TensorList tensors) {
 }
 
 void check_operand(const Formula& formula, const Tensor& tensor, at::ScalarType dtype) {
+  check_present(formula.name.c_str(), {"an argument", tensor});
   TORCH_CHECK(tensor.device() == formula.device, formula.name,
               ": the tensors must be on one device, but are on ", formula.device, " and ",
               tensor.device());
@@ -173,6 +174,7 @@ std::vector<Tensor> elementwise(const Tensor& handle, std::vector<Tensor> inputs
     Tensor& input = inputs[i];
     // As in PyTorch, a 0-d CPU tensor goes with any device.
     if (input.dim() == 0 && input.is_cpu() && !formula.device.is_cpu()) {
+      check_memory(formula.name.c_str(), {"an argument", input});
       input = input.to(formula.device);
     }
     check_operand(formula, input, formula.inputs[i]);
