@@ -228,6 +228,7 @@ Tensor fill(const Tensor& x, const Value& value) {
   const char* op = "torchops.fill_";
   Pair pair = checked_fill(x, value);
   if (needs_reference({&x, &pair.y})) {
+    check_mutable(op, {"x", x});
     report_reference(pair.label());
     return pair.y.defined() ? x.fill_(pair.y) : x.fill_(pair.number);
   }

@@ -39,6 +39,7 @@ void check_out(const char* op, const Tensor& out, c10::SymIntArrayRef shape, at:
               c10::getDtypeNames(out.scalar_type()).first, ", but the result is ",
               c10::getDtypeNames(dtype).first);
   check_no_gradient(op, {"out", out});
+  check_mutable(op, {"out", out});
 }
 
 void check_no_gradient(const char* op, Named operand) {
@@ -47,10 +48,16 @@ void check_no_gradient(const char* op, Named operand) {
               " requires grad; leave out `out`, or use torch.no_grad()");
 }
 
+void check_mutable(const char* op, Named destination) {
+  const auto& [name, tensor] = destination;
+  TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled() || !is_in_storage(tensor),
+              op, ": cannot write to ", name,
+              ", which is an inference tensor outside InferenceMode; pass a clone");
+}
+
 void check_writable(const char* op, Named destination) {
   const auto& [name, tensor] = destination;
-  TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled(), op, ": cannot write to ",
-              name, ", which is an inference tensor outside InferenceMode; pass a clone");
+  check_mutable(op, destination);
   TORCH_CHECK(tensor.numel() == 0 || tensor.is_non_overlapping_and_dense() ||
                   !may_overlap_itself(region(tensor)),
               op, ": cannot write to ", name, ", which overlaps itself (shape ", tensor.sizes(),
@@ -69,6 +76,7 @@ void check_apart(const char* op, Named operand, std::optional<int64_t> dim, Name
 bool under_a_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
 
 Tensor assign(const Tensor& x, const Tensor& result) {
+  check_mutable("torchops", {"x", x});
   // There copy_ becomes aten::copy, which has no derivative. Adding -0.0 changes no value.
   const bool functional = x.key_set().has(c10::DispatchKey::Functionalize) &&
                           !x.key_set().has(c10::DispatchKey::Python) && is_float(x.scalar_type());

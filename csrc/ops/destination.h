@@ -13,7 +13,9 @@ void check_out(const char* op, const Tensor& out, c10::SymIntArrayRef shape, at:
 // In grad mode, refuses an operand of a call with `out` that needs a gradient.
 void check_no_gradient(const char* op, Named operand);
 
-// Refuses a destination that overlaps itself, or an inference tensor outside inference mode.
+// Refuses an inference tensor outside inference mode. A stock op would write to it, and then raise.
+void check_mutable(const char* op, Named destination);
+// Also refuses a destination that overlaps itself.
 void check_writable(const char* op, Named destination);
 // Refuses an operand that overlaps the destination, unless it is the destination when laid over it:
 // each element is then read before it is written.
