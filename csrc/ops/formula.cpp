@@ -39,6 +39,13 @@ Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList 
                   reaches.size() == outputs.size() && params >= 0 && params <= kMaxParams,
               op, ": ", inputs.size(), " inputs, ", outputs.size(), " outputs and ", params,
               " numbers are out of range, or not described");
+  for (const at::IntArrayRef sets :
+       {shaped_by, reaches, at::IntArrayRef(held), at::IntArrayRef(nonlinear)}) {
+    for (const Set set : sets) {
+      TORCH_CHECK(set >= 0 && set < only(inputs.size()), op, ": ", set, " is not a set of ",
+                  inputs.size(), " inputs");
+    }
+  }
   auto formula = std::make_unique<Formula>();
   formula->name = name;
   formula->device = inputs[0].device();

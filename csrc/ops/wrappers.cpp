@@ -8,6 +8,8 @@ namespace {
 // A write to a wrapper bumps its own version alone. A backward that holds the tensor inside it
 // would not notice, so it is given an alias that counts with the wrapper.
 Tensor unwrapped(const Tensor& wrapper, const Tensor& inside) {
+  TORCH_CHECK_TYPE(wrapper.defined() && inside.defined(),
+                   "torchops._unwrapped: expected two tensors");
   if (wrapper.is_inference() || inside.is_inference()) return inside.variable_data();
   return Tensor(inside.unsafeGetTensorImpl()->shallow_copy_and_detach(
       wrapper.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));

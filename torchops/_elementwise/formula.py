@@ -65,11 +65,13 @@ class Formula:
         return handle
 
     def effects(self, outputs: int, wanted: int) -> list[int]:
-        written = emit.results(self.trace, Request(outputs, wanted))
+        written = emit.results(self.trace, self._request(outputs, wanted))
         return [emit.reads(written), _union(written)]
 
     def kernel(self, outputs: int, wanted: int, sides: int, loop: int, dtype: int) -> int:
         """Its address, or 0 after a warning."""
+        if sides >> len(self.trace.inputs) or loop not in range(len(nvrtc.LOOPS)):
+            raise ValueError(f"{self.name}: there is no kernel for sides={sides} and loop={loop}")
         program = self._program(outputs, wanted, sides)
         assert program.dtype == FLOATS[dtype]
         # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it
@@ -93,9 +95,16 @@ class Formula:
             return None
         return self._program(outputs, _union(self.trace.gradients[outputs]), sides)
 
+    def _request(self, outputs: int, wanted: int) -> Request:
+        if not outputs or outputs >> len(self.trace.outputs) or wanted >> len(self.trace.inputs):
+            raise ValueError(
+                f"{self.name}: there is no program for outputs={outputs} and wanted={wanted}"
+            )
+        return Request(outputs, wanted)
+
     def _program(self, outputs: int, wanted: int, sides: int) -> Program:
         on_gpu = self._device.type == "cuda"
-        return Program(self.trace, Request(outputs, wanted), sides, on_gpu=on_gpu)
+        return Program(self.trace, self._request(outputs, wanted), sides, on_gpu=on_gpu)
 
     def _load(self, program: Program, loop: int) -> int:
         if self._device.type == "cpu":
