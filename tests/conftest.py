@@ -4,14 +4,29 @@ import hypothesis
 import pytest
 import torch
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+
+def pytest_addoption(parser):
+    group = parser.getgroup("torchops")
+    group.addoption("--stress", action="store_true", help="full counts, and huge tensors")
+    group.addoption("--calls", type=int, help="how many random calls to make on each device")
+    group.addoption("--examples", type=int, default=200, help="for each property test")
+    group.addoption(
+        "--no-guards",
+        action="store_true",
+        help="for a sanitizer: each tensor of a random call ends where its allocation does",
+    )
+
+
+def pytest_configure(config):
+    hypothesis.settings.register_profile(
+        "seeded",
+        max_examples=config.getoption("examples"),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
@@ -23,6 +38,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def stress(pytestconfig):
+    return pytestconfig.getoption("stress")
 
 
 @pytest.fixture(scope="session", autouse=True)

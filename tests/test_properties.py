@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_same, check_binary, check_call, strided_like
 from table import DTYPES, KINDS, RELU
@@ -77,7 +77,6 @@ def same_order(out, x):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@settings(max_examples=200)
 @given(data=st.data())
 def test_bias_act(device, dtype, data):
     torch.manual_seed(0)
@@ -106,7 +105,6 @@ def test_bias_act(device, dtype, data):
     assert_same(storage, before)
 
 
-@settings(max_examples=100)
 @given(data=st.data())
 def test_relu_and_add_bias_are_exact(device, data):
     torch.manual_seed(0)
@@ -123,7 +121,6 @@ def test_relu_and_add_bias_are_exact(device, data):
     assert_same(torchops.relu(out, inplace), torch.where(total > 0, total, 0))
 
 
-@settings(max_examples=200)
 @given(data=st.data())
 def test_gated(device, data):
     torch.manual_seed(0)
@@ -134,7 +131,6 @@ def test_gated(device, data):
     assert same_order(check_call(draw(st.sampled_from(KINDS)), gate, up=up, grad=grad), gate)
 
 
-@settings(max_examples=200)
 @given(data=st.data())
 def test_binary(device, data):
     torch.manual_seed(0)
