@@ -9,13 +9,22 @@ SOURCES := setup.py pyproject.toml $(shell find build_support csrc torchops -typ
 # torch.compile and the build look for ninja on PATH.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test bench lint clean
+.PHONY: demo test stress sanitize-cpu sanitize-cuda bench lint clean
 
 demo: $(VENV)/torchops.done
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/torchops.done
 	$(BIN)/python -m pytest $(ARGS)
+
+stress: $(VENV)/torchops.done
+	$(BIN)/python -m pytest --stress -m stress $(ARGS)
+
+sanitize-cpu: $(VENV)/tools.done
+	scripts/sanitize_cpu.sh $(ARGS)
+
+sanitize-cuda: $(VENV)/torchops.done
+	scripts/sanitize.sh $(ARGS)
 
 bench: $(VENV)/torchops.done
 	$(BIN)/python -m bench $(ARGS)

@@ -33,6 +33,12 @@ CSRC = Path("csrc")
 # No contraction of a * b + c: a formula must round alike in every loop.
 HOST_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-Wno-unknown-pragmas"]
 NVCC_FLAGS = ["-O3", "--fmad=false", "-Xfatbin=-compress-all", "-Xcompiler=-fvisibility=hidden"]
+# For scripts/sanitize_cpu.sh. Formulas get these flags too, through build.json.
+SANITIZERS = os.environ.get("TORCHOPS_SANITIZERS")
+if SANITIZERS:
+    HOST_FLAGS += ["-O1", "-g1", f"-fsanitize={SANITIZERS}", "-fno-sanitize-recover=all"]
+    # Python's own -fwrapv would hide overflows, and checks that are inlined compile for far longer.
+    HOST_FLAGS += ["-fno-wrapv", "-fno-inline", "-Dalways_inline=unused"]
 
 
 def _instruction_sets() -> dict[str, list[str]]:
@@ -44,6 +50,9 @@ def _instruction_sets() -> dict[str, list[str]]:
         sets["AVX512"] = [*sets["AVX2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
         # GCC 12 warns of its own intrinsics.
         sets["AVX512"] += ["-Wno-maybe-uninitialized", "-Wno-uninitialized"]
+    if SANITIZERS:  # each set takes minutes, and a run loads one
+        used = torch.backends.cpu.get_cpu_capability()
+        sets = {used: sets[used]} if used in sets else {"DEFAULT": []}
     return {
         name: [*flags, f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
         for name, flags in sets.items()
@@ -57,7 +66,7 @@ def _library(name: str, sources: list[Path], flags: list[str], *, cuda: bool = F
         sorted(map(str, sources)),
         include_dirs=[str(CSRC.resolve())],
         extra_compile_args={"cxx": [*HOST_FLAGS, *flags], "nvcc": list(NVCC_FLAGS)},
-        extra_link_args=[flag for flag in flags if flag == "-fopenmp"],
+        extra_link_args=[f for f in (*HOST_FLAGS, *flags) if f.startswith(("-fopenmp", "-fsan"))],
         py_limited_api=True,  # none of Python's API is used, so libtorch_python is not linked
     )
 

@@ -1,16 +1,30 @@
 #!/usr/bin/env bash
-# Runs the awkward shapes of the loops' and the formulas' tests under compute-sanitizer. Needs a GPU.
-# Usage: scripts/sanitize.sh [tool...]     (default: memcheck racecheck)
+# Runs the property tests, random calls and the loops' awkward shapes under compute-sanitizer.
+# Needs a GPU.
+# Usage: scripts/sanitize.sh [memcheck] [racecheck] [initcheck] [pytest argument...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# With an allocation per tensor, an overrun cannot hide in a neighbour.
+tools=()
+while [[ ${1:-} =~ ^(mem|race|init)check$ ]]; do
+  tools+=("$1")
+  shift
+done
+((${#tools[@]})) || tools=(memcheck racecheck initcheck)
+
+# With an allocation per tensor, an overrun cannot hide in a neighbour, nor a missing write behind an
+# earlier one.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-(($#)) || set -- memcheck racecheck
-for tool; do
+chosen='properties or random_calls or awkward or mask_serves or every_compiled or broadcast or alignment'
+status=0
+for tool in "${tools[@]}"; do
+  # initcheck must see PyTorch's kernels too, or all that they write would count as never written.
+  filter=(--kernel-name kns=torchops)
+  [[ $tool != initcheck ]] || filter=()
   # As cuda.bindings loads, it asks the driver for functions that it may lack, and each refusal would
   # count as an error. torchops checks the status of its own calls.
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=torchops --report-api-errors no \
-    python -m pytest -q -p no:cacheprovider -m gpu tests/test_loops.py tests/test_elementwise.py \
-    tests/test_integers.py -k 'awkward or mask_serves or every_compiled or broadcast or alignment'
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all --report-api-errors no \
+    "${filter[@]}" python -m pytest -q -p no:cacheprovider -m gpu --no-guards --examples 40 --calls 1000 \
+    tests/test_{properties,random_calls,loops,elementwise,integers}.py -k "$chosen" "$@" || status=1
 done
+exit $status
