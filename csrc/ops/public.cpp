@@ -118,11 +118,10 @@ Application checked(const char* op, Terms terms, std::string_view name, Numbers 
 
 Application relu(const char* op, const Tensor& input, bool propagate_nan, std::string_view keep) {
   check_present(op, {"input", input});
-  return {op,
-          {input},
-          Activation::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name),
-          find_keep(op, keep),
-          /*stock=*/!is_float(input.scalar_type())};
+  // Nothing may throw inside the braces below: GCC 12 would destroy the inner ones' tensors twice.
+  const Activation act = Activation::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name);
+  const Keep kept = find_keep(op, keep);
+  return {op, {input}, act, kept, /*stock=*/!is_float(input.scalar_type())};
 }
 
 Application add_bias(const char* op, const Tensor& x, const Tensor& bias,
@@ -139,6 +138,8 @@ Application bias_act(const char* op, const Tensor& x, const MaybeTensor& bias,
   // Beside a float operand an 8-bit one is promoted, unless it is to hold the result.
   if (x.defined() && terms.other.defined()) {
     const at::ScalarType own = x.scalar_type(), other = terms.other.scalar_type();
+    if (is_byte(own)) check_memory(op, {"x", x});
+    if (is_byte(other)) check_memory(op, {"residual", terms.other});
     if (is_float(own) && is_byte(other)) terms.other = terms.other.to(own);
     if (is_byte(own) && is_float(other) && std::string_view(op).back() != '_')
       terms.x = x.to(other);
