@@ -40,6 +40,48 @@ def test_a_whole_step_can_be_captured(shape):
         torch.testing.assert_close(captured, step(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("rows", [1, 300, 9000])
+def test_a_kernel_that_starts_early_waits_for_the_one_before(rows, captured):
+    """Each launch reads what the last one wrote, and writes over what that one read."""
+
+    def count():
+        for _ in range(50):
+            torchops.add_bias(a, columns, out=b)
+            torchops.activation(b, "relu", out=a)
+            torchops.add_bias(a, planes, dim=0, out=b)
+            torchops.binary(b.t(), 1, "add", out=a.view(2048, rows))
+
+    a, b = torch.zeros(2, rows, 2048, device="cuda")
+    columns, planes = torch.ones(2048, device="cuda"), torch.ones(rows, device="cuda")
+    if captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            count()
+        graph.replay()
+    else:
+        torch.cuda._sleep(20_000_000)  # so that the launches queue up
+        count()
+    assert a.unique().tolist() == [150]
+
+
+@pytest.mark.parametrize("propagate_nan", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_relu_agrees_with_cudnn(dtype, propagate_nan, monkeypatch, pytestconfig):
+    monkeypatch.syspath_prepend(pytestconfig.rootpath)
+    from bench import cudnn
+
+    special = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, -0.0])
+    x = torch.cat([special, torch.randn(994)]).to("cuda", dtype).view(10, 100).requires_grad_()
+    grad = torch.rand_like(x) + 1
+    ours = torchops.relu(x, propagate_nan=propagate_nan)
+    theirs = cudnn.activation(x, "relu", propagate_nan=propagate_nan)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=propagate_nan)
+    # Where a NaN is propagated, its gradient follows PyTorch.
+    compared = ~ours.isnan()
+    ours, theirs = (torch.autograd.grad(out, x, grad)[0][compared] for out in (ours, theirs))
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_gpu_that_is_not_the_current_one():
     with torch.cuda.device(0):

@@ -99,6 +99,7 @@ def test_bad_arguments_of_gated_binary_and_fill(device):
         (gated, (x[:, :4], None, "elu", x[0, :4]), RuntimeError, "to gate of shape [2, 2]"),
         (gated, (x, x, "swiglu"), ValueError, "act is 'swiglu'"),
         (binary, (x, x, "max"), ValueError, "op must be one of add, sub, mul, div, maximum"),
+        (binary, (x, x, "min"), ValueError, "did you mean 'minimum'?"),
         (binary, (x, x, "_fill"), ValueError, "op is '_fill'"),
         (binary, (x, x.t(), "add"), RuntimeError, "y of shape [5, 2] do not broadcast together"),
         (binary, (x, x.int(), "add"), RuntimeError, "y must be float16"),

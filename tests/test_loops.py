@@ -1,5 +1,7 @@
 """Shapes at the edges of each loop. scripts/sanitize.sh runs these under compute-sanitizer."""
 
+import itertools
+
 import pytest
 import torch
 from oracle import assert_same, check_call, launches, strided_like
@@ -74,6 +76,31 @@ def test_a_mask_serves_a_backward_of_another_layout(device, name, dtype):
         strided_like(values, device, **{**AWKWARD[name][2], "offset": 1}),
     ):
         check_call(RELU, x, bias, dim, grad=grad)
+
+
+@each_dtype
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("size", [7, 1024, 4096 + 260, 70_003])
+def test_awkward_sizes_with_no_bias(device, dtype, size, offset):
+    x, other = (
+        strided_like(each.to(dtype), device, offset=offset) for each in torch.randn(2, size)
+    )
+    one = torch.ones((), dtype=dtype, device=device).expand(size)
+    for row, grad in itertools.product((RELU, GELU, FIRST["hardtanh"], FIRST["elu"]), (other, one)):
+        check_call(row, x, grad=grad)
+    check_call(RELU, x, residual=other)
+    check_call(GELU, x, up=other)
+
+
+@each_dtype
+@pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.parametrize("shape", [(1, 8200), (1, 8203), (3, 4104), (4, 64)], ids=str)
+def test_awkward_few_rows_beside_a_bias_of_their_dtype(device, dtype, shape, offset):
+    x = torch.randn(shape).to(device, dtype)
+    bias = strided_like(torch.randn(shape[1]).to(dtype), device, offset=offset)
+    for row in (IDENTITY, RELU, GELU):
+        check_call(row, x, bias)
+    check_call(FIRST["swish"], x, params=[bias])
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,11 @@ def test_published_formulas(number, fn):
     compile_both_passes(fn, [dtype] * len(PUBLISHED[fn]), sides, nvrtc.LOOPS[1 + number % 3])
 
 
+@pytest.mark.parametrize("dtypes", [[torch.bfloat16] * 2, [torch.float16, torch.float32]], ids=str)
+def test_the_flat_kernel(dtypes):
+    compile_both_passes(snake, dtypes, 0, "flat")
+
+
 @pytest.mark.parametrize("names", GROUPS, ids=lambda names: names[0])
 def test_every_operation(names):
     fn = selector([OPERATIONS[name] for name in names])

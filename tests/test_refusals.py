@@ -5,8 +5,6 @@ import torch
 
 import torchops
 
-pytestmark = pytest.mark.stress
-
 
 def test_a_refused_relu_keeps_its_input_alive(device):
     x = torch.ones(3, device=device)
