@@ -183,6 +183,20 @@ def test_one_pass_each_way_and_no_stock_op(device, row, keep, inplace, residual_
     assert {name.removeprefix("aten::") for name in stock} <= allocation
 
 
+@each_dtype
+@pytest.mark.parametrize(("width", "offset"), [(4096, 0), (4096, 1), (4099, 0)])
+def test_a_result_that_is_streamed_past_the_cache(dtype, width, offset):
+    """It must be of 32 MiB, in memory that has been written before."""
+    block, bias = torch.randn(64, width).to(dtype), torch.randn(width)
+    x = block.repeat(128 // dtype.itemsize, 1)
+    storage = torch.ones(x.numel() + 2, dtype=dtype)
+    out = storage[offset:][: x.numel()].view(x.shape)
+    for side in (bias, None):
+        torchops.bias_act(x, side, "gelu", out=out)
+        assert (out.view(-1, *block.shape) == check_call(GELU, block, side)).all()
+    assert storage[-1] == storage[0 if offset else -2] == 1
+
+
 def test_known_layouts(device):
     halves = torch.tensor([[-1.0, 2, 9, 9], [3, -4, 9, 9]], device=device).chunk(2, dim=1)
     assert_same(torchops.relu(halves[0]), [[0, 2], [3, 0]])

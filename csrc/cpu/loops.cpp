@@ -40,8 +40,9 @@ Sides sides(const Call& call, const Plan& plan, Role role) {
 template <class C, class Body>
 void for_tasks(const Call& call, const Plan& plan, Run run, Index tasks, Index elements, Index room,
                Index side_room, const Body& body) {
+  const bool streams = is_worth_streaming(call, plan);
   at::parallel_for(0, tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
-    const Runner runner(call, plan, run, room);
+    const Runner runner(call, plan, run, room, streams);
     for (int i = 0; i < call.slots; ++i) {
       if (call.operands[i].role == Role::kSide && !call.operands[i].data) {
         std::fill_n(runner.side<C>(i), side_room, C(call.operands[i].number));

@@ -5,14 +5,12 @@
 #include <cstring>
 
 #include "cpu/step.h"
+#include "cpu/streaming.h"
 #include "cpu/tuning.h"
 #include "functions/frame.h"
 
 namespace torchops::cpu {
 
-// Applies a program to `count` contiguous elements, a multiple of kRunMultiple. Slot i is at
-// data[i]: of type T if full-size, bytes if a mask, else of the compute type. A null output is
-// skipped, and an optional input may be null.
 struct Ring {
   // Side operands are read from, and reduced outputs added to, position i % period. It is a
   // multiple of kRunMultiple, or at least the count.
@@ -20,7 +18,11 @@ struct Ring {
   // Whether each side operand has one value, in its first kRunMultiple positions.
   bool is_constant;
 };
-using Run = void (*)(void* const* data, const double* params, Index count, Ring ring);
+
+// Applies a program to `count` contiguous elements, a multiple of kRunMultiple. Slot i is at
+// data[i]: of type T if full-size, bytes if a mask, else of the compute type. A null output is
+// skipped, and an optional input may be null. If it `streams`, each output starts a cache line.
+using Run = void (*)(void* const* data, const double* params, Index count, Ring ring, bool streams);
 
 // Asks for the memory of a later step. That may lie past the operand's end: a prefetch cannot
 // fault.
@@ -33,7 +35,8 @@ __attribute__((always_inline)) inline void prefetch(const T* step) {
 }
 
 template <class Program, class T>
-__attribute__((flatten)) void run(void* const* data, const double* params, Index count, Ring ring) {
+__attribute__((flatten)) void run(void* const* data, const double* params, Index count, Ring ring,
+                                  bool streams) {
   using S = Step<T, Program::kApproximates>;
   using V = typename S::V;
   using C = Compute<T>;
@@ -73,8 +76,14 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     for_slots<Program, Role::kOutput>([&](auto slot) {
       if (!at[slot]) return;
       T* to = static_cast<T*>(at[slot]) + i;
-      prefetch<true, S::kLanes>(to);
-      S::template store<Program::kOnlySelects>(to, frame[slot]);
+      if (kCanStream && streams) {
+        alignas(kCacheLine) T rounded[S::kLanes];
+        S::template store<Program::kOnlySelects>(rounded, frame[slot]);
+        stream<sizeof(rounded)>(to, rounded);
+      } else {
+        prefetch<true, S::kLanes>(to);
+        S::template store<Program::kOnlySelects>(to, frame[slot]);
+      }
     });
     for_slots<Program, Role::kReduced>([&](auto slot) {
       if (!at[slot]) return;

@@ -1,5 +1,10 @@
 #include "cpu/runner.h"
 
+#include <c10/util/ArrayRef.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -16,14 +21,39 @@ char* scratch(size_t bytes) {
   return lines.front().bytes;
 }
 
+// False for a page that has been mapped and not yet touched.
+bool is_resident([[maybe_unused]] const char* address) {
+  unsigned char state = 0;
+#ifdef __linux__
+  const uintptr_t page = reinterpret_cast<uintptr_t>(address) / getpagesize() * getpagesize();
+  mincore(reinterpret_cast<void*>(page), 1, &state);
+#endif
+  return state & 1;
+}
+
 }  // namespace
 
-Runner::Runner(const Call& call, const Plan& plan, Run run, Index room)
+bool is_worth_streaming(const Call& call, const Plan& plan) {
+  if (!kCanStream || plan.numel * size_of(call.dtype) < kStreamedBytes) return false;
+  const auto operands = c10::ArrayRef(call.operands.data(), call.slots);
+  for (const Operand& output : operands) {
+    if (!output.data || output.role != Role::kOutput) continue;
+    const auto reads_it = [&](const Operand& input) {
+      return input.role == Role::kInput && input.data == output.data;
+    };
+    if (std::any_of(operands.begin(), operands.end(), reads_it)) return false;
+    if (!is_resident(static_cast<char*>(output.data) + plan.numel / 2)) return false;
+  }
+  return true;
+}
+
+Runner::Runner(const Call& call, const Plan& plan, Run run, Index room, bool streams)
     : call_(call),
       run_(run),
       shares_mask_bytes_(plan.shares_mask_bytes),
       buffers_all_(plan.buffers_all),
       has_mask_(call.has(Role::kMaskIn) || call.has(Role::kMaskOut)),
+      streams_(streams),
       slot_bytes_(round_up(room, kRunMultiple) * size_of(compute_type(call.dtype))),
       start_(scratch(call.slots * slot_bytes_)),
       is_direct_(!buffers_all_) {
@@ -51,7 +81,12 @@ void Runner::operator()(Index position, Index count, Ring ring) const {
 void Runner::run_direct(Index position, Index count, Ring ring) const {
   void* data[kMaxSlots];
   for (int i = 0; i < call_.slots; ++i) data[i] = origins_[i] + (position * bits_[i] >> 3);
-  run_(data, call_.params.data(), count, ring);
+  bool streams = streams_;
+  for (int i = 0; streams && i < call_.slots; ++i) {
+    streams = call_.operands[i].role != Role::kOutput ||
+              reinterpret_cast<uintptr_t>(data[i]) % kCacheLine == 0;
+  }
+  run_(data, call_.params.data(), count, ring, streams);
 }
 
 void Runner::run_buffered(Index position, Index count, Ring ring) const {
@@ -74,7 +109,7 @@ void Runner::run_buffered(Index position, Index count, Ring ring) const {
     }
   }
 
-  run_(data, call_.params.data(), count, ring);
+  run_(data, call_.params.data(), count, ring, /*streams=*/false);
 
   for (int i = 0; i < call_.slots; ++i) {
     if (data[i] == buffer(i)) write_back(i, position, count, data[i]);
@@ -104,7 +139,7 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
     }
   }
 
-  run_(data, call_.params.data(), kRunMultiple, {kRunMultiple, false});
+  run_(data, call_.params.data(), kRunMultiple, {kRunMultiple, false}, /*streams=*/false);
 
   for (int i = 0; i < call_.slots; ++i) {
     if (!data[i]) continue;

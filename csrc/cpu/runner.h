@@ -7,10 +7,16 @@
 
 namespace torchops::cpu {
 
+// See Note [Streaming stores].
+bool is_worth_streaming(const Call& call, const Plan& plan);
+
 // One thread's state for one call.
 class Runner {
  public:
-  Runner(const Call& call, const Plan& plan, Run run, Index room);
+  Runner(const Call& call, const Plan& plan, Run run, Index room, bool streams);
+  ~Runner() {
+    if (streams_) finish_streaming();
+  }
 
   // The buffer of a side operand or a reduced output: `room` elements of the compute type.
   template <class C>
@@ -36,7 +42,7 @@ class Runner {
 
   const Call& call_;
   const Run run_;
-  const bool shares_mask_bytes_, buffers_all_, has_mask_;
+  const bool shares_mask_bytes_, buffers_all_, has_mask_, streams_;
   const Index slot_bytes_;
   char* const start_;
   bool is_direct_;

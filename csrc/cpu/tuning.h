@@ -14,6 +14,8 @@ constexpr Index kLongestRun = 4096;
 constexpr Index kRunMultiple = 64;
 // The fewest elements that are worth a thread.
 constexpr Index kGrain = 32768;
+// The fewest bytes of a result that are streamed past the cache.
+constexpr Index kStreamedBytes = 32 << 20;
 // The most totals that one task of Sum holds.
 constexpr Index kSumWidth = 256;
 
