@@ -65,8 +65,8 @@ struct Vector {
   static Mask lane_bits() {
     return from_lanes<Mask>([](int i) { return 1 << i; });
   }
-  static Mask from_bits(unsigned bits) {
-    return Mask((lane_bits() & Int(bits & 0xf)) == lane_bits());
+  static Mask from_bits(unsigned bits, int first) {
+    return Mask((lane_bits() & Int(bits >> first & 0xf)) == lane_bits());
   }
   static unsigned to_bits(Mask mask) {
     mask &= lane_bits();

@@ -53,7 +53,7 @@ struct Masks {
     else
       return _mm512_mask_blend_pd(mask, no, yes);
   }
-  static Mask from_bits(unsigned bits) { return static_cast<Mask>(bits); }
+  static Mask from_bits(unsigned bits, int first) { return static_cast<Mask>(bits >> first); }
   static unsigned to_bits(Mask mask) { return mask; }
 };
 
@@ -70,13 +70,29 @@ struct Masks {
   static Mask greater(Value a, Value b) { return a > b; }
   static Mask greater_or_equal(Value a, Value b) { return a >= b; }
   static Mask equal(Value a, Value b) { return a == b; }
+#ifdef CPU_CAPABILITY_AVX2
+  static Mask greater_or_nan(Value a, Value b) {
+    if constexpr (sizeof(T) == 4)
+      return _mm256_cmp_ps(a, b, _CMP_NLE_UQ);
+    else
+      return _mm256_cmp_pd(a, b, _CMP_NLE_UQ);
+  }
+  // Beside a zero this folds to one instruction, where a blend would take two.
+  static Value select(Mask mask, Value yes, Value no) {
+    const auto bits = [](Value value) -> __m256i { return at::vec::cast<Int>(value); };
+    return at::vec::cast<T>(Ints((bits(mask) & bits(yes)) | (~bits(mask) & bits(no))));
+  }
+#else
   static Mask greater_or_nan(Value a, Value b) { return (a <= b) ^ at::vec::cast<T>(Ints(-1)); }
   static Value select(Mask mask, Value yes, Value no) { return Value::blendv(no, yes, mask); }
-  static Mask from_bits(unsigned bits) {
-    static constexpr Int kLaneBits[] = {1, 2, 4, 8, 16, 32, 64, 128};
-    static_assert(Value::size() <= 8);
-    const Ints lane_bits = Ints::loadu(kLaneBits);
-    return at::vec::cast<T>((Ints(static_cast<Int>(bits & 0xff)) & lane_bits) == lane_bits);
+#endif
+  static Mask from_bits(unsigned bits, int first) {
+    constexpr int kWidth = Value::size();
+    Int own[kWidth];
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kWidth; ++i) own[i] = static_cast<Int>(1u << (first + i));
+    const Ints lane_bits = Ints::loadu(own);
+    return at::vec::cast<T>((Ints(static_cast<Int>(bits)) & lane_bits) == lane_bits);
   }
   static unsigned to_bits(Mask mask) {
 #ifdef CPU_CAPABILITY_AVX2

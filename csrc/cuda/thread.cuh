@@ -156,7 +156,7 @@ struct Thread : Library<T> {
   static TORCHOPS_INLINE bool equal(T a, T b) { return a == b; }
   static TORCHOPS_INLINE bool greater_or_nan(T a, T b) { return !(a <= b); }
   static TORCHOPS_INLINE T select(bool mask, T yes, T no) { return mask ? yes : no; }
-  static TORCHOPS_INLINE bool from_bits(unsigned bits) { return bits & 1; }
+  static TORCHOPS_INLINE bool from_bits(unsigned bits, int first) { return bits >> first & 1; }
   static TORCHOPS_INLINE unsigned to_bits(bool mask) { return mask; }
 };
 

@@ -44,7 +44,7 @@ struct Lanes {
     friend TORCHOPS_INLINE Mask operator^(const Mask& a, const Mask& b) {
       TORCHOPS_LANEWISE(Mask, a.part[i] ^ b.part[i]) }
     friend TORCHOPS_INLINE Mask operator~(const Mask& a) {
-      TORCHOPS_LANEWISE(Mask, a.part[i] ^ Unit::from_bits(~0u)) }
+      TORCHOPS_LANEWISE(Mask, a.part[i] ^ Unit::from_bits(~0u, 0)) }
     // clang-format on
 
     friend TORCHOPS_INLINE bool any(const Mask& mask) {
@@ -150,10 +150,12 @@ struct Lanes {
   friend TORCHOPS_INLINE Lanes select(const Mask& mask, In yes, In no) {
     TORCHOPS_LANEWISE(Lanes, Unit::select(mask.part[i], yes.part[i], no.part[i])) }
 
-  // The first element is the lowest bit.
+  // The first element is the lowest bit. Each part is given a whole word and its place there, so
+  // that the parts can share a broadcast.
   template <class Bits>
   static TORCHOPS_INLINE Mask from_bits(Bits bits) {
-    TORCHOPS_LANEWISE(Mask, Unit::from_bits(unsigned(bits >> (i * Unit::kWidth)))) }
+    TORCHOPS_LANEWISE(Mask, Unit::from_bits(unsigned(bits >> (i * Unit::kWidth & ~31)),
+                                            i * Unit::kWidth & 31)) }
   // clang-format on
 
   template <class Bits = unsigned>
