@@ -24,7 +24,7 @@ sanitize-cpu: $(VENV)/tools.done
 	scripts/sanitize_cpu.sh $(ARGS)
 
 sanitize-cuda: $(VENV)/torchops.done
-	scripts/sanitize.sh $(ARGS)
+	scripts/sanitize_cuda.sh $(ARGS)
 
 bench: $(VENV)/torchops.done
 	$(BIN)/python -m bench $(ARGS)

@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--default-malloc", action="store_true", help="let glibc give freed memory back"
     )
+    parser.add_argument("--small-pages", action="store_true", help="forbid huge pages")
     parser.add_argument(
         "--out", type=Path, default=Path("bench-results.jsonl"), help="raw rows are appended here"
     )
@@ -58,13 +59,16 @@ def setting(arguments: argparse.Namespace) -> str:
         parts = [torch.cuda.get_device_name(), *parts, f"cuDNN {torch.backends.cudnn.version()}"]
         return ", ".join([*parts, liger])
     parts = [torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} threads", *parts]
-    return ", ".join(parts + ["default malloc"] * arguments.default_malloc)
+    parts += ["default malloc"] * arguments.default_malloc + ["small pages"] * arguments.small_pages
+    return ", ".join(parts)
 
 
 def main() -> None:
     arguments = parse_arguments()
     if not arguments.default_malloc:
         timing.reuse_freed_memory()
+    if arguments.small_pages:
+        timing.forbid_huge_pages()
     run, rows = {"device": arguments.device, "setting": setting(arguments)}, []
     with arguments.out.open("a") as raw:
         for number, (suite, workload) in enumerate(arguments.rows, 1):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import bfloat16, float32, float64
 
 from bench.formulas import Formula, clamped_swiglu, film, gelu_tanh, snake, xielu
-from bench.workloads import SHARED, Workload
+from bench.workloads import OTHERS, Workload
 
 MATRIX, IMAGES, AUDIO = (16384, 4096), (64, 256, 56, 56), (32, 512, 4096)
 SQUARE, LARGE_SQUARE = (1024, 1024), (4096, 4096)
@@ -80,7 +80,7 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
             Workload("sigmoid", MATRIX, bias=False, gated=True),
             Workload("tanh", MATRIX),
             Workload("gelu", LARGE_SQUARE, float64),
-            *(Workload(act, MATRIX, bias=False) for act in SHARED.split()),
+            *(Workload(act, MATRIX, bias=False) for act in OTHERS.split()),
         ],
         "formulas": [
             Formula(snake, AUDIO, ((512, 1),), float32),
@@ -106,7 +106,7 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
         ],
         "lone": [
             Workload(act, shape, dtype, bias=False)
-            for act in f"relu prelu gelu gelu_tanh silu mish {SHARED}".split()
+            for act in f"relu prelu gelu gelu_tanh silu mish {OTHERS}".split()
             for shape in (SQUARE, LARGE_SQUARE)
             for dtype in (float32, bfloat16)
         ],

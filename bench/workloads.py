@@ -11,13 +11,13 @@ from torch import Tensor
 
 import torchops
 
-# The rest of torch.nn's activations, which share one set of kernels.
-SHARED = (
+# The rest of torch.nn's activations.
+OTHERS = (
     "sigmoid tanh relu6 hardtanh hardsigmoid hardswish elu selu celu softplus logsigmoid softsign "
     "tanhshrink hardshrink softshrink"
 )
 STOCK: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(F, name) for name in f"relu prelu gelu silu mish {SHARED}".split()},
+    **{name: getattr(F, name) for name in f"relu prelu gelu silu mish {OTHERS}".split()},
     "identity": lambda x: x,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }

@@ -1,4 +1,4 @@
-"""Shapes at the edges of each loop. scripts/sanitize.sh runs these under compute-sanitizer."""
+"""Shapes at the edges of each loop. `make sanitize-cuda` runs these under compute-sanitizer."""
 
 import itertools
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the property tests, random calls and the loops' awkward shapes under compute-sanitizer.
 # Needs a GPU.
-# Usage: scripts/sanitize.sh [memcheck] [racecheck] [initcheck] [pytest argument...]
+# Usage: scripts/sanitize_cuda.sh [memcheck] [racecheck] [initcheck] [pytest argument...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
