@@ -71,6 +71,7 @@ struct ProgramId {
 // A kernel for every function, way of joining, dtype, loop and direction would make thousands. So
 // only hot functions have their own, for their common uses. All else takes a program that chooses
 // the function as it runs: one for each of those uses, and a general one for what is left.
+// visit_own() adds some of the missing kernels, by a function's tier.
 template <template <class, Join, bool> class Program, class Visitor>
 void visit_application(const ProgramId& id, const Visitor& visitor) {
   bool found = false;

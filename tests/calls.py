@@ -333,7 +333,10 @@ def spoil(draw, name, argument, call):
     values = value if isinstance(value, list) else []
     if kind.startswith("List[Tensor"):
         like = draw.choice([each for each in values if torch.is_tensor(each)] or [torch.ones(3)])
-        return _spoiled_list(draw, values, [_spoiled_tensor(draw, like, [], name in STOCK)])
+        values = _spoiled_list(draw, values, [_spoiled_tensor(draw, like, [], name in STOCK)])
+        # PyTorch refuses a list with None in it, and prints it, which a freed tensor would crash.
+        has_none = any(each is None for each in values)
+        return [each.tensor if has_none and isinstance(each, Odd) else each for each in values]
     if kind.startswith("List"):
         return _spoiled_list(draw, values, _NUMBERS if "float" in kind else _INTEGERS)
     choices = {

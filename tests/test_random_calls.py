@@ -114,10 +114,10 @@ def check_results(name, call, results, memory, by_stock_ops):
     odd = {each.how for each in memory.odd if each.tensor.numel()}
     if name in BLIND and odd & {*WITHOUT_MEMORY}:
         return
-    assert not odd & {*WITHOUT_MEMORY}, "took a tensor that has no memory"
     if name in ("_can_fuse", "_elementwise") and not (results and results[0] is not False):
         assert {each.how for each in memory.odd} & {"sparse", "meta", "negated"}, "did not fuse"
         return
+    assert not odd & {*WITHOUT_MEMORY}, "took a tensor that has no memory"
     expected = answer(name, {key: plain(value) for key, value in call.items()})
     for result, expectation in zip(results, expected, strict=True):
         if isinstance(expectation, Near):

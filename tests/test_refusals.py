@@ -42,6 +42,15 @@ def test_a_storage_that_is_one_byte_short(device, dtype, call):
 def test_the_reference_path_does_not_write_to_an_inference_tensor(device, write):
     with torch.inference_mode():
         x = torch.full((3,), -1.0, device=device)
-    with torchops.force("reference"), pytest.raises(RuntimeError, match="inference tensor"):
+    with (
+        torchops.force("reference"),
+        pytest.raises(RuntimeError, match=r"torchops\.\w+: .* inference tensor"),
+    ):
         write(x)
     assert x.tolist() == [-1, -1, -1]
+
+
+def test_the_gradient_beside_a_number_has_the_shape_of_x(device):
+    x, grad = torch.ones(1, 3, device=device), torch.ones(2, 3, device=device)
+    with pytest.raises(RuntimeError, match=r"cannot have a grad of shape \[2, 3\]"):
+        torch.ops.torchops._binary_backward(grad, x, None, 3.0, "mul", [1, 3], [], x.dtype, None)

@@ -17,6 +17,9 @@ char* scratch(size_t bytes) {
     char bytes[kCacheLine];
   };
   thread_local std::vector<Line> lines;
+#ifdef __SANITIZE_ADDRESS__
+  lines = std::vector<Line>();  // so that an overrun leaves the allocation
+#endif
   if (lines.size() * kCacheLine <= bytes) lines.resize(bytes / kCacheLine + 1);
   return lines.front().bytes;
 }

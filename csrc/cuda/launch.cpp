@@ -135,7 +135,7 @@ int current_device() {
 }
 
 // Whether the built-in kernels' code for this device waits as Note [Early start] asks. Code that
-// was compiled for an older GPU does not.
+// was compiled for an older GPU does not. Graphs know of early starts from CUDA 12.3 on.
 bool built_ins_wait() {
   thread_local int known = -1;
   thread_local bool waits;
@@ -143,7 +143,9 @@ bool built_ins_wait() {
     cudaFuncAttributes code;
     check(cudaFuncGetAttributes(&code,
                                 forward_kernel({Pass::kSum}, Loop::kStrided, DType::kFloat32)));
-    waits = code.ptxVersion >= 90;
+    int driver;
+    check(cudaDriverGetVersion(&driver));
+    waits = code.ptxVersion >= 90 && driver >= 12030;
     known = device;
   }
   return waits;

@@ -32,7 +32,7 @@ struct ProgramDefaults {
   static constexpr bool kCrowded = false;
   // Whether apply() calls a function, which needs registers of its own.
   static constexpr bool kCalls = false;
-  // Whether each output is an input or zero, and so needs no rounding.
+  // Whether each output is an input, its negative or zero, and so needs no rounding.
   static constexpr bool kOnlySelects = false;
   // The inputs that may be absent, one bit per slot.
   static constexpr unsigned kOptional = 0;

@@ -128,6 +128,9 @@ std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const M
   const int reads = (x_type ? saved.info().by_x_reads : 0) | (y_type ? saved.info().by_y_reads : 0);
   TORCH_CHECK((x || !(reads & kReadsX)) && (y || !y_type || !(reads & kReadsY)), op, ": ", name,
               " needs its operands");
+  TORCH_CHECK(y || !(reads & kReadsY) || same_shape(x_shape, grad.sym_sizes()), op,
+              ": beside a number, x of shape ", x_shape, " cannot have a grad of shape ",
+              grad.sym_sizes());
 
   const auto allocate = [&](Named operand, c10::SymIntArrayRef shape, MaybeType type) {
     if (operand.tensor.defined()) {

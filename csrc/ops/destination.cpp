@@ -76,7 +76,6 @@ void check_apart(const char* op, Named operand, std::optional<int64_t> dim, Name
 bool under_a_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
 
 Tensor assign(const Tensor& x, const Tensor& result) {
-  check_mutable("torchops", {"x", x});
   // There copy_ becomes aten::copy, which has no derivative. Adding -0.0 changes no value.
   const bool functional = x.key_set().has(c10::DispatchKey::Functionalize) &&
                           !x.key_set().has(c10::DispatchKey::Python) && is_float(x.scalar_type());

@@ -47,7 +47,10 @@ struct Application {
     for (int i = apart ? Terms::kX : Terms::kBias; i < Terms::kCount && (holds || !fused); ++i) {
       if (terms[i].defined() && (!fused || terms[i].is_alias_of(x))) terms[i] = terms[i].clone();
     }
-    if (apart) return assign(given, to_new());
+    if (apart) {
+      check_mutable(op, {"x", given});
+      return assign(given, to_new());
+    }
     if (record) {
       record_in_place(op, x, [&] { return record_bias_act(terms, act, keep, /*in_place=*/true); });
     } else {

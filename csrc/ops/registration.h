@@ -3,6 +3,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
@@ -45,10 +46,11 @@ void define_helper(torch::Library& library, const std::string& schema, Kernel ke
                torch::dispatch(Key::Autograd, torch::autograd::autogradNotImplementedFallback()));
 }
 
-// Whether no mode or tracer is active, so that the dispatcher would only call a helper's kernel.
+// Whether no mode, tracer or profiler is active, so that the dispatcher would only call a helper's
+// kernel.
 inline bool is_unobserved() {
   const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  return (included | c10::default_included_set) == c10::default_included_set;
+  return (included | c10::default_included_set) == c10::default_included_set && !at::hasCallbacks();
 }
 
 // Through the dispatcher, so that dispatch modes see it.
