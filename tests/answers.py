@@ -45,7 +45,7 @@ class Near:
             limits = torch.iinfo(self.dtype)
             exact = exact.nan_to_num(0).clamp(limits.min, limits.max)
             bound = torch.as_tensor(bound).nan_to_num(0).clamp(max=0.01) + 0.5
-        assert_within(actual.to_dense(), exact, bound, "result")
+        assert_within(actual.cpu().to_dense(), exact, bound, "result")
 
 
 def promoted(*operands):

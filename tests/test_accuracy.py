@@ -161,6 +161,12 @@ def test_softplus_with_a_high_threshold_does_not_overflow_on_the_reference_path(
     assert torch.func.grad_and_value(torchops.softplus)(x, 1, 200) == (1, 100)
 
 
+def test_hardswish_keeps_float64_on_the_reference_path(device):
+    x = torch.tensor([-3, 1.5, 3], dtype=torch.float64, device=device)
+    out, slopes = torch.func.jvp(torchops.hardswish, (x,), (torch.ones_like(x),))
+    assert_same(torch.stack([out, slopes]), [[0, 1.125, 3], [0, 1, 1]])
+
+
 def test_16_bit_types_are_rounded_once(device):
     # 1 + 2^-11 is a tie that rounds to 1 in float16, and would do so twice.
     one, half_ulp = (torch.full((9,), v, dtype=torch.float16, device=device) for v in (1, 2**-11))

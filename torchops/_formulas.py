@@ -45,6 +45,11 @@ def _hardtanh(x: Tensor, low: Param, high: Param) -> Tensor:
     return where(raised >= high, high, raised)
 
 
+def _hardswish(x: Tensor) -> Tensor:
+    """On CUDA, F.hardswish has its 1/6 in float32."""
+    return x * (F.relu6(x + 3) / 6) if x.dtype == torch.float64 else F.hardswish(x)
+
+
 def _hardsigmoid(x: Tensor, a: Param, b: Param) -> Tensor:
     inside = (x * a > -b) & (x * a < 1 - b)
     return where(inside, where(inside, x, 0) * a + b, (x * a + b).detach().clamp(0, 1))
@@ -93,7 +98,7 @@ _SAME_NAME_IN_TORCH = (
     "relu neg abs floor ceil round sign sigmoid tanh square sqrt rsqrt reciprocal pow exp log log2 "
     "erf sin cos tan asin acos atan cosh sinh asinh acosh atanh"
 )
-_SAME_NAME_IN_F = "relu6 gelu silu logsigmoid mish tanhshrink softsign hardswish"
+_SAME_NAME_IN_F = "relu6 gelu silu logsigmoid mish tanhshrink softsign"
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME_IN_TORCH.split()},
@@ -104,6 +109,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "clamp": _clamp,
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
+    "hardswish": _hardswish,
     "threshold": _threshold,
     "hardshrink": _hardshrink,
     "softshrink": _softshrink,
