@@ -32,7 +32,7 @@ def _step(
 
 
 def _error(result: Tensor, exact: Tensor) -> float:
-    return float((result.to_dense() - exact).norm() / exact.norm())
+    return float((result.detach().to_dense() - exact).norm() / exact.norm())
 
 
 def _fault(results: list[Tensor], exact: list[Tensor], slack: list[float]) -> str | None:

@@ -143,6 +143,7 @@ def test_broadcast_biases(device, dtype, shape, bias_shape):
     [
         ((64, 1024), None, {}, "flat"),
         ((64, 1024), None, {"permutation": [1, 0]}, "flat"),
+        ((1, 4096), 1, {}, "flat"),
         ((64, 1024), 1, {}, "rows"),
         ((256, 1027), 1, {}, "rows"),
         ((64, 1024), 1, {"pads": [0, 1024]}, "rows"),

@@ -53,15 +53,27 @@ Tensor readable(const Tensor& side) {
   return is_float(dtype) || is_byte(dtype) || dtype == at::kInt ? side : side.to(at::kFloat);
 }
 
-void launch_forward(const Terms& terms, const Activation& act, const Tensor& onto,
-                    const Tensor& out, const Tensor& kept) {
+// A bias that is not broadcast at all, as beside a single row, can take a residual's place. It then
+// streams as x does, and its gradient needs no sum.
+void stream_bias(Terms& terms, std::optional<int64_t> dim, const Tensor& like) {
+  const Tensor& bias = terms.bias;
+  if (bias.defined() && !terms.other.defined() && bias.numel() == like.numel() &&
+      bias.dtype() == like.dtype() && (!dim || (*dim == like.dim() - 1 && bias.dim() == 1))) {
+    std::swap(terms.bias, terms.other);
+  }
+}
+
+void launch_forward(Terms terms, const Activation& act, const Tensor& onto, const Tensor& out,
+                    const Tensor& kept) {
   if (!has_work(out)) return;
+  const Label label = label_of(terms, act);
+  stream_bias(terms, terms.dim, out);
   ProgramId program = program_for(Pass::kForward, terms, act);
   if (onto.defined() || is_byte(terms.x.scalar_type())) program.join = Join::kAny;
   const bool copies = needs_terms(terms, act);
   const at::DimVector order = axis_order(out);
   using S = ForwardSlots;
-  Launch(label_of(terms, act), program, params_for(terms, act), out, order)
+  Launch(label, program, params_for(terms, act), out, order)
       .full(S::kX, terms.x)
       .side(S::kBias, readable(terms.bias), terms.dim)
       .full(S::kOther, terms.other)
@@ -137,11 +149,13 @@ void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
               ": order must be a permutation of ", rank, " axes, but is ", order);
 }
 
-void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
-                     const Activation& act, at::IntArrayRef order, const Terms& grads) {
+void launch_backward(const Tensor& grad, Terms saved, const Tensor& mask, const Activation& act,
+                     at::IntArrayRef order, Terms grads) {
   const Pass pass = saved.x.defined() ? Pass::kBackward : Pass::kSlopedBackward;
   Label label = label_of(grads.bias.defined() ? grads : saved, act);
   label.backward = true;
+  stream_bias(saved, saved.dim, grad);
+  stream_bias(grads, saved.dim, grad);
   using S = BackwardSlots;
   Launch(label, program_for(pass, saved, act), params_for(saved, act), grad, order)
       .full(S::kGrad, grad)
