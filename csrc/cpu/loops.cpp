@@ -110,7 +110,7 @@ void rows(const Call& call, const Plan& plan, Run run) {
       }
     };
 
-    std::vector<Total<C>> totals(bottom - top > chain ? outputs.size() * columns : 0);
+    c10::SmallVector<Total<C>, 1024> totals(bottom - top > chain ? outputs.size() * columns : 0);
     const auto for_totals = [&](const auto& body) {
       for (size_t i = 0; i < outputs.size() && !totals.empty(); ++i) {
         Total<C>* own = totals.data() + i * columns;
