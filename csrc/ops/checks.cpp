@@ -26,7 +26,9 @@ bool is_in_storage(const Tensor& tensor) {
   static const c10::DispatchKeySet kKeys{Key::CPU,          Key::CUDA,         Key::ADInplaceOrView,
                                          Key::AutogradCPU,  Key::AutogradCUDA, Key::AutocastCPU,
                                          Key::AutocastCUDA, Key::Negative};
-  return (tensor.key_set() | kKeys) == kKeys && tensor.has_storage();
+  // Inside a meta kernel, a view of a fake tensor has only such keys.
+  return (tensor.key_set() | kKeys) == kKeys && tensor.has_storage() &&
+         tensor.storage().device_type() != at::kMeta;
 }
 
 void check_memory(const char* op, Named operand) {
