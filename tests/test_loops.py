@@ -17,6 +17,7 @@ AWKWARD = {
     "flat with a tail": ((1, 70_003), 0, {}),
     "wide rows": ((37, 8200), 1, {}),
     "odd width": ((131, 1027), 1, {}),
+    "odd width, folded": ((259, 520), 1, {}),
     "tall": ((65_537, 2), 1, {}),
     "wide and short": ((2, 65_537), 1, {}),
     "three channels": ((9, 33, 35, 3), 3, {}),
