@@ -31,7 +31,7 @@ def _elements(row: Row) -> int:
 
 def draw(rows: list[Row]) -> Figure:
     panels = {title: list(group) for title, group in itertools.groupby(rows, _title)}
-    figure = Figure((3.7 * len(panels), 3.5), layout="constrained")
+    figure = Figure((3.7 * len(panels), 3.7), layout="constrained")
     figure.suptitle(rows[0]["setting"], fontsize="medium")
     (all_axes,) = figure.subplots(1, len(panels), sharey=True, squeeze=False)
     for axes, (title, panel) in zip(all_axes, panels.items(), strict=True):
@@ -44,8 +44,9 @@ def draw(rows: list[Row]) -> Figure:
             axes.axhline(rate, color="black", linestyle=":", label="torch.neg, 512 MiB")
         axes.set(title=title, xlabel="elements")
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small", frameon=False)
     all_axes[0].set_ylabel("fewest bytes over time, GB/s")
+    lines = {line.get_label(): line for axes in all_axes for line in axes.lines}
+    figure.legend(handles=lines.values(), loc="outside lower center", ncols=6, frameon=False)
     return figure
 
 
