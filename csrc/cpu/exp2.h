@@ -3,6 +3,7 @@
 
 #include "functions/coefficients.h"
 #include "functions/lanes.h"
+#include "functions/polynomial.h"
 
 namespace torchops::cpu {
 
@@ -17,9 +18,8 @@ Value exp2_fraction(Value x) {
 // For a unit with no instruction that scales by 2^n.
 template <class Unit, bool kCoarse, class Value>
 Value exp2_by_shifting(Value x) {
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's
-  // bias. n = -127 then makes the scale zero.
-  const Value shifter(0x1.8p23f + 127);
+  // The low bits get n with the exponent's bias, so n = -127 makes the scale zero.
+  const Value shifter(kShifter + 127);
   x = Unit::at_least(x, Value(-127));
   const Value shifted = x + shifter;
   return exp2_fraction<Unit, kCoarse>(x - (shifted - shifter)) *

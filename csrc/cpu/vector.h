@@ -9,6 +9,7 @@
 #include "cpu/dtypes.h"
 #include "cpu/exp2.h"
 #include "cpu/halves.h"
+#include "functions/polynomial.h"
 
 namespace torchops::cpu {
 
@@ -156,7 +157,7 @@ struct Vector : Masks<T> {
     return _mm512_scalef_ps(x, n);
 #else
     // In two halves, each of which is a normal number.
-    const Value shifter(0x1.8p23f + 127), half = fma(n, Value(0.5), shifter);
+    const Value shifter(kShifter + 127), half = fma(n, Value(0.5), shifter);
     return x * low_bits_to_exponent(half) * low_bits_to_exponent(n - (half - shifter) + shifter);
 #endif
   }

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "cpu/dtypes.h"
+#include "functions/polynomial.h"
 
 namespace torchops::cpu {
 namespace {
@@ -18,9 +19,8 @@ To converted(From value) {
   if constexpr (std::is_integral_v<To>) {
     constexpr float kLowest = std::numeric_limits<To>::min(),
                     kMost = std::numeric_limits<To>::max();
-    // The sum is rounded to a whole number, which it holds in its lowest bits.
     const float held = std::min(std::max(value == value ? value : 0, kLowest), kMost);
-    return static_cast<To>(c10::bit_cast<uint32_t>(held + 0x1.8p23f));
+    return static_cast<To>(c10::bit_cast<uint32_t>(held + kShifter));
   } else {
     return c10::convert<To>(value);
   }
