@@ -83,7 +83,7 @@ void Runner::operator()(Index position, Index count, Ring ring) const {
 
 void Runner::run_direct(Index position, Index count, Ring ring) const {
   void* data[kMaxSlots];
-  for (int i = 0; i < call_.slots; ++i) data[i] = origins_[i] + (position * bits_[i] >> 3);
+  for (int i = 0; i < call_.slots; ++i) data[i] = address(i, position);
   bool streams = streams_;
   for (int i = 0; streams && i < call_.slots; ++i) {
     streams = call_.operands[i].role != Role::kOutput ||
@@ -96,19 +96,16 @@ void Runner::run_buffered(Index position, Index count, Ring ring) const {
   void* data[kMaxSlots];
   for (int i = 0; i < call_.slots; ++i) {
     const Operand& operand = call_.operands[i];
-    data[i] = operand.data || operand.role == Role::kSide ? buffer(i) : nullptr;
     if (operand.is_full()) {
-      if (void* direct = buffers_all_ ? nullptr : views_[i].find(position, count, call_.dtype)) {
-        data[i] = direct;
-      } else if (operand.role == Role::kInput) {
-        views_[i].gather(position, count, data[i], call_.dtype);
-      }
-    } else if (operand.is_mask()) {
-      if (position % 8 == 0) {
-        data[i] = static_cast<char*>(operand.data) + position / 8;
-      } else if (operand.role == Role::kMaskIn) {
-        gather_bits(operand.data, position, count, data[i]);
-      }
+      data[i] = buffers_all_ ? nullptr : views_[i].find(position, count, call_.dtype);
+      if (data[i]) continue;
+      data[i] = buffer(i);
+      if (operand.role == Role::kInput) views_[i].gather(position, count, data[i], call_.dtype);
+    } else if (operand.is_mask() && position % 8 != 0) {
+      data[i] = buffer(i);
+      if (operand.role == Role::kMaskIn) gather_bits(operand.data, position, count, data[i]);
+    } else {
+      data[i] = address(i, position);
     }
   }
 
@@ -130,7 +127,7 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
   void* data[kMaxSlots];
   for (int i = 0; i < call_.slots; ++i) {
     const Operand& operand = call_.operands[i];
-    data[i] = operand.data || operand.role == Role::kSide ? padded[i] : nullptr;
+    data[i] = origins_[i] ? padded[i] : nullptr;
     if (!data[i]) continue;
     std::memset(data[i], 0, sizeof(padded[i]));
     if (operand.role == Role::kInput) {

@@ -35,6 +35,10 @@ class Runner {
 
  private:
   void* buffer(int slot) const { return start_ + slot * slot_bytes_; }
+  // Of a direct operand, or a mask, at `position`; a side operand's buffer; null if it is absent.
+  void* address(int slot, Index position) const {
+    return origins_[slot] + (position * bits_[slot] >> 3);
+  }
   void run_direct(Index position, Index count, Ring ring) const;
   void run_buffered(Index position, Index count, Ring ring) const;
   void run_tail(Index position, Index count, Index turn, bool is_constant) const;
@@ -46,7 +50,7 @@ class Runner {
   const Index slot_bytes_;
   char* const start_;
   bool is_direct_;
-  // For run_direct(): each slot's address at position 0, and the bits by which an element moves it.
+  // Each slot's address at position 0, and the bits by which an element moves it.
   char* origins_[kMaxSlots];
   int bits_[kMaxSlots];
   View views_[kMaxSlots];
