@@ -35,17 +35,6 @@ Plan plan_planes(const Call& call, int axes, Index longest) {
   return plan;
 }
 
-bool is_dense(const Call& call) {
-  for (int i = 0; i < call.slots; ++i) {
-    Index expected = 1;
-    for (const Axis& axis : call.axes) {
-      if (call.operands[i].is_full() && axis.stride[i] != expected) return false;
-      expected *= axis.size;
-    }
-  }
-  return true;
-}
-
 // See Note [Folded rows]. Long ones are folded too, so that none ends in a partial vector, unless
 // that would leave few rows or join rows that lie apart.
 Plan fold_rows(const Call& call) {
@@ -58,7 +47,8 @@ Plan fold_rows(const Call& call) {
   Index fold = fold_for(period, kRunMultiple);
   if (period < kShortestRun) {
     fold *= ceil_div(kShortestRow, period * fold);
-  } else if (extent(call.axes) < period * fold * kFewestRows || !is_dense(call)) {
+  } else if (extent(call.axes) < period * fold * kFewestRows ||
+             contiguous_axes(call) < static_cast<int>(call.axes.size())) {
     fold = 1;
   }
   return as_rows(call, axes, fold);

@@ -23,24 +23,14 @@ Index ceil_pow2(Index n) {
   return power;
 }
 
-// The number of fastest axes over which each full-size operand is one contiguous stretch or, if it
-// is only read, one value, as the gradient of a sum is. Zero if the vector kernels do not apply:
-// none is for float64, and the built-in ones are for one dtype throughout.
-int contiguous_axes(const Call& call) {
-  if (call.dtype == DType::kFloat64 || call.program.pass == Pass::kSum) return 0;
-  int count = static_cast<int>(call.axes.size());
-  for (int i = 0; i < call.slots; ++i) {
-    if (!call.operands[i].is_full()) continue;
-    Index expected = call.axes[0].stride[i];
-    const bool mixed = call.operands[i].dtype != call.dtype && !is_byte(call.operands[i].dtype);
-    if ((mixed && call.program.pass != Pass::kGenerated) || expected > 1) return 0;
-    int axis = 0;
-    while (axis < count && call.axes[axis].stride[i] == expected) {
-      expected *= call.axes[axis++].size;
-    }
-    count = axis;
+// No vector kernel is for float64, and the built-in ones are for one dtype throughout.
+bool has_vector_kernels(const Call& call) {
+  if (call.dtype == DType::kFloat64 || call.program.pass == Pass::kSum) return false;
+  for (int i = 0; i < call.slots && call.program.pass != Pass::kGenerated; ++i) {
+    const Operand& operand = call.operands[i];
+    if (operand.is_full() && operand.dtype != call.dtype && !is_byte(operand.dtype)) return false;
   }
-  return count;
+  return true;
 }
 
 class Selector {
@@ -57,7 +47,7 @@ class Selector {
 
   Plan select() const {
     const int contiguous = contiguous_axes(call_);
-    if (contiguous == 0) return strided();
+    if (contiguous == 0 || !has_vector_kernels(call_)) return strided();
 
     const Index plane = constant_axes(call_) > 0 && rank_ <= kVectorAxes ? call_.axes[0].size : 0;
     if (plane == extent(call_.axes)) return planes();
@@ -73,13 +63,12 @@ class Selector {
   Plan insist(Loop loop) const {
     if (loop == Loop::kStrided) return strided();
     check_fit(call_, loop);
-    const int contiguous = contiguous_axes(call_);
-    if (contiguous == 0) {
+    if (!has_vector_kernels(call_)) {
       throw Unfit("on CUDA only strided takes float64 and mixed dtypes");
     }
     std::optional<Plan> plan;
     if (loop == Loop::kRows) {
-      plan = rows(contiguous, 1);
+      plan = rows(contiguous_axes(call_), 1);
     } else if (rank_ <= (loop == Loop::kFlat ? 1 : kVectorAxes)) {
       plan = planes();
     }

@@ -32,6 +32,21 @@ int period_axes(const Call& call) {
   return count;
 }
 
+int contiguous_axes(const Call& call) {
+  int count = static_cast<int>(call.axes.size());
+  for (int i = 0; i < call.slots; ++i) {
+    if (!call.operands[i].is_full()) continue;
+    Index expected = call.axes[0].stride[i];
+    if (expected > 1) return 0;
+    int axis = 0;
+    while (axis < count && call.axes[axis].stride[i] == expected) {
+      expected *= call.axes[axis++].size;
+    }
+    count = axis;
+  }
+  return count;
+}
+
 Index leading_extent(const Call& call, int count) {
   Index product = 1;
   for (int i = 0; i < count; ++i) product *= call.axes[i].size;

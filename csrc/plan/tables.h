@@ -11,6 +11,10 @@ int constant_axes(const Call& call);
 // The fewest fastest axes that hold all variation of the side operands: a period.
 int period_axes(const Call& call);
 
+// The number of fastest axes over which each full-size operand is one contiguous stretch or, if it
+// is only read, one value, as the gradient of a sum is.
+int contiguous_axes(const Call& call);
+
 // The number of elements in the `count` fastest axes.
 Index leading_extent(const Call& call, int count);
 
