@@ -3,21 +3,24 @@
 // instructions of its start.
 #pragma once
 
-#include "cuda/arguments.h"
-#include "cuda/packet.cuh"
+#include "cuda/operands.cuh"
 
 namespace torchops::cuda {
 
 template <class Program, DType kType>
-class Flat {
+class Flat : Operands<Program, kType, FlatArguments<Program::kSlots>> {
+  using Base = Operands<Program, kType, FlatArguments<Program::kSlots>>;
+  using Base::args_, Base::decode, Base::for_present_inputs, Base::format, Base::kSlots;
+  using typename Base::V;
+
  public:
-  static constexpr int kSlots = Program::kSlots;
-  static constexpr int kLanes = kPacketBytes / size_of(kType), kWidth = kWarp * kLanes;
-  static constexpr int kSteps = flat_steps(kSlotCount<Program, Role::kInput>);
+  using Base::kLanes;
+  static constexpr int kWidth = kWarp * kLanes;
+  static constexpr int kSteps = packets_in_batch(kSlotCount<Program, Role::kInput>);
 
   // `first` is this thread's first element.
   TORCHOPS_INLINE Flat(const FlatArguments<kSlots>& args, Index first)
-      : args_(args), first_(first), frame_(args.params) {
+      : Base(args), first_(first), frame_(args.params) {
     for_slots<Program, Role::kSide>([&](auto slot) { frame_[slot] = args.operands[slot].number; });
     Program::prepare(frame_);
   }
@@ -71,17 +74,11 @@ class Flat {
   }
 
  private:
-  using V = Lanes<Thread<float>, kLanes, kType != DType::kFloat32 && Program::kApproximates>;
   struct Loaded {
     Packet packets[kSlots];
     unsigned byte;  // of the mask
   };
 
-  template <int kSlot>
-  static TORCHOPS_INLINE Format<Program::template kStored<kSlot, kType>, kLanes> format(
-      Slot<kSlot>) {
-    return {};
-  }
   static TORCHOPS_INLINE int first_bit() { return threadIdx.x * kLanes % 8; }
 
   TORCHOPS_INLINE int lanes_at(int step) const {
@@ -102,16 +99,9 @@ class Flat {
     return static_cast<unsigned char*>(args_.operands[slot].data) + (first_ >> 3) +
            step * kWidth / 8;
   }
-  template <class Body>
-  TORCHOPS_INLINE void for_present_inputs(const Body& body) const {
-    for_slots<Program, Role::kInput>([&](auto slot) {
-      if (!(Program::kOptional >> slot & 1) || args_.operands[slot].data) body(slot);
-    });
-  }
 
   TORCHOPS_INLINE void apply(const Loaded& loaded) {
-    for_slots<Program, Role::kInput>([&](auto slot) { frame_[slot] = -0.0f; });
-    for_present_inputs([&](auto slot) { format(slot).decode(loaded.packets[slot], frame_[slot]); });
+    decode(loaded.packets, frame_);
     for_slots<Program, Role::kMaskIn>(
         [&](auto) { frame_.mask = V::from_bits(loaded.byte >> first_bit()); });
     Program::apply(frame_);
@@ -129,7 +119,6 @@ class Flat {
     });
   }
 
-  const FlatArguments<kSlots>& args_;
   const Index first_;
   FrameOf<Program, V> frame_;
 };

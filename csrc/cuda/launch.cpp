@@ -104,7 +104,7 @@ const void* kernel_for(const Call& call, const Plan& plan) {
 
 // Null unless the call is for the flat kernel.
 const void* flat_kernel_for(const Call& call, const Plan& plan) {
-  if (plan.loop != Loop::kFlat || call.has(Role::kSide) || call.has(Role::kReduced)) return nullptr;
+  if (kernel_loop(call, plan) != Loop::kFlat) return nullptr;
   return call.kernel ? call.kernel : cuda::flat_kernel_for(call.program, call.dtype);
 }
 
@@ -125,7 +125,7 @@ Index describe(FlatArguments<kMaxSlots>& args, const Call& call, const Plan& pla
       args.aligned = 0;
     }
   }
-  return flat_steps(inputs) * kWarp * lanes;
+  return packets_in_batch(inputs) * kWarp * lanes;
 }
 
 int current_device() {

@@ -1,8 +1,7 @@
 // The inner loop of the vector kernels: a warp streams through evenly spaced packets.
 #pragma once
 
-#include "cuda/arguments.h"
-#include "cuda/packet.cuh"
+#include "cuda/operands.cuh"
 
 namespace torchops::cuda {
 
@@ -12,9 +11,9 @@ using VectorArguments = Arguments<Program::kSlots, kVectorAxes>;
 template <class Program>
 struct SweepShape {
   static constexpr int inputs = kSlotCount<Program, Role::kInput>;
-  // About four packets in flight per thread fill the memory pipeline. A call leaves room for two.
-  static constexpr int packets = Program::kLong ? 1 : Program::kCalls ? 2 : 4;
-  static constexpr int batch = inputs == 1 ? packets : inputs <= 3 && packets == 4 ? 2 : 1;
+  // A call leaves room for two packets.
+  static constexpr int room = Program::kLong ? 1 : Program::kCalls ? 2 : kPacketsInFlight;
+  static constexpr int batch = packets_in_batch(inputs, room);
   // Resident blocks to ask for, which caps the registers where the compiler need not spill.
   static constexpr int sums = kSlotCount<Program, Role::kReduced>;
   static constexpr int held = kSlotCount<Program, Role::kSide> + Program::kHeld + sums;
@@ -26,17 +25,19 @@ struct SweepShape {
 // A kernel sets the side operands in `frame` and prepares it, seeks each streamed operand, calls
 // run(), and then finds this thread's share of each reduced output in `sums`.
 template <class Program, DType kType>
-class Sweep {
+class Sweep : Operands<Program, kType, VectorArguments<Program>> {
+  using Base = Operands<Program, kType, VectorArguments<Program>>;
+  using Base::args_, Base::decode, Base::for_present_inputs, Base::format, Base::kSlots;
+
  public:
-  static constexpr int kLanes = kPacketBytes / size_of(kType);
-  static constexpr int kSlots = Program::kSlots;
-  using V = Lanes<Thread<float>, kLanes, kType != DType::kFloat32 && Program::kApproximates>;
+  using Base::kLanes;
+  using typename Base::V;
 
   FrameOf<Program, V> frame;
   V sums[kSlots];
 
   TORCHOPS_INLINE explicit Sweep(const VectorArguments<Program>& args)
-      : frame(params_of<float>(args)), args_(args) {
+      : Base(args), frame(params_of<float>(args)) {
     for_slots<Program, Role::kReduced>([&](auto slot) { sums[slot] = V(0); });
   }
 
@@ -92,33 +93,8 @@ class Sweep {
  private:
   static constexpr int kBatch = SweepShape<Program>::batch;
 
-  template <int kSlot>
-  static TORCHOPS_INLINE Format<Program::template kStored<kSlot, kType>, kLanes> format(
-      Slot<kSlot>) {
-    return {};
-  }
-
   TORCHOPS_INLINE char* packet_at(int slot, int step) const {
     return start_[slot] + static_cast<Index>(step) * args_.operands[slot].step;
-  }
-  template <int kSlot>
-  TORCHOPS_INLINE bool is_absent(Slot<kSlot>) const {
-    return Program::kOptional >> kSlot & 1 && !args_.operands[kSlot].data;
-  }
-  template <class Body>
-  TORCHOPS_INLINE void for_present_inputs(const Body& body) const {
-    for_slots<Program, Role::kInput>([&](auto slot) {
-      if (!is_absent(slot)) body(slot);
-    });
-  }
-  TORCHOPS_INLINE void decode(const Packet (&packets)[kSlots]) {
-    for_slots<Program, Role::kInput>([&](auto slot) {
-      if (is_absent(slot)) {
-        frame[slot] = -0.0f;
-      } else {
-        format(slot).decode(packets[slot], frame[slot]);
-      }
-    });
   }
 
   // A mask's step is in bits; this is for one of whole bytes.
@@ -148,7 +124,7 @@ class Sweep {
         const int step = first + i;
         unsigned bits = 0;
         if (step < mine) {
-          decode(packets[i]);
+          decode(packets[i], frame);
           for_slots<Program, Role::kMaskIn>([&](auto) {
             frame.mask = V::from_bits(kLanes == 8 ? bytes[i] : bytes[i] >> first_bit_);
           });
@@ -190,7 +166,7 @@ class Sweep {
       const unsigned low = lanes > 0 ? byte[0] : 0, high = bit + lanes > 8 ? byte[1] : 0;
       frame.mask = V::from_bits((low | high << 8) >> bit);
     });
-    decode(packets);
+    decode(packets, frame);
 
     Program::apply(frame);
 
@@ -222,7 +198,6 @@ class Sweep {
     store_byte<kLanes>(byte, bit, bits, exists);
   }
 
-  const VectorArguments<Program>& args_;
   char* start_[kSlots];
   int first_bit_;  // of the mask, within its first byte
 };

@@ -12,9 +12,13 @@ constexpr int kWarps = kBlock / kWarp;
 constexpr int kPlanesBlock = 128;
 // What a thread of a vector kernel loads at once.
 constexpr int kPacketBytes = 16;
-// The packets of each input that a thread of the flat kernel takes. About four in flight fill the
-// memory pipeline, and more only scatter the stream that DRAM sees.
-constexpr int flat_steps(int inputs) { return inputs <= 1 ? 4 : inputs <= 3 ? 2 : 1; }
+// About this many in flight per thread fill the memory pipeline, and more only scatter the stream
+// that DRAM sees.
+constexpr int kPacketsInFlight = 4;
+// The packets of each input that a thread loads together, if it has registers for `room` of one.
+constexpr int packets_in_batch(int inputs, int room = kPacketsInFlight) {
+  return inputs == 1 ? room : inputs <= 3 && room > 1 ? room / 2 : 1;
+}
 // The elements that a thread of the strided kernel has in flight.
 constexpr int kStridedLanes = 4;
 

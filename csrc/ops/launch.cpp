@@ -180,7 +180,7 @@ bool Launch::run(FindKernel find) {
   const c10::OptionalDeviceGuard guard(to_guard(device_));
   collapse(call_);
   Plan plan = plan_for(*backend, call_, label_);
-  if (find && !(call_.kernel = find(plan.loop, call_.dtype))) return false;
+  if (find && !(call_.kernel = find(kernel_loop(call_, plan), call_.dtype))) return false;
   const auto [geometry, sums] = execute(*backend, device_.type(), call_, plan);
   report(label_, kLoopNames[int(plan.loop)], geometry, sums);
   return true;

@@ -51,6 +51,13 @@ struct Plan {
 Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
+// The loop whose GPU kernel runs a plan. The flat one takes no tensor as a side operand, so such a
+// call runs as a single plane.
+inline Loop kernel_loop(const Call& call, const Plan& plan) {
+  const bool has_sides = call.has(Role::kSide) || call.has(Role::kReduced);
+  return plan.loop == Loop::kFlat && has_sides ? Loop::kPlanes : plan.loop;
+}
+
 // Drops axes of size 1 and merges neighbours that every operand crosses evenly. Leaves at least
 // one axis, and never changes the order of the elements.
 void collapse(Call& call);

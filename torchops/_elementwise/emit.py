@@ -81,7 +81,6 @@ class Program:
         written = results(trace, request)
         dtypes = [x.dtype for x in trace.inputs] + trace.dtypes
         self._sides = sides | sides << len(dtypes)
-        self.has_sides = sides != 0
         self._dtypes = dtypes + (dtypes[: len(trace.inputs)] if request.wanted else [])
         self._is_backward = bool(request.wanted)
         self._read, self._written = reads(written), list(written)

@@ -15,8 +15,6 @@ _FLAGS = ["-std=c++17", "-fmad=false", "-default-device"]
 
 def source(program: Program, loop: str) -> tuple[str, str]:
     """The text, and the C++ name of the kernel in it."""
-    if loop == "flat" and program.has_sides:
-        loop = "planes"
     if loop == "strided":
         rest = f"{'double' if program.dtype == torch.float64 else 'float'}, {program.coarse:d}"
     else:
