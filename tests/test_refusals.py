@@ -5,6 +5,8 @@ import torch
 
 import torchops
 
+ops = torch.ops.torchops
+
 
 def test_a_refused_relu_keeps_its_input_alive(device):
     x = torch.ones(3, device=device)
@@ -13,21 +15,75 @@ def test_a_refused_relu_keeps_its_input_alive(device):
     assert x._use_count() == 1
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda short, x: torchops.relu(short, inplace=True),
-        lambda short, x: torchops.add_bias(x.char(), short),
-        lambda short, x: torchops.bias_act(x, None, residual=short),
-        lambda short, x: torchops.binary(x, 2, "mul", out=short),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
-def test_a_storage_that_is_one_byte_short(device, dtype, call):
-    short, x = torch.ones(64, dtype=dtype, device=device), torch.ones(64, device=device)
-    short.untyped_storage().resize_(short.nbytes - 1)
-    with pytest.raises(RuntimeError, match="too little memory behind it"):
-        call(short, x)
+F32 = torch.float32
+TERMS = (None, False, "hardtanh", [-1, 1])  # dim, gated, act and params
+
+
+@torchops.elementwise
+def product(x, y):
+    return x * y
+
+
+# Each asks `t` for its tensors.
+CALLS = {
+    "relu": lambda t: torchops.relu(t(), inplace=True),
+    "relu of bytes": lambda t: torchops.relu(t(dtype=torch.int8)),
+    "add_bias": lambda t: torchops.add_bias(t(dtype=torch.int8), t(dtype=torch.int64)),
+    "bias_act": lambda t: ops.bias_act.out(
+        t(), t(), "hardtanh", residual=t(), first=t(), second=t(), out=t()
+    ),
+    "promoted x": lambda t: torchops.bias_act(t(dtype=torch.int8), None, residual=t()),
+    "promoted residual": lambda t: torchops.bias_act(t(), None, residual=t(dtype=torch.int8)),
+    "gated": lambda t: torchops.gated(t(), t()),
+    "binary": lambda t: torchops.binary(t(), t(), "mul", out=t()),
+    "binary of a 0-d x": lambda t: torchops.binary(t((), device="cpu"), t(), "mul"),
+    "binary of a 0-d y": lambda t: torchops.binary(t(), t((), device="cpu"), "mul"),
+    "fill_": lambda t: torchops.fill_(t(), t((), device="cpu")),
+    "fill_ with an integer": lambda t: torchops.fill_(t(), t((), dtype=torch.int64)),
+    "formula": lambda t: product(t(), t((), device="cpu")),
+    "_bias_act": lambda t: ops._bias_act(t(), t(), t(), t(), t(), *TERMS, t(), False),
+    "_bias_act_backward": lambda t: ops._bias_act_backward(
+        t(), t(), t(), t(), t(), t(), *TERMS, None, [0], [64], *[F32] * 5
+    ),
+    "_bias_act_backward by a mask": lambda t: ops._bias_act_backward(
+        t(), *[None] * 5, *TERMS, t((8,), dtype=torch.uint8), [0], [], F32, *[None] * 4
+    ),
+    "_binary": lambda t: ops._binary(t(), t(), 0, "mul", t()),
+    "_binary_backward": lambda t: ops._binary_backward(
+        t(), t(), t(), 0, "mul", [64], [64], F32, F32
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_tensor_with_a_storage_that_is_one_byte_short(device, name):
+    def call(short):
+        made = []
+
+        def make(shape=(64,), **options):
+            x = torch.ones(shape, **{"device": device, **options})
+            if len(made) == short:
+                x.untyped_storage().resize_(x.nbytes - 1)
+            made.append(x)
+            return x
+
+        CALLS[name](make)
+        return len(made)
+
+    for short in range(call(None)):
+        with pytest.raises(RuntimeError, match="too little memory behind it"):
+            call(short)
+
+
+def test_a_wrapper_whose_dispatch_is_turned_off(device):
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise AssertionError
+
+    x = torch.Tensor._make_wrapper_subclass(Hollow, (64,), device=device)
+    with torch._C._DisableTorchDispatch(), pytest.raises(RuntimeError, match="no memory behind"):
+        ops._binary(x, None, 2, "mul", None)
 
 
 @pytest.mark.parametrize(
@@ -53,4 +109,4 @@ def test_the_reference_path_does_not_write_to_an_inference_tensor(device, write)
 def test_the_gradient_beside_a_number_has_the_shape_of_x(device):
     x, grad = torch.ones(1, 3, device=device), torch.ones(2, 3, device=device)
     with pytest.raises(RuntimeError, match=r"cannot have a grad of shape \[2, 3\]"):
-        torch.ops.torchops._binary_backward(grad, x, None, 3.0, "mul", [1, 3], [], x.dtype, None)
+        ops._binary_backward(grad, x, None, 3.0, "mul", [1, 3], [], x.dtype, None)

@@ -120,15 +120,17 @@ bool records(const Pair& pair) {
 }
 
 // As in PyTorch, a 0-d CPU tensor goes with any device.
-Tensor beside(const Tensor& operand, const Tensor& other) {
-  const bool moves = other.defined() && operand.dim() == 0 && operand.is_cpu() && !other.is_cpu();
-  return moves ? operand.to(other.device()) : operand;
+Tensor beside(const char* op, Named operand, const Tensor& other) {
+  const Tensor& tensor = operand.tensor;
+  if (tensor.dim() > 0 || !tensor.is_cpu() || other.is_cpu()) return tensor;
+  check_memory(op, operand);
+  return tensor.to(other.device());
 }
 
 Pair pair_of(const char* op, const Tensor& x, const Tensor& y, int operation) {
   check_present(op, {"x", x});
   check_present(op, {"y", y});
-  return {beside(x, y), beside(y, x), 0, operation};
+  return {beside(op, {"x", x}, y), beside(op, {"y", y}, x), 0, operation};
 }
 
 Pair pair_of(const char* op, const Tensor& x, const at::Scalar& y, int operation) {
@@ -209,9 +211,10 @@ Pair checked_fill(const Tensor& x, const Tensor& value) {
   check_present(op, {"value", value});
   const bool is_whole = c10::isIntegralType(value.scalar_type(), /*includeBool=*/true);
   if (!is_whole) check_float(op, "value", value.scalar_type());
+  if (is_whole) check_memory(op, {"value", value});
   TORCH_CHECK(value.dim() == 0, op, ": value must be a number or a 0-d tensor, but has shape ",
               value.sym_sizes());
-  const Pair pair{x, beside(is_whole ? value.to(x.scalar_type()) : value, x), 0,
+  const Pair pair{x, beside(op, {"value", is_whole ? value.to(x.scalar_type()) : value}, x), 0,
                   find_operation(op, "_fill")};
   pair.check(op);
   return pair;

@@ -25,9 +25,7 @@ Tensor empty_for(c10::SymIntArrayRef shape, at::TensorOptions options, at::Tenso
     return unfilled_like(lead.sym_sizes() == shape ? lead : lead.expand_symint(shape),
                          options.dtype().toScalarType());
   }
-  at::DimVector order(shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  return unfilled(shape, order, options);
+  return unfilled(shape, options);
 }
 
 // How x and y take a program's slots.
@@ -82,6 +80,7 @@ Tensor binary_forward(const Tensor& x, const MaybeTensor& y, double number, std:
   const c10::SymDimVector shape = pair.check(op);
   const Tensor out = empty_for(shape, x.options().dtype(pair.result_type()), {x, pair.y});
   if (onto) {
+    check_memory(op, {"onto", *onto});
     check_full(op, {"onto", *onto}, {"the result", out});
     check_float(op, "onto", onto->scalar_type());
   }
@@ -124,6 +123,7 @@ std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const M
   const char* op = "torchops._binary_backward";
   const Pair saved{x.value_or(Tensor()), y.value_or(Tensor()), number, find_operation(op, name)};
   check_present(op, {"grad", grad});
+  check_memory(op, {"grad", grad});
   check_float(op, "grad", grad.scalar_type());
   const int reads = (x_type ? saved.info().by_x_reads : 0) | (y_type ? saved.info().by_y_reads : 0);
   TORCH_CHECK((x || !(reads & kReadsX)) && (y || !y_type || !(reads & kReadsY)), op, ": ", name,
@@ -136,6 +136,7 @@ std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const M
     if (operand.tensor.defined()) {
       check_float(op, operand.name, operand.tensor.scalar_type());
       check_device(op, operand, {"grad", grad});
+      check_memory(op, operand);
       TORCH_CHECK(same_shape(operand.tensor.sym_sizes(), shape), op, ": ", operand.name,
                   " has shape ", operand.tensor.sym_sizes(), ", but had shape ", shape);
     }
@@ -175,6 +176,7 @@ c10::SymDimVector Pair::check(const char* op) const {
     check_float(op, operand.name, operand.tensor.scalar_type());
     check_dense(op, operand);
     check_device(op, operand, {"x", x});
+    check_memory(op, operand);
   }
   if (!y.defined()) return c10::SymDimVector(x.sym_sizes());
   try {

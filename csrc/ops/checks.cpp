@@ -46,7 +46,6 @@ void check_memory(const char* op, Named operand) {
 void check_present(const char* op, Named operand) {
   TORCH_CHECK_TYPE(operand.tensor.defined(), op, ": ", operand.name,
                    " must be a tensor, but is None");
-  check_memory(op, operand);
 }
 
 void check_float(const char* op, const char* name, at::ScalarType dtype) {
@@ -67,7 +66,6 @@ void check_device(const char* op, Named operand, Named lead) {
   TORCH_CHECK(operand.tensor.device() == lead.tensor.device(), op, ": ", operand.name, " is on ",
               operand.tensor.device(), ", but ", lead.name, " is on ", lead.tensor.device(),
               "; they must be on the same device");
-  check_memory(op, operand);
 }
 
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {

@@ -30,7 +30,7 @@ bool requires_grad(const Tensor& tensor);  // false for an undefined one
 bool is_in_storage(const Tensor& tensor);
 
 // That the operand's storage holds all its elements. It may have been resized, as FSDP does to free
-// it. check_present and check_device include this.
+// it. An op checks this for each tensor, before anything reads it.
 void check_memory(const char* op, Named operand);
 void check_present(const char* op, Named operand);
 void check_float(const char* op, const char* name, at::ScalarType dtype);

@@ -31,6 +31,7 @@ bool is_exact_alias(const Tensor& operand, std::optional<int64_t> dim, const Ten
 void check_out(const char* op, const Tensor& out, c10::SymIntArrayRef shape, at::ScalarType dtype,
                Named lead) {
   check_present(op, {"out", out});
+  check_memory(op, {"out", out});
   check_dense(op, {"out", out});
   check_device(op, {"out", out}, lead);
   TORCH_CHECK(same_shape(out.sym_sizes(), shape), op, ": out has shape ", out.sym_sizes(),

@@ -24,6 +24,7 @@ bool can_fuse(at::TensorList tensors) {
 
 void check_operand(const Formula& formula, const Tensor& tensor, at::ScalarType dtype) {
   check_present(formula.name.c_str(), {"an argument", tensor});
+  check_memory(formula.name.c_str(), {"an argument", tensor});
   TORCH_CHECK(tensor.device() == formula.device, formula.name,
               ": the tensors must be on one device, but are on ", formula.device, " and ",
               tensor.device());

@@ -15,6 +15,7 @@ c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
 
 void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
   check_device(op, {"the mask", mask}, {"grad", x});
+  check_memory(op, {"the mask", mask});
   TORCH_CHECK(mask.scalar_type() == at::kByte && mask.dim() == 1 && mask.is_contiguous() &&
                   mask.sym_size(0) == mask_bytes(x),
               op, ": the mask must be ", mask_bytes(x), " contiguous uint8 values, but is ",
@@ -31,11 +32,24 @@ Tensor empty_mask(const Tensor& x) {
   return mask;
 }
 
+// The terms that take the slots of the bias and of the residual.
+struct Addends {
+  const Tensor &bias, &other;
+};
+
+// A bias that is not broadcast at all, as beside a single row, can take a residual's place. It then
+// streams as x does, and its gradient needs no sum.
+Addends addends_of(const Terms& terms, std::optional<int64_t> dim, const Tensor& like) {
+  const Tensor &bias = terms.bias, &other = terms.other;
+  const bool streams = bias.defined() && !other.defined() && bias.numel() == like.numel() &&
+                       bias.dtype() == like.dtype() &&
+                       (!dim || (*dim == like.dim() - 1 && bias.dim() == 1));
+  return streams ? Addends{other, bias} : Addends{bias, other};
+}
+
 // For unpacked terms.
-ProgramId program_for(Pass pass, const Terms& terms, const Activation& act) {
-  const Join join = terms.gated             ? Join::kGate
-                    : terms.other.defined() ? Join::kResidual
-                                            : Join::kNone;
+ProgramId program_for(Pass pass, const Terms& terms, const Tensor& other, const Activation& act) {
+  const Join join = terms.gated ? Join::kGate : other.defined() ? Join::kResidual : Join::kNone;
   return {pass, act.function, join, terms.has_params()};
 }
 
@@ -53,30 +67,19 @@ Tensor readable(const Tensor& side) {
   return is_float(dtype) || is_byte(dtype) || dtype == at::kInt ? side : side.to(at::kFloat);
 }
 
-// A bias that is not broadcast at all, as beside a single row, can take a residual's place. It then
-// streams as x does, and its gradient needs no sum.
-void stream_bias(Terms& terms, std::optional<int64_t> dim, const Tensor& like) {
-  const Tensor& bias = terms.bias;
-  if (bias.defined() && !terms.other.defined() && bias.numel() == like.numel() &&
-      bias.dtype() == like.dtype() && (!dim || (*dim == like.dim() - 1 && bias.dim() == 1))) {
-    std::swap(terms.bias, terms.other);
-  }
-}
-
-void launch_forward(Terms terms, const Activation& act, const Tensor& onto, const Tensor& out,
-                    const Tensor& kept) {
+void launch_forward(const Terms& terms, const Activation& act, const Tensor& onto,
+                    const Tensor& out, const Tensor& kept) {
   if (!has_work(out)) return;
-  const Label label = label_of(terms, act);
-  stream_bias(terms, terms.dim, out);
-  ProgramId program = program_for(Pass::kForward, terms, act);
+  const auto [bias, other] = addends_of(terms, terms.dim, out);
+  ProgramId program = program_for(Pass::kForward, terms, other, act);
   if (onto.defined() || is_byte(terms.x.scalar_type())) program.join = Join::kAny;
   const bool copies = needs_terms(terms, act);
   const at::DimVector order = axis_order(out);
   using S = ForwardSlots;
-  Launch(label, program, params_for(terms, act), out, order)
+  Launch(label_of(terms, act), program, params_for(terms, act), out, order)
       .full(S::kX, terms.x)
-      .side(S::kBias, readable(terms.bias), terms.dim)
-      .full(S::kOther, terms.other)
+      .side(S::kBias, readable(bias), terms.dim)
+      .full(S::kOther, other)
       .side(S::kFirst, readable(terms.first), terms.dim, act.values[0])
       .side(S::kSecond, readable(terms.second), terms.dim, act.values[1])
       .full(S::kOnto, onto)
@@ -116,6 +119,7 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
   TORCH_CHECK(!with_mask || (act.info().form == Derivative::kTwoValued && !needs_terms(terms, act)),
               op, ": this call of ", name, " has no mask");
   if (onto) {
+    check_memory(op, {"onto", *onto});
     check_full(op, {"onto", *onto}, {"x", terms.x});
     TORCH_CHECK(onto->scalar_type() == terms.result_type(), op,
                 ": onto must be of the result's dtype");
@@ -128,6 +132,8 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
 void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor& mask,
                  const Activation& act) {
   check_present(op, {"grad", grad});
+  check_memory(op, {"grad", grad});
+  saved.check_memory(op, act);
   const bool has_x = saved.x.defined();
   const Derivative form = act.info().form;
   const bool by_mask = form == Derivative::kTwoValued && !needs_terms(saved, act);
@@ -135,7 +141,7 @@ void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor&
               act.info().name, " needs x", by_mask ? " or a mask" : "");
   if (mask.defined()) check_mask(op, mask, grad);
   if (!has_x) saved.x = grad;
-  saved.check(op, act);
+  saved.check_metadata(op, act);
   check_float(op, "grad", grad.scalar_type());
   check_float(op, "x", saved.x.scalar_type());
   check_full(op, {"x", saved.is_packed() ? saved.unpacked().x : saved.x}, {"grad", grad});
@@ -149,25 +155,25 @@ void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
               ": order must be a permutation of ", rank, " axes, but is ", order);
 }
 
-void launch_backward(const Tensor& grad, Terms saved, const Tensor& mask, const Activation& act,
-                     at::IntArrayRef order, Terms grads) {
+void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
+                     const Activation& act, at::IntArrayRef order, const Terms& grads) {
   const Pass pass = saved.x.defined() ? Pass::kBackward : Pass::kSlopedBackward;
   Label label = label_of(grads.bias.defined() ? grads : saved, act);
   label.backward = true;
-  stream_bias(saved, saved.dim, grad);
-  stream_bias(grads, saved.dim, grad);
+  const auto [bias, other] = addends_of(saved, saved.dim, grad);
+  const auto [grad_bias, grad_other] = addends_of(grads, saved.dim, grad);
   using S = BackwardSlots;
-  Launch(label, program_for(pass, saved, act), params_for(saved, act), grad, order)
+  Launch(label, program_for(pass, saved, other, act), params_for(saved, act), grad, order)
       .full(S::kGrad, grad)
       .full(S::kX, saved.x)
-      .side(S::kBias, saved.bias, saved.dim)
-      .full(S::kOther, saved.other)
+      .side(S::kBias, bias, saved.dim)
+      .full(S::kOther, other)
       .side(S::kFirst, saved.first, saved.dim, act.values[0])
       .side(S::kSecond, saved.second, saved.dim, act.values[1])
       .mask(S::kMask, mask)
       .full(S::kGradX, grads.x)
-      .full(S::kGradOther, grads.other)
-      .side(S::kGradBias, grads.bias, saved.dim)
+      .full(S::kGradOther, grad_other)
+      .side(S::kGradBias, grad_bias, saved.dim)
       .side(S::kGradFirst, grads.first, saved.dim)
       .side(S::kGradSecond, grads.second, saved.dim)
       .run();

@@ -135,7 +135,7 @@ bool Launch::attach(int slot, const Tensor& tensor) {
   const bool read_only =
       operand.role == Role::kInput || operand.role == Role::kSide || operand.role == Role::kMaskIn;
   operand.data = read_only ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
-  // FSDP, for one, frees the storage under a tensor.
+  // check_memory passes over a subclass, which gets here if its own dispatch is turned off.
   TORCH_CHECK(operand.data && tensor.storage().nbytes() > 0, "torchops: a tensor of shape ",
               tensor.sizes(), " has no memory behind it");
   operand.dtype = dtype_of(tensor.scalar_type());

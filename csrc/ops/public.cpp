@@ -121,6 +121,7 @@ Application checked(const char* op, Terms terms, std::string_view name, Numbers 
 
 Application relu(const char* op, const Tensor& input, bool propagate_nan, std::string_view keep) {
   check_present(op, {"input", input});
+  check_memory(op, {"input", input});
   // Nothing may throw inside the braces below: GCC 12 would destroy the inner ones' tensors twice.
   const Activation act = Activation::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name);
   const Keep kept = find_keep(op, keep);

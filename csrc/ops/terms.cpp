@@ -52,7 +52,13 @@ Terms Terms::unpacked() const {
   return halves;
 }
 
-void Terms::check(const char* op, const Activation& act) {
+void Terms::check_memory(const char* op, const Activation& act) const {
+  for (int i = 0; i < kCount; ++i) {
+    if ((*this)[i].defined()) torchops::check_memory(op, named(i, act));
+  }
+}
+
+void Terms::check_metadata(const char* op, const Activation& act) {
   check_present(op, named(kX, act));
   // Alone, x may have any layout that PyTorch's own function takes.
   const bool alone = !gated && !bias.defined() && !other.defined() && !has_params();

@@ -37,8 +37,13 @@ struct Terms {
                            : x.scalar_type();
   }
 
+  void check(const char* op, const Activation& act) {
+    check_memory(op, act);
+    check_metadata(op, act);
+  }
+  void check_memory(const char* op, const Activation& act) const;
   // Checks shapes, dtypes and devices, and wraps `dim`.
-  void check(const char* op, const Activation& act);
+  void check_metadata(const char* op, const Activation& act);
 
  private:
   static constexpr Tensor Terms::* kMembers[kCount] = {&Terms::x, &Terms::bias, &Terms::other,
