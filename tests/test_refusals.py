@@ -75,6 +75,13 @@ def test_each_tensor_with_a_storage_that_is_one_byte_short(device, name):
             call(short)
 
 
+def test_a_freed_value_of_fill_is_named(device):
+    x, value = torch.ones(3, device=device), torch.ones((), device=device)
+    value.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"fill_: value of shape \[\] has no memory"):
+        torchops.fill_(x, value)
+
+
 def test_a_wrapper_whose_dispatch_is_turned_off(device):
     class Hollow(torch.Tensor):
         @classmethod

@@ -211,7 +211,7 @@ Pair checked_fill(const Tensor& x, const Tensor& value) {
   check_present(op, {"value", value});
   const bool is_whole = c10::isIntegralType(value.scalar_type(), /*includeBool=*/true);
   if (!is_whole) check_float(op, "value", value.scalar_type());
-  if (is_whole) check_memory(op, {"value", value});
+  check_memory(op, {"value", value});
   TORCH_CHECK(value.dim() == 0, op, ": value must be a number or a 0-d tensor, but has shape ",
               value.sym_sizes());
   const Pair pair{x, beside(op, {"value", is_whole ? value.to(x.scalar_type()) : value}, x), 0,
