@@ -208,6 +208,33 @@ def test_a_gradient_that_nobody_needs_is_not_computed(device):
     assert loops(torchops.add_bias(x, bias), [x]) == []
 
 
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x, y: torchops.relu(x), id="relu"),
+        pytest.param(torchops.add_bias, id="add_bias"),
+        pytest.param(lambda x, y: torchops.bias_act(x, y, "gelu"), id="bias_act"),
+        pytest.param(lambda x, y: torchops.gated(x), id="gated"),
+        pytest.param(lambda x, y: torchops.binary(x, y, "mul"), id="binary"),
+        pytest.param(lambda x, y: torchops.binary(x, 2, "add"), id="binary with a number"),
+        pytest.param(lambda x, y: torchops.fill_(x * 1, y[0]), id="fill_"),
+        pytest.param(torchops.elementwise(lambda x, y: x * y), id="formula"),
+    ],
+)
+def test_a_backward_that_stops_at_the_output(function, create_graph):
+    """The engine runs the output's node, and wants nothing of it."""
+    x, y = leaves("cpu", (3, 4), 4)
+    out = function(x, y)
+    loss = (3 * out).sum()
+    loops, _ = launches(lambda: loss.backward(inputs=[out], create_graph=create_graph))
+    assert loops == []
+    assert (out.grad == 3).all()
+    assert x.grad is None
+    assert y.grad is None
+
+
 @each_inplace
 def test_what_is_held(device, inplace):
     def held(function, *args, **kwargs):

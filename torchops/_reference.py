@@ -85,6 +85,8 @@ def binary(x: Tensor, y: Tensor | None, number: float, op: str) -> Tensor:
 def _gradients(
     roots: list[Tensor], leaves: list[Tensor], incoming: list[Tensor], create_graph: bool
 ) -> list[Tensor | None]:
+    if not leaves:  # as in y.backward(inputs=[y]), which runs the node of y
+        return []
     # torch.autograd.grad would spend half a second importing sympy.
     found = _engine_run_backward(
         (*roots,), (*incoming,), create_graph, create_graph, (*leaves,), True, False
