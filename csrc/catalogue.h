@@ -14,6 +14,7 @@ struct FunctionInfo {
   std::string_view name;  // one that starts with _ is not for users
   Derivative form;
   Slope on, off;
+  FromOutput from_output;
   int param_count;
   const Param* params;
   const char* (*refuses)(const double* params);
@@ -27,8 +28,9 @@ struct OperationInfo {
 
 template <class... F>
 struct FunctionList {
-  static constexpr std::array<FunctionInfo, sizeof...(F)> info = {FunctionInfo{
-      F::name, F::form, F::on, F::off, kParamCount<F>, F::params, F::refuses, F::output_tells}...};
+  static constexpr std::array<FunctionInfo, sizeof...(F)> info = {
+      FunctionInfo{F::name, F::form, F::on, F::off, F::from_output, kParamCount<F>, F::params,
+                   F::refuses, F::output_tells}...};
 
   template <class Visitor>
   static void visit(int index, const Visitor& visitor) {
@@ -53,6 +55,7 @@ enum class Pass {
   kForward,
   kBackward,
   kSlopedBackward,
+  kOutputBackward,
   kBinaryForward,
   kBinaryBackward,
   kSum,
@@ -114,7 +117,7 @@ void visit_own(const ProgramId& id, const Visitor& visitor) {
     using F = typename decltype(function)::type;
     if constexpr (F::tier >= kLowest) {
       if (id.pass == Pass::kForward) visitor(Tag<Forward<Fixed<F>, Join::kNone>>{});
-      if constexpr (F::form == Derivative::kSmooth) {
+      if constexpr (F::form == Derivative::kSmooth && F::from_output != FromOutput::kAlways) {
         if (id.pass == Pass::kBackward) visitor(Tag<Backward<Fixed<F>, Join::kNone>>{});
       }
     }
@@ -132,7 +135,8 @@ void visit_binary(const ProgramId& id, const Visitor& visitor) {
 }
 
 constexpr bool is_backward(Pass pass) {
-  return pass == Pass::kBackward || pass == Pass::kSlopedBackward || pass == Pass::kBinaryBackward;
+  return pass == Pass::kBackward || pass == Pass::kSlopedBackward ||
+         pass == Pass::kOutputBackward || pass == Pass::kBinaryBackward;
 }
 
 // These call visitor(Tag<Program>), and so decide which kernels are compiled. They are two so that
@@ -149,8 +153,11 @@ void visit_backward(const ProgramId& id, const Visitor& visitor) {
   if (id.pass == Pass::kBinaryBackward) return visit_binary<BinaryBackward>(id, visitor);
   Catalogue::visit(id.function, [&](auto function) {
     using F = typename decltype(function)::type;
-    if constexpr (F::form != Derivative::kSmooth)
+    if constexpr (F::form != Derivative::kSmooth) {
       visitor(Tag<SlopedBackward<typename F::Slopes>>{});
+    } else if constexpr (F::from_output != FromOutput::kNever) {
+      visitor(Tag<OutputBackward<F>>{});
+    }
   });
 }
 

@@ -11,9 +11,12 @@ from table import MPMATH, TORCH
 import torchops
 
 
-def value_and_derivative(row, x, keep="mask", bias=None, dim=None, params=None):
-    x = x.detach().requires_grad_()
-    out = torchops.bias_act(x, bias, row.act, params or row.params, dim, keep=keep)
+def value_and_derivative(row, x, keep="mask", bias=None, dim=None, params=None, gate=False):
+    x, params = x.detach().requires_grad_(), params or row.params
+    if gate:
+        out = torchops.gated(x, torch.ones_like(x), row.act, params)
+    else:
+        out = torchops.bias_act(x, bias, row.act, params, dim, keep=keep)
     return out.detach(), torch.autograd.grad(out, x, torch.ones_like(out))[0]
 
 
@@ -80,15 +83,17 @@ def _exact_in_float64(row):
     return found
 
 
-def results_and_bounds(row, dtype, device, params=None):
+def results_and_bounds(row, dtype, device, params=None, gate=False):
     """For the value, then the derivative: the kernel's result, the exact result, and the bound."""
     x = finite_inputs(dtype)
-    actual = value_and_derivative(row, x.to(device), params=params)
+    actual = value_and_derivative(row, x.to(device), params=params, gate=gate)
     x = x.double()
     if dtype == torch.float64:
         exact = _exact_in_float64(row)
     else:
         exact = [formula(TORCH, x, *row.params) for formula in (row.value, row.derivative)]
+    if row.from_output and not gate:
+        exact = [exact[0], row.from_output(actual[0].cpu().double())]
     bounds = [
         tolerance(exact[0], dtype, x.abs().clamp(max=1)),
         tolerance(exact[1], dtype, torch.ones_like(x)) + row.conditioning(x, dtype),

@@ -137,19 +137,23 @@ def forward(x, bias, other, first, second, dim, gated, act, params, onto, mask=F
     return [out, check_mask if mask else None]
 
 
-def backward(grad, x, mask, order, bias_shape, **call):
+def backward(grad, x, kept, order, bias_shape, **call):
     assert sorted(order) == [*range(grad.dim())]
     wanted = {name: call.pop(f"{name}_dtype") for name in ("x", "bias", "other", "first", "second")}
-    result = promoted(grad, x, call["other"], wanted["x"], wanted["other"])
+    output = kept if x is None and call["act"] in ("sigmoid", "tanh") else None
+    result = promoted(grad, x, output, call["other"], wanted["x"], wanted["other"])
     compute = promoted(result, torch.float32)
     terms = Terms(compute, grad if x is None else x, **call)
     z, row, params = terms.z, terms.row, terms.params
     assert z.shape == grad.shape
-    assert x is not None or row.act in (*TWO_VALUED, *CONSTANT)
+    assert x is not None or output is not None or row.act in (*TWO_VALUED, *CONSTANT)
 
     incoming = grad.double() * terms.factor
     if x is None and row.act in TWO_VALUED:
-        exact = incoming * terms.sloped(bits_of(mask, grad.shape, order))
+        exact = incoming * terms.sloped(bits_of(kept, grad.shape, order))
+    elif output is not None:
+        assert output.shape == grad.shape
+        exact = incoming * row.from_output(output.double())
     else:
         exact = incoming * terms.derivative()
     scale = incoming.abs() * (1 + row.amplifies(z, *params).detach() / 4 if row.amplifies else 1)
@@ -271,8 +275,9 @@ def fused_formula(formula, inputs, numbers):
     return [elementwise(formula, inputs, numbers[0])]
 
 
-def plain_formula(formula, inputs, numbers):
-    return [elementwise(formula, inputs, numbers[1])]
+def formula_gradients(wanted, stops, **rest):
+    assert (wanted, stops) == (0, 0)
+    return [None, None]
 
 
 def effects(formula, outputs, wanted):
@@ -290,8 +295,9 @@ def kernel(formula, outputs, wanted, sides, loop, dtype):
     return [check_address]
 
 
-def new_formula(inputs, outputs, shaped_by, reaches, held, nonlinear, params, **rest):
-    assert len(outputs) == len(shaped_by) == len(reaches)
+def new_formula(inputs, outputs, shaped_by, reaches, made_from, held, saved, nonlinear, **rest):
+    assert len(outputs) == len(shaped_by) == len(reaches) == len(made_from)
+    assert all(0 <= members < 2 ** len(outputs) for members in (*made_from, saved))
     assert all(
         0 <= members < 2 ** len(inputs) for members in (*shaped_by, *reaches, held, nonlinear)
     )
@@ -327,7 +333,7 @@ ANSWERS = {
     "_binary_reference": binary,
     "_add_bias": lambda x, bias: binary(x.to(bias.dtype), bias, "add"),
     "_elementwise": fused_formula,
-    "_formula_plain": plain_formula,
+    "_formula_gradients": formula_gradients,
     "_formula_effects": effects,
     "_formula_kernel": kernel,
     "_formula": new_formula,

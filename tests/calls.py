@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 from answers import CONSTANT, TWO_VALUED, formula, result_of
-from table import DTYPES, INF, ROWS
+from table import DTYPES, FIRST, INF, ROWS
 
 import torchops
 
@@ -169,12 +169,15 @@ def backward(draw, names, in_place):
     for name in ("x", "bias", "other", "first", "second"):
         wanted = call[name] is not None and draw.chance(0.8)
         call[f"{name}_dtype"] = call[name].dtype if wanted else None
-    call["mask"] = None
+    call["kept"] = None
     if is_simple(call) and call["act"] in (*TWO_VALUED, *CONSTANT) and draw.chance(0.7):
         call |= {"x": None, "bias": None, "other": None}
         if call["act"] in TWO_VALUED:
             count, offset = (like.numel() + 7) // 8, draw.choice([0, 0, 1])
-            call["mask"] = torch.randint(256, (offset + count,), dtype=torch.uint8)[offset:]
+            call["kept"] = torch.randint(256, (offset + count,), dtype=torch.uint8)[offset:]
+    elif is_simple(call) and FIRST[call["act"]].from_output and draw.chance(0.7):
+        output = draw.tensor(like.shape, like.dtype, torch.rand, like=like)
+        call |= {"x": None, "bias": None, "other": None, "kept": output}
     return call
 
 
@@ -221,6 +224,7 @@ def of_formula(draw, names, in_place):
     x = draw.tensor(draw.shape(), torch.float32)
     y = draw.tensor(draw.side_shape(x.shape), torch.float32)
     call = {"formula": HANDLE, "inputs": [x, y], "numbers": [draw.choice([0.5, -2.0])] * 2}
+    call |= {"saved": [], "grads": [x], "stops": 0}
     return call | {"outputs": 1, "wanted": 0, "sides": 2, "loop": draw.randrange(4), "dtype": 2}
 
 
@@ -231,7 +235,9 @@ def new_formula(draw, names, in_place):
     call |= {name: draw.getrandbits(len(inputs)) for name in ("held", "nonlinear")}
     for name in ("shaped_by", "reaches"):
         call[name] = [draw.getrandbits(len(inputs)) for _ in outputs]
-    return call | {"params": draw.randint(0, 4)}
+    call["made_from"] = [draw.getrandbits(len(outputs)) for _ in outputs]
+    call["saved"] = draw.getrandbits(len(outputs)) if len(inputs) + len(outputs) <= 10 else 0
+    return call | {"contiguous": draw.chance(0.5), "params": draw.randint(0, 4)}
 
 
 def plain(draw, names, in_place):
@@ -265,7 +271,7 @@ DRAWS: dict[str, Callable] = {
     **_each(fill, "fill_.Tensor _check.fill", number=False),
     **_each(forward, "_bias_act _reference"),
     **_each(backward, "_bias_act_backward"),
-    **_each(of_formula, "_elementwise _formula_effects _formula_kernel _formula_plain"),
+    **_each(of_formula, "_elementwise _formula_effects _formula_kernel _formula_gradients"),
     **_each(new_formula, "_formula"),
     **_each(plain, "_add_bias _awaited _can_fuse _unwrapped"),
     **_each(gradients, "_gradients"),
@@ -274,7 +280,7 @@ DRAWS: dict[str, Callable] = {
 _BUSY = {"_bias_act_backward": 10, "_bias_act": 5, "_binary_backward": 4, "_elementwise": 2}
 WEIGHTS = [_BUSY.get(name, 0.4 if name[0] == "_" else 1.5) for name in DRAWS]
 # These hand their arguments to stock ops unchecked: the public ops have checked them.
-STOCK = ("_reference", "_binary_reference", "_add_bias", "_gradients", "_formula_plain")
+STOCK = ("_reference", "_binary_reference", "_add_bias", "_gradients", "_formula_gradients")
 
 
 @dataclass(eq=False)

@@ -143,6 +143,8 @@ def check_call(
 
     incoming = grad.cpu().double() * factor
     exact = incoming * row.derivative(TORCH, z, *spread).detach()
+    if row.from_output and up is None:
+        exact = incoming * row.from_output(out.detach().cpu().double())
     scale = incoming.abs()
     if row.amplifies:  # in units of the bound's c = 4
         scale = scale * (1 + row.amplifies(z, *spread).detach() / 4)

@@ -53,6 +53,8 @@ class Row:
     exact: bool = False
     # The conditioning: what rounding a product adds to the derivative's error, in eps.
     amplifies: Callable | None = None
+    # The derivative in terms of the stored output, where a backward uses that. A gate's does not.
+    from_output: Callable | None = None
 
     def __repr__(self):
         return self.act + "".join(f"_{p:.3g}" for p in self.params)
@@ -352,7 +354,13 @@ ROWS = [
     ),
     replace(swish(1.702), act="quick_gelu", params=()),
     replace(swish(1), act="silu", params=(), pytorch=F.silu),
-    maths("sigmoid", None, lambda m, x: m.sigmoid(x) * m.sigmoid(-x), (0, 0, 1, 0)),
+    maths(
+        "sigmoid",
+        None,
+        lambda m, x: m.sigmoid(x) * m.sigmoid(-x),
+        (0, 0, 1, 0),
+        from_output=lambda y: y * (1 - y),
+    ),
     *map(swish, (1, -0.7, 0)),
     Row(
         "logsigmoid",
@@ -371,7 +379,13 @@ ROWS = [
         F.mish,
         RISING,
     ),
-    maths("tanh", None, lambda m, x: 1 / m.cosh(x) ** 2, (-1, 0, 1, 0)),
+    maths(
+        "tanh",
+        None,
+        lambda m, x: 1 / m.cosh(x) ** 2,
+        (-1, 0, 1, 0),
+        from_output=lambda y: (1 - y) * (1 + y),
+    ),
     Row(
         "tanhshrink",
         lambda m, x: x - m.tanh(x),
@@ -462,6 +476,7 @@ KINDS = [
         FIRST.get,
         ["identity", "relu", "leaky_relu", "gelu", "linear", "hardtanh", "hardsigmoid", "elu"],
     ),
+    FIRST["tanh"],
     leaky(-0.5),
 ]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]

@@ -38,12 +38,19 @@ def test_a_residual_or_a_gate_that_does_nothing_changes_no_result(device, row, d
     x = finite_inputs(dtype).to(device, copy=True).requires_grad_()
     value, derivative = value_and_derivative(row, x)
     nothing, ones = torch.full_like(x, -0.0), torch.ones_like(x)
-    for out in (
-        torchops.bias_act(x, None, row.act, row.params, residual=nothing),
-        torchops.gated(x, ones, row.act, row.params),
-    ):
+    outputs = [torchops.bias_act(x, None, row.act, row.params, residual=nothing)]
+    if not row.from_output:
+        outputs.append(torchops.gated(x, ones, row.act, row.params))
+    for out in outputs:
         assert_same(out.detach(), value)
         assert_same(torch.autograd.grad(out, x, ones)[0], derivative)
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if row.from_output], ids=repr)
+@each_dtype
+def test_a_gate_has_the_exact_derivative(device, row, dtype):
+    for actual, exact, bound in results_and_bounds(row, dtype, device, gate=True):
+        assert_within(actual, exact, bound, "gate")
 
 
 @each_dtype

@@ -232,12 +232,15 @@ def test_helper_ops_check_their_arguments(device):
         **dict.fromkeys(["x", "bias", "other", "first", "second", "dim"]),
         **dict.fromkeys(["other_dtype", "first_dtype", "second_dtype"]),
         "gated": False,
-        **{"grad": x, "mask": mask, "act": "relu", "params": [], "order": [0, 1]},
+        **{"grad": x, "kept": mask, "act": "relu", "params": [], "order": [0, 1]},
         **{"bias_shape": [9], "x_dtype": x.dtype, "bias_dtype": x.dtype},
     }
     for change, message in [
-        ({"mask": mask[1:]}, "the mask must be 5 contiguous uint8 values"),
-        ({"mask": None}, "relu needs x or a mask"),
+        ({"kept": mask[1:]}, "the mask must be 5 contiguous uint8 values"),
+        ({"kept": None}, "relu needs x or a mask"),
+        ({"act": "tanh", "kept": None}, "tanh needs x or its output"),
+        ({"act": "tanh"}, "the output must be float16"),
+        ({"act": "tanh", "kept": x[1:]}, "the output has shape [3, 9]"),
         ({"act": "gelu"}, "gelu needs x"),
         ({"x": x[1:]}, "x has shape [3, 9]"),
         ({"order": [1, 1]}, "order must be a permutation of 2 axes"),

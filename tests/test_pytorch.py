@@ -104,6 +104,7 @@ def test_opcheck_helpers(device):
         (ops._bias_act, (x, *elu, x, False)),
         (ops._bias_act, (x, *gate, None, False)),
         (ops._bias_act_backward, (x, None, *relu, mask, *wanted, x.dtype, *absent[1:])),
+        (ops._bias_act_backward, (x, None, *relu[:-2], "tanh", [], x, *wanted, *absent)),
         (ops._bias_act_backward, (x, x, *elu, None, *wanted, x.dtype, None, x.dtype, None)),
         (ops._bias_act_backward, (x[:, :4], x, *gate, None, *wanted, *absent)),
         (ops._binary, (side, x, 0, "sub", x)),

@@ -1,5 +1,6 @@
 """The elementwise activations of torch.nn.functional, with the same signatures."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -7,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._functional import activation
+from torchops._rounding import SHORT_FLOATS, rounded, rounds_limit
 from torchops._routes import route, tracers
-from torchops._routes.ops import ACTIVATION
+from torchops._routes.ops import ACTIVATION, ROUNDED_OUTPUT
 from torchops._routes.route import is_ordinary
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NUMBERS = frozenset((float, int))
+# In place, PyTorch's versions of these save their output.
+_ELUS = ("elu", "selu", "celu")
 
 
 def _stand_in(name: str, input: Any, *rest: Any, **named: Any) -> Tensor | None:
@@ -36,15 +40,27 @@ def _fits_stock(name: str, input: Any, rest: tuple[Any, ...]) -> bool:
 
 def _apply(name: str, input: Tensor, *params: Any, inplace: bool = False) -> Tensor:
     """The function of this name."""
-    if not is_ordinary((input, *params)) or input.dtype not in _FLOATS:
+    ordinary = is_ordinary((input, *params)) and input.dtype in _FLOATS
+    if not ordinary:
         result = _stand_in(name, input, *params, **({"inplace": True} if inplace else {}))
         if result is not None:
             return result
-    elif not params:
+    # With a negative alpha, the output does not tell which side of 0 the input was on.
+    if inplace and name in _ELUS and all(type(p) in _NUMBERS and p >= 0 for p in params):
+        return activation(input, name, params, keep=ROUNDED_OUTPUT, inplace=True)
+    if ordinary and not params:
         return ACTIVATION.in_place(input, name) if inplace else ACTIVATION.new(input, name)
-    elif _NUMBERS.issuperset(map(type, params)):
+    if ordinary and _NUMBERS.issuperset(map(type, params)):
         return (ACTIVATION.in_place if inplace else ACTIVATION.new)(input, name, params)
     return activation(input, name, params, inplace=inplace)
+
+
+def _limit(name: str, input: Any, limit: Any) -> Any:
+    """The number that PyTorch's function of this name compares `input` with."""
+    is_short = isinstance(input, Tensor) and input.dtype in SHORT_FLOATS
+    if not is_short or tracers.is_tracing() or not isinstance(limit, Real):
+        return limit
+    return rounded(float(limit), input.dtype) if rounds_limit(name, input.device) else limit
 
 
 def _is_autocast(input: Tensor) -> bool:
@@ -81,7 +97,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x where |x| > lambd, else 0."""
-    return _apply("hardshrink", input, lambd)
+    return _apply("hardshrink", input, _limit("hardshrink", input, lambd))
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -139,6 +155,8 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
         )
     if _is_autocast(input):
         input = input.to(torch.get_autocast_dtype(input.device.type))
+        # PyTorch's saves a cast of the weight, so an optimizer may step before the backward.
+        weight = weight.clone() if torch.is_grad_enabled() else weight
     if input.dim() > 1:
         return activation(input, "leaky_relu", (weight,), 1)
     return activation(input, "leaky_relu", (weight.reshape(()),))
@@ -173,7 +191,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """x - sign(x) * lambd where |x| > lambd, else 0."""
-    return _apply("softshrink", input, lambd)
+    return _apply("softshrink", input, _limit("softshrink", input, lambd))
 
 
 def softsign(input: Tensor) -> Tensor:
@@ -188,9 +206,15 @@ def tanh(input: Tensor) -> Tensor:
 
 def tanhshrink(input: Tensor) -> Tensor:
     """x - tanh(x)."""
-    return _apply("tanhshrink", input)
+    if (result := _stand_in("tanhshrink", input)) is not None:
+        return result
+    # PyTorch's saves neither its input nor its output, so a program may write to both.
+    with torch._C.DisableTorchFunction():  # a formula's tracer would refuse the question
+        saves = torch.is_grad_enabled() and isinstance(input, Tensor) and input.requires_grad
+    return activation(input.clone() if saves else input, "tanhshrink")
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x where x > threshold, else value."""
+    threshold = _limit("threshold", input, threshold)
     return _apply("threshold", input, threshold, value, inplace=inplace)

@@ -13,6 +13,9 @@ from torch import Tensor, where
 
 Param = float | Tensor
 
+# These are differentiated from their stored output. See Note [Derivatives from the output].
+FROM_OUTPUT = ("sigmoid", "tanh")
+
 
 def _tied(result: Tensor, param: Param) -> Tensor:
     """Gives a gradient, of zero, to a parameter that is only compared."""
@@ -124,6 +127,12 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "selu": lambda x, alpha, scale: _elu(x, alpha) * scale,
     "celu": _celu,
     "snake": _snake,
+    # For a backward that has saved the output, y: see csrc/ops/reference.h.
+    "_sigmoid_derivative_from_output": lambda y: (1 - y) * y,
+    "_tanh_derivative_from_output": lambda y: 1 - y * y,
+    "_elu_derivative_from_output": lambda y, alpha: where(y > 0, 1, y + alpha),
+    "_selu_derivative_from_output": lambda y, alpha, scale: where(y > 0, scale, y + alpha * scale),
+    "_celu_derivative_from_output": lambda y, alpha: where(y > 0, 1, (y + alpha) / alpha),
 }
 
 

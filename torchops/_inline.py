@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchops import _reference
 from torchops._catalogue import PARAMETERS
-from torchops._formulas import OPERATIONS
+from torchops._formulas import FROM_OUTPUT, OPERATIONS
 
 
 def _apply(
@@ -27,7 +27,10 @@ def _apply(
     *,
     gated: bool = False,
     onto: Tensor | None = None,
+    in_place: bool = False,
 ) -> Tensor:
+    if in_place and act in FROM_OUTPUT and residual is not None:  # as in csrc/ops/public.cpp
+        return _apply(_apply(x, bias, "identity", None, dim, residual).to(x.dtype), None, act)
     given = list(params or ())
     given += [p.default or 0.0 for p in PARAMETERS[act][len(given) :]]
     dim = None if dim is None else range(x.dim())[dim]
@@ -90,6 +93,7 @@ def call(
     if name.endswith("_"):
         # The backward must not hold x's storage, which any operand may share.
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
+        named = {**named, "in_place": True} if name == "bias_act_" else named
         return args[0].copy_(_OPS[name[:-1]](*copies, **named))  # type: ignore[no-any-return]
     result = _OPS[name](*args, **named, **({"onto": out} if accumulate else {}))
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):

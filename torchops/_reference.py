@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
+from torch.autograd.graph import GradientEdge, _engine_run_backward
 
-from torchops._formulas import FUNCTIONS, OPERATIONS
+from torchops._formulas import FROM_OUTPUT, FUNCTIONS, OPERATIONS
 from torchops._routes import inductor
 
 
@@ -60,6 +60,8 @@ def apply(
     if other is not None and not gated:
         total = total + other
     given = [n if t is None else laid(t) for n, t in zip(params, (first, second), strict=False)]
+    if act in FROM_OUTPUT and not gated and onto is None and result.is_floating_point:
+        total = _cast(total, result)  # so that the output which autograd saves is the result
     total = FUNCTIONS[act](total, *given)
     if other is not None and gated:
         total = total * other
@@ -82,8 +84,11 @@ def binary(x: Tensor, y: Tensor | None, number: float, op: str) -> Tensor:
     return _cast(OPERATIONS[op](_cast(x, compute), second), result)
 
 
-def _gradients(
-    roots: list[Tensor], leaves: list[Tensor], incoming: list[Tensor], create_graph: bool
+def gradients(
+    roots: Sequence[Tensor | GradientEdge],
+    leaves: Sequence[Tensor],
+    incoming: Sequence[Tensor],
+    create_graph: bool,
 ) -> list[Tensor | None]:
     if not leaves:  # as in y.backward(inputs=[y]), which runs the node of y
         return []
@@ -105,4 +110,4 @@ _library.impl("_binary_reference", binary, "CompositeImplicitAutograd")
 _library.define(
     "_gradients(Tensor[] roots, Tensor[] leaves, Tensor[] incoming, bool create_graph) -> Tensor?[]"
 )
-_library.impl("_gradients", _gradients, "CompositeImplicitAutograd")
+_library.impl("_gradients", gradients, "CompositeImplicitAutograd")

@@ -4,3 +4,4 @@
 #include "ops/binary.cpp"
 #include "ops/destination.cpp"
 #include "ops/elementwise.cpp"
+#include "ops/saved.cpp"

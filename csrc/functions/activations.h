@@ -79,11 +79,13 @@ TORCHOPS_REGISTER(Silu);
 struct Sigmoid : Smooth {
   static constexpr auto name = "sigmoid";
   static constexpr Tier tier = Tier::kCommon;
+  static constexpr FromOutput from_output = FromOutput::kAlways;
   TORCHOPS_FORMULA V value(V x) {
     const V mass = Logistic::at(abs(x)).mass;
     return select(x > V(0), V(1) - mass, mass);
   }
   TORCHOPS_FORMULA V derivative(V x) { return Logistic::at(abs(x)).density; }
+  TORCHOPS_FORMULA V derivative_from_output(V y) { return (V(1) - y) * y; }
 };
 TORCHOPS_REGISTER(Sigmoid);
 
@@ -158,8 +160,10 @@ TORCHOPS_REGISTER(Mish);
 struct Tanh : Smooth {
   static constexpr auto name = "tanh";
   static constexpr Tier tier = Tier::kCommon;
+  static constexpr FromOutput from_output = FromOutput::kAlways;
   TORCHOPS_FORMULA V value(V x) { return elementary::tanh(x); }
   TORCHOPS_FORMULA V derivative(V x) { return V(4) * Sigmoid::derivative(x + x); }
+  TORCHOPS_FORMULA V derivative_from_output(V y) { return fnma(y, y, V(1)); }
 };
 TORCHOPS_REGISTER(Tanh);
 
@@ -220,10 +224,15 @@ TORCHOPS_REGISTER(Hardswish);
 struct Elu : Smooth {
   static constexpr auto name = "elu";
   static constexpr Tier tier = Tier::kCommon;
+  static constexpr FromOutput from_output = FromOutput::kIfAsked;
   static constexpr Param params[2] = {{"alpha", 1}};
   TORCHOPS_FORMULA V value(V x, V alpha) { return select(x > V(0), x, alpha * by_first(x, alpha)); }
   TORCHOPS_FORMULA V derivative(V x, V alpha) {
     return select(x > V(0), V(1), alpha * exp2(at_most(x, V(0)) * V(kLog2e)));
+  }
+  // For an alpha of 0 or more, so that y is positive only where x is.
+  TORCHOPS_FORMULA V derivative_from_output(V y, V alpha) {
+    return select(y > V(0), V(1), y + alpha);
   }
   TORCHOPS_FORMULA V by_first(V x, V) { return elementary::expm1(at_most(x, V(0))); }
 };
@@ -233,11 +242,15 @@ TORCHOPS_REGISTER(Elu);
 struct Selu : Smooth {
   static constexpr auto name = "selu";
   static constexpr Tier tier = Tier::kCommon;
+  static constexpr FromOutput from_output = FromOutput::kIfAsked;
   static constexpr Param params[2] = {{"alpha", 1.6732632423543772}, {"scale", 1.0507009873554805}};
   TORCHOPS_FORMULA V value(V x, V alpha, V scale) {
     return scale * finite_beside(scale, Elu::value(x, alpha));
   }
   TORCHOPS_FORMULA V derivative(V x, V alpha, V scale) { return scale * Elu::derivative(x, alpha); }
+  TORCHOPS_FORMULA V derivative_from_output(V y, V alpha, V scale) {
+    return select(y > V(0), scale, y + alpha * scale);
+  }
   TORCHOPS_FORMULA V by_first(V x, V alpha, V scale) { return scale * Elu::by_first(x, alpha); }
   TORCHOPS_FORMULA V by_second(V x, V alpha, V) { return Elu::value(x, alpha); }
 };
@@ -247,6 +260,7 @@ TORCHOPS_REGISTER(Selu);
 struct Celu : Smooth {
   static constexpr auto name = "celu";
   static constexpr Tier tier = Tier::kCommon;
+  static constexpr FromOutput from_output = FromOutput::kIfAsked;
   static constexpr Param params[2] = {{"alpha", 1}};
   static constexpr const char* refuses(const double* p) {
     return p[0] == 0 ? "alpha must not be 0" : nullptr;
@@ -256,6 +270,9 @@ struct Celu : Smooth {
     return select(x > V(0), x, alpha * elementary::expm1(exponent(x, alpha)));
   }
   TORCHOPS_FORMULA V derivative(V x, V alpha) { return elementary::exp(exponent(x, alpha)); }
+  TORCHOPS_FORMULA V derivative_from_output(V y, V alpha) {
+    return select(y > V(0), V(1), (y + alpha) * (V(1) / alpha));
+  }
   TORCHOPS_FORMULA V by_first(V x, V alpha) {
     const V u = exponent(x, alpha);
     return fnma(u, elementary::exp(u), elementary::expm1(u));

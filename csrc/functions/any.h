@@ -81,6 +81,15 @@ struct Fixed {
     return result;
   }
 
+  template <class V, class P>
+  static TORCHOPS_INLINE V derivative_from_output(const V& y, const P& a, const P& b) {
+    V result;
+    with_params<V>(a, b, [&](auto... p) TORCHOPS_INLINE_LAMBDA {
+      result = F::derivative_from_output(y, p...);
+    });
+    return result;
+  }
+
  private:
   template <class V, class P, class Body>
   static TORCHOPS_INLINE void with_params(const P& a, const P& b, const Body& body) {

@@ -25,6 +25,16 @@ enum class Slope : int { kZero, kOne, kMinusOne, kFirstParam };
 // When passes(value(x)) is passes(x), so that a backward can work from the output.
 enum class Tells : int { kNever, kUnlessRounded, kUnlessUnderflown };
 
+// Note [Derivatives from the output]
+// A sigmoid's result p is often followed by a loss that divides by p * (1 - p), of p as it was
+// stored. The loss counts on the backward to multiply by the same number. Where p has been rounded
+// to 1 that number is 0, and the exact derivative in its place would give a gradient of 1e9. So
+// sigmoid and tanh are differentiated from their stored output, as in PyTorch. A gate's sigmoid is
+// never stored, and keeps the exact derivative.
+//
+// FromOutput says when a smooth function's backward uses derivative_from_output(y, params...).
+enum class FromOutput : int { kNever, kIfAsked, kAlways };
+
 // How many kernels a function has to itself: see Note [Few kernels].
 enum class Tier : int { kRare, kCommon, kHot };
 
@@ -42,6 +52,7 @@ struct Function {
   static constexpr Param params[kMaxFunctionParams] = {};
   static constexpr Tier tier = Tier::kRare;
   static constexpr Slope on = Slope::kOne, off = Slope::kZero;
+  static constexpr FromOutput from_output = FromOutput::kNever;
 
   // The rule that these numbers break, if any.
   static constexpr const char* refuses(const double*) { return nullptr; }

@@ -181,6 +181,23 @@ struct SlopedBackward : BackwardSlots, ProgramDefaults {
   }
 };
 
+// The same from the forward's output, which takes the slot of x. See
+// Note [Derivatives from the output].
+template <class F>
+struct OutputBackward : BackwardSlots, ProgramDefaults {
+  static constexpr int kSlots = kFewSlots;
+  static constexpr Role roles[kSlots] = {
+      Role::kInput,  Role::kInput,  Role::kUnused, Role::kUnused,
+      Role::kUnused, Role::kOutput, Role::kOutput, Role::kReduced,
+  };
+
+  template <class V>
+  static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
+    const V derivative = Fixed<F>::derivative_from_output(f[kX], f.params[0], f.params[1]);
+    f[kGradX] = f[kGradOther] = f[kGradBias] = f[kGrad] * derivative;
+  }
+};
+
 // Adds up the partial sums that another program's loop left.
 struct Sum : ProgramDefaults {
   enum : int { kTerms, kTotal, kSlots };

@@ -9,6 +9,7 @@
 #include "ops/kernels.h"
 #include "ops/launch.h"
 #include "ops/reference.h"
+#include "ops/saved.h"
 #include "ops/wrappers.h"
 
 namespace torchops {
@@ -40,6 +41,7 @@ bool can_round(const Terms& terms, const Activation& act, at::ScalarType result)
 }
 
 Saved choose_saved(const Terms& terms, const Activation& act, Keep keep, at::ScalarType result) {
+  if (derives_from_output(terms, act, keep)) return Saved::kOutput;
   if (needs_terms(terms, act)) return Saved::kTerms;
   if (act.info().form == Derivative::kConstant) return Saved::kNothing;
   const Tells tells =
@@ -96,7 +98,7 @@ struct Record {
   static constexpr int kFixed = 5;
 };
 
-Terms backward_fused(const Tensor& grad, const Terms& saved, const Tensor& mask,
+Terms backward_fused(const Tensor& grad, const Terms& saved, const Tensor& kept,
                      const Record& record, const Wanted& wanted) {
   // A gradient that already exists in the right dtype is not written again.
   const bool passes_through =
@@ -112,7 +114,7 @@ Terms backward_fused(const Tensor& grad, const Terms& saved, const Tensor& mask,
   Terms grads;
   if (missing.types != Wanted().types) {
     const bool follow_grad = record.saved == Saved::kNothing && grad.is_non_overlapping_and_dense();
-    grads = fused_backward(grad, saved, mask, record.act,
+    grads = fused_backward(grad, saved, kept, record.act,
                            follow_grad ? axis_order(grad) : record.order, missing);
   }
   if (x && !grads.x.defined()) grads.x = grad;
@@ -163,7 +165,7 @@ Terms differentiate(const Tensor& grad, Terms terms, const Activation& act, cons
 
 // In stock ops, so that the result can be differentiated, batched or traced in turn. The engine
 // casts each gradient to its term's dtype.
-Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor& mask,
+Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor& kept,
                             const Record& record, const Wanted& wanted, autograd::Edge output) {
   const Activation& act = record.act;
   Label label = label_of(saved, act);
@@ -180,7 +182,7 @@ Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor
     grads.x = sloped();
   } else if (record.saved == Saved::kMask) {
     // At these, relu or leaky_relu has the function's derivative, up to the factor `on`.
-    const Tensor signs = signs_of(mask, grad, record.order);
+    const Tensor signs = signs_of(kept, grad, record.order);
     // The next derivative is zero, but as with stock ops it must find the inputs in the graph.
     if (at::GradMode::is_enabled() && output.is_valid()) {
       autograd::impl::set_gradient_edge(signs, std::move(output));
@@ -188,6 +190,8 @@ Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor
     const Activation like = off == 0 ? Activation::find("torchops", Relu::name)
                                      : Activation::find("torchops", LeakyRelu::name, off);
     grads = differentiate(sloped(), {signs}, like, {});
+  } else if (kept.defined()) {
+    grads.x = gradient_from_output(grad.to(compute), kept.to(compute), act);
   } else {
     grads = differentiate(grad, saved, act, wanted);
   }
@@ -209,6 +213,11 @@ Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor
 }
 
 }  // namespace
+
+bool derives_from_output(const Terms& terms, const Activation& act, Keep keep) {
+  return can_use_output(terms, act) &&
+         (act.info().from_output == FromOutput::kAlways || keep == Keep::kRoundedOutput);
+}
 
 // Not in the unnamed namespace: its name is what users see as a result's grad_fn.
 struct BiasAct : autograd::Function<BiasAct> {
@@ -234,12 +243,12 @@ struct BiasAct : autograd::Function<BiasAct> {
     }
 
     if (saved == Saved::kMask) ctx->save_for_backward({kept});
-    if (saved == Saved::kOutput) ctx->save_for_backward({out});
+    if (saved == Saved::kOutput) save_versioned(*ctx, {out});
     if (saved == Saved::kTerms) {
       autograd::variable_list held{in_place ? kept : x, terms.bias, terms.other, terms.first,
                                    terms.second};
       while (!held.back().defined()) held.pop_back();
-      ctx->save_for_backward(std::move(held));
+      save_versioned(*ctx, std::move(held));
     }
     Record record{act, saved, terms.dim, terms.gated, axis_order(out)};
     for (int i = 0; i < Terms::kCount; ++i) {
@@ -260,6 +269,7 @@ struct BiasAct : autograd::Function<BiasAct> {
     }
 
     autograd::variable_list held = ctx->get_saved_variables();
+    check_versions(*ctx, held, "torchops");
     Terms saved{.dim = record.dim, .gated = record.gated};
     for (size_t i = 0; i < held.size(); ++i) saved[i] = std::move(held[i]);
     Tensor grad = incoming[0];
@@ -267,11 +277,15 @@ struct BiasAct : autograd::Function<BiasAct> {
     const bool fused =
         !at::GradMode::is_enabled() &&
         !needs_reference({&grad, &saved.x, &saved.bias, &saved.other, &saved.first, &saved.second});
-    const Tensor mask = record.saved == Saved::kMask ? std::exchange(saved.x, Tensor()) : Tensor();
+    // A two-valued function's output can stand for x. A mask or a smooth function's cannot.
+    const bool stands_for_x =
+        record.saved == Saved::kTerms ||
+        (record.saved == Saved::kOutput && record.act.info().form == Derivative::kTwoValued);
+    const Tensor kept = stands_for_x ? Tensor() : std::exchange(saved.x, Tensor());
 
     const Terms grads =
-        fused ? backward_fused(grad, saved, mask, record, wanted)
-              : backward_by_reference(grad, saved, mask, record, wanted, output_edge(ctx));
+        fused ? backward_fused(grad, saved, kept, record, wanted)
+              : backward_by_reference(grad, saved, kept, record, wanted, output_edge(ctx));
     return {grads.x, grads.bias, grads.other, grads.first, grads.second, {}, {}, {}, {}};
   }
 

@@ -3,11 +3,13 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/formula_passes.h"
 #include "ops/inspection.h"
 #include "ops/reference.h"
 #include "ops/registration.h"
+#include "ops/saved.h"
 #include "ops/wrappers.h"
 
 namespace torchops {
@@ -50,60 +52,76 @@ void check_linear(const FormulaCall& call) {
 }
 
 // Lets autograd differentiate the plain function, so that the result can be differentiated, batched
-// or traced in turn.
-std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList grads, Set wanted) {
-  report_reference({"elementwise", call.formula.name, /*backward=*/true});
+// or traced in turn. Returns the gradient of each input, and then of each output in `stops`, which
+// keeps its gradient and does not pass it on.
+std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList grads, Set wanted,
+                                      Set stops = 0) {
+  const Formula& formula = call.formula;
   const bool create_graph = at::GradMode::is_enabled();
-  const at::AutoGradMode grad_mode(true);
-  std::vector<Tensor> inputs, leaves;
+  // Either would send a gradient through such a backward in two parts, where autograd sends the
+  // sum.
+  TORCH_CHECK(
+      !(formula.nonlinear & wanted) || !(create_graph || stops), formula.name,
+      ": a custom backward that is not linear in its gradient cannot be fused ",
+      create_graph ? "with create_graph=True" : "with a hook on a result that makes another",
+      ". Apply its autograd.Function outside the formula");
+  report_reference({"elementwise", formula.name, /*backward=*/true});
+  std::vector<Tensor> inputs;
   for (size_t i = 0; i < call.shapes.size(); ++i) {
-    // No gradient depends on the values of an input that was not held. The alias keeps apart
-    // arguments that are one tensor, or that come from one another.
-    const auto options = at::device(call.formula.device).dtype(call.formula.inputs[i]);
-    Tensor input = call.inputs[i].defined() ? call.inputs[i].alias()
-                                            : at::zeros({}, options).expand(call.shapes[i]);
-    if (has(wanted, i)) {
-      if (!input.requires_grad()) input = input.detach().set_requires_grad(true);
-      leaves.push_back(input);
-    }
-    inputs.push_back(std::move(input));
+    // No gradient depends on the values of an input that was not held.
+    const auto options = at::device(formula.device).dtype(formula.inputs[i]);
+    inputs.push_back(call.inputs[i].defined() ? call.inputs[i]
+                                              : at::zeros({}, options).expand(call.shapes[i]));
   }
+  return tensors_in(call_python("torchops::_formula_gradients", call.handle, inputs,
+                                call.numbers.vec(), optionals(call.outputs), optionals(grads),
+                                wanted, stops));
+}
 
-  const std::vector<Tensor> outputs = run_plain(call.handle, inputs, call.numbers);
-  std::vector<Tensor> roots, incoming, results(inputs.size());
-  for (size_t i = 0; i < grads.size(); ++i) {
-    if (!grads[i].defined() || !outputs.at(i).requires_grad()) continue;
-    roots.push_back(outputs[i]);
-    incoming.push_back(grads[i]);
-  }
-  if (roots.empty()) return results;
-  const std::vector<Tensor> found = gradients(roots, leaves, incoming, create_graph);
-  for (size_t i = 0, next = 0; i < results.size(); ++i) {
-    if (has(wanted, i)) results[i] = found[next++];
-  }
-  return results;
+// Whether anyone looks at the gradients that reach `node`: a hook, retain_grad or autograd.grad.
+bool is_watched(autograd::Node& node) {
+  const auto* tasks = autograd::get_current_graph_task_exec_info();
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || (tasks && tasks->count(&node) && tasks->at(&node).captures_);
 }
 
 }  // namespace
 
+// Note [Outputs made from outputs]
+// An LSTM cell returns its state, and a hidden value made from that state. One node differentiates
+// both in one kernel, so the hidden value's gradient never arrives at the state's tensor, where a
+// hook or autograd.grad would look for it. Such an output therefore gets a second node, a link. Its
+// edges lead to the inputs, to the first node's output, and to the outputs that it was made from.
+// If nobody watches those, the link hands its gradient to the first node, at no cost. Otherwise it
+// differentiates the plain function as far as them.
+//
 // Not in the unnamed namespace: its name is what users see as a result's grad_fn.
 struct Elementwise : autograd::Function<Elementwise> {
   static constexpr bool is_traceable = true;  // see Note [Compiled autograd]
+  static constexpr int64_t kNoLink = -1;
 
-  // The outputs exist already: whether they can is known only once their kernel has compiled.
-  static autograd::variable_list forward(autograd::AutogradContext* ctx, at::TensorList inputs,
-                                         const FormulaCall& call, std::vector<Tensor>* outputs) {
+  // The outputs exist already: whether they can is known only once their kernel has compiled. The
+  // tensor list has one tensor for each edge. `link` is the output that a link stands before.
+  static autograd::variable_list forward(autograd::AutogradContext* ctx, at::TensorList,
+                                         const FormulaCall& call, std::vector<Tensor>* outputs,
+                                         int64_t link) {
     const Formula& formula = call.formula;
-    autograd::variable_list held(inputs.size());
-    c10::List<int64_t> record;  // the formula's serial, then each input's rank and sizes
-    record.reserve(1 + 5 * inputs.size());
+    const size_t count = call.inputs.size();
+    autograd::variable_list held(count + (formula.saved ? formula.outputs.size() : 0));
+    c10::List<int64_t> record;  // the formula's serial, the link, then each input's rank and sizes
+    record.reserve(2 + 5 * count);
     record.push_back(formula.serial);
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (has(formula.held, i)) held[i] = inputs[i];
-      record.push_back(inputs[i].dim());
+    record.push_back(link);
+    for (size_t i = 0; i < count; ++i) {
+      if (has(formula.held, i)) held[i] = call.inputs[i];
+      record.push_back(call.shapes[i].size());
       for (const int64_t size : call.shapes[i]) record.push_back(size);
     }
-    ctx->save_for_backward(std::move(held));
+    for (size_t i = 0; i < outputs->size(); ++i) {
+      const size_t output = link == kNoLink ? i : link;
+      if (has(formula.saved, output)) held[count + output] = (*outputs)[i];
+    }
+    save_versioned(*ctx, std::move(held));
     ctx->saved_data["formula"] = call.handle;  // to keep it alive
     ctx->saved_data["record"] = std::move(record);
     if (!call.numbers.empty()) ctx->saved_data["numbers"] = call.numbers.vec();
@@ -114,29 +132,76 @@ struct Elementwise : autograd::Function<Elementwise> {
 
   static autograd::variable_list backward(autograd::AutogradContext* ctx,
                                           autograd::variable_list grads) {
-    for (Tensor& grad : grads) await_collectives({&grad});
     const std::vector<int64_t> record = ctx->saved_data.at("record").toIntVector();
     const Tensor handle = Formula::handle_of(record[0]);
+    Formula& formula = Formula::of(handle);
+    const int64_t link = record[1];
+    const size_t count = formula.inputs.size();
+    const Set parents = link == kNoLink ? 0 : formula.outputs[link].made_from;
+    // One for each edge, and for each of the forward's three other arguments.
+    const size_t returned = count + (parents ? 1 + __builtin_popcountll(parents) : 0) + 3;
+    if (parents && !are_parents_watched(ctx, count + 1)) {
+      autograd::variable_list results(returned);
+      results[count] = std::move(grads[0]);
+      return results;
+    }
+
+    for (Tensor& grad : grads) await_collectives({&grad});
     const auto found = ctx->saved_data.find("numbers");
     const std::vector<double> numbers =
         found == ctx->saved_data.end() ? std::vector<double>() : found->second.toDoubleVector();
-    const autograd::variable_list inputs = ctx->get_saved_variables();
-
-    FormulaCall call{handle, Formula::of(handle), inputs, {}, numbers};
+    const autograd::variable_list unpacked = ctx->get_saved_variables();
+    check_versions(*ctx, unpacked, formula.name.c_str());
+    const at::TensorList held = unpacked;
+    FormulaCall call{handle, formula, held.slice(0, count), {}, numbers, held.slice(count)};
     Set wanted = 0;
-    for (size_t i = 0, at = 1; i < inputs.size(); ++i, at += 1 + record[at]) {
+    for (size_t i = 0, at = 2; i < count; ++i, at += 1 + record[at]) {
       call.shapes.emplace_back(record.data() + at + 1, record[at]);
       if (ctx->needs_input_grad(i)) wanted |= only(i);
     }
 
     std::vector<Tensor> results;
-    if (!at::GradMode::is_enabled() && can_fuse(inputs) && can_fuse(grads)) {
+    if (parents) {
+      grads.resize(formula.outputs.size());
+      std::swap(grads[0], grads[link]);
+      results = backward_by_plain(call, grads, wanted, parents);
+      results.insert(results.begin() + count, Tensor());  // nothing for the first node's output
+    } else if (!at::GradMode::is_enabled() && can_fuse(held) && can_fuse(grads)) {
       check_unchanged(call, grads);
       results = call.backward(grads, wanted);
     }
     if (results.empty()) results = backward_by_plain(call, grads, wanted);
-    results.resize(inputs.size() + 2);
+    results.resize(returned);
     return results;
+  }
+
+  // Puts a link before each output that was made from others.
+  static void link_outputs(const FormulaCall& call, std::vector<Tensor>& outputs) {
+    const auto parents = [&](size_t i) { return call.formula.outputs[i].made_from; };
+    // An output has more parents than any of its parents has, so those are linked before it.
+    for (size_t rank = 1; rank < outputs.size(); ++rank) {
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        if (size_t(__builtin_popcountll(parents(i))) != rank) continue;
+        std::vector<Tensor> edges = call.inputs.vec(), alias{outputs[i].tensor_data()};
+        edges.push_back(outputs[i]);
+        for (size_t parent = 0; parent < outputs.size(); ++parent) {
+          if (has(parents(i), parent)) edges.push_back(outputs[parent]);
+        }
+        outputs[i] = apply(at::TensorList(edges), call, &alias, int64_t(i))[0];
+      }
+    }
+  }
+
+  // For the link that owns `ctx`, whose edges from `first` on lead to its parents. They count as
+  // watched if someone other than the engine has called it.
+  static bool are_parents_watched(const autograd::AutogradContext* ctx, size_t first) {
+    const auto node = autograd::get_current_node();
+    const auto* own = dynamic_cast<autograd::CppNode<Elementwise>*>(node.get());
+    if (!own || &own->ctx_ != ctx) return true;
+    const autograd::edge_list& edges = own->next_edges();
+    return std::any_of(edges.begin() + first, edges.end(), [](const autograd::Edge& edge) {
+      return edge.is_valid() && is_watched(*edge.function);
+    });
   }
 
   // A saved-tensor hook, or an assignment to .data, can hand back anything.
@@ -152,7 +217,9 @@ struct Elementwise : autograd::Function<Elementwise> {
       check(call.inputs[i], formula.inputs[i], call.shapes[i]);
     }
     for (size_t i = 0; i < grads.size(); ++i) {
-      check(grads[i], formula.outputs[i].dtype, call.broadcast(formula.outputs[i].shaped_by));
+      const at::DimVector shape = call.broadcast(formula.outputs[i].shaped_by);
+      check(grads[i], formula.outputs[i].dtype, shape);
+      if (formula.saved) check(call.outputs[i], formula.outputs[i].dtype, shape);
     }
   }
 };
@@ -187,7 +254,8 @@ std::vector<Tensor> elementwise(const Tensor& handle, std::vector<Tensor> inputs
   check_linear(call);
   std::vector<Tensor> outputs = call.forward();
   if (outputs.empty()) return outputs;
-  outputs = Elementwise::apply(at::TensorList(inputs), call, &outputs);
+  outputs = Elementwise::apply(at::TensorList(inputs), call, &outputs, Elementwise::kNoLink);
+  Elementwise::link_outputs(call, outputs);
   // Compiled autograd cannot take a node that has used mark_non_differentiable.
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!formula.outputs[i].reaches) outputs[i] = outputs[i].tensor_data();

@@ -31,21 +31,28 @@ auto remembered(std::mutex& mutex, Map& map, const typename Map::key_type& key,
 }
 
 Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList outputs,
-                   at::IntArrayRef shaped_by, at::IntArrayRef reaches, Set held, Set nonlinear,
-                   bool in_float64, int64_t params) {
+                   at::IntArrayRef shaped_by, at::IntArrayRef reaches, at::IntArrayRef made_from,
+                   Set held, Set saved, Set nonlinear, bool in_float64, bool contiguous,
+                   int64_t params) {
   const char* op = "torchops._formula";
   TORCH_CHECK(!inputs.empty() && inputs.size() <= kMaxInputs && !outputs.empty() &&
                   outputs.size() <= kMaxOutputs && shaped_by.size() == outputs.size() &&
-                  reaches.size() == outputs.size() && params >= 0 && params <= kMaxParams,
+                  reaches.size() == outputs.size() && made_from.size() == outputs.size() &&
+                  params >= 0 && params <= kMaxParams,
               op, ": ", inputs.size(), " inputs, ", outputs.size(), " outputs and ", params,
               " numbers are out of range, or not described");
-  for (const at::IntArrayRef sets :
-       {shaped_by, reaches, at::IntArrayRef(held), at::IntArrayRef(nonlinear)}) {
-    for (const Set set : sets) {
-      TORCH_CHECK(set >= 0 && set < only(inputs.size()), op, ": ", set, " is not a set of ",
-                  inputs.size(), " inputs");
+  const auto check_sets = [&](std::initializer_list<at::IntArrayRef> lists, size_t members) {
+    for (const at::IntArrayRef sets : lists) {
+      for (const Set set : sets) {
+        TORCH_CHECK(set >= 0 && set < only(members), op, ": ", set, " is not a set of ", members,
+                    " members");
+      }
     }
-  }
+  };
+  check_sets({shaped_by, reaches, held, nonlinear}, inputs.size());
+  check_sets({made_from, saved}, outputs.size());
+  TORCH_CHECK(!saved || 2 * (inputs.size() + outputs.size()) <= kMaxSlots, op,
+              ": there are no slots left for saved outputs");
   auto formula = std::make_unique<Formula>();
   formula->name = name;
   formula->device = inputs[0].device();
@@ -55,11 +62,13 @@ Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList 
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     check_float(op, "an output", outputs[i].scalar_type());
-    formula->outputs.push_back({outputs[i].scalar_type(), shaped_by[i], reaches[i]});
+    formula->outputs.push_back({outputs[i].scalar_type(), shaped_by[i], reaches[i], made_from[i]});
   }
   formula->held = held;
+  formula->saved = saved;
   formula->nonlinear = nonlinear;
   formula->in_float64 = in_float64;
+  formula->contiguous = contiguous;
   formula->params = params;
 
   c10::Storage storage({}, 0, c10::DataPtr(nullptr, formula.release(), destroy, c10::kCPU));
@@ -106,15 +115,11 @@ const void* Formula::kernel(const Tensor& handle, Request request, Set sides, Lo
   });
 }
 
-std::vector<Tensor> run_plain(const Tensor& handle, at::TensorList inputs,
-                              c10::ArrayRef<double> numbers) {
-  return call_python("torchops::_formula_plain", handle, inputs, numbers.vec()).toTensorVector();
-}
-
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
   m.def(
       "_formula(str name, Tensor[] inputs, Tensor[] outputs, int[] shaped_by, int[] reaches,"
-      " int held, int nonlinear, bool in_float64, int params) -> Tensor",
+      " int[] made_from, int held, int saved, int nonlinear, bool in_float64, bool contiguous,"
+      " int params) -> Tensor",
       TORCH_FN(make_handle));
 }
 

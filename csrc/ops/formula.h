@@ -22,7 +22,7 @@ constexpr bool has(Set set, size_t member) { return set >> member & 1; }
 constexpr Set only(size_t member) { return Set{1} << member; }
 
 // One program of a formula. Its slots are the inputs, then the outputs or their gradients, then the
-// gradients of the inputs.
+// gradients of the inputs, and last the outputs that were saved, if any were.
 struct Request {
   Set outputs;
   Set wanted;  // the inputs whose gradients are; none for a forward
@@ -39,6 +39,7 @@ class Formula {
     at::ScalarType dtype;
     Set shaped_by;  // the inputs whose shapes broadcast to its own
     Set reaches;    // the inputs to which it passes a gradient
+    Set made_from;  // the other outputs to which it does
   };
 
   int64_t serial;    // never that of another
@@ -47,9 +48,11 @@ class Formula {
   std::vector<at::ScalarType> inputs;
   std::vector<Output> outputs;
   Set held;       // the inputs that a backward reads
+  Set saved;      // the outputs that a backward reads
   Set nonlinear;  // the inputs whose gradients are not linear in those of the outputs
   bool in_float64;
-  size_t params;  // how many of a call's numbers are for the kernel
+  bool contiguous;  // whether the outputs must be, whatever the layout of the inputs
+  size_t params;    // how many of a call's numbers are for the kernel
 
   // Note [Handles]
   // A tensor with no elements owns the Formula, and its Python object refers to the graph. Python
@@ -67,9 +70,5 @@ class Formula {
   std::map<std::array<int64_t, 2>, Effects> effects_;
   std::map<std::array<int64_t, 4>, const void*> kernels_;
 };
-
-// The user's own function, for autograd to differentiate.
-std::vector<Tensor> run_plain(const Tensor& handle, at::TensorList inputs,
-                              c10::ArrayRef<double> numbers);
 
 }  // namespace torchops

@@ -44,6 +44,7 @@ class FormulaLaunch {
       : call_(call),
         inputs_(call.shapes.size()),
         gradients_(inputs_ + call.formula.outputs.size()),
+        saved_(gradients_ + inputs_),
         shape_(group.shape),
         numel_(c10::multiply_integers(shape_)),
         request_{group.outputs, wanted},
@@ -51,6 +52,9 @@ class FormulaLaunch {
     for (size_t slot = 0; slot < gradients_; ++slot) {
       if (!has(effects_.reads, slot)) continue;
       tensors_[slot] = slot < inputs_ ? call.inputs[slot] : grads[slot - inputs_];
+    }
+    for (size_t i = 0; i < call.outputs.size(); ++i) {
+      if (has(effects_.reads, saved_ + i)) tensors_[saved_ + i] = call.outputs[i];
     }
     for (size_t i = 0; i < inputs_; ++i) {
       const bool used = has(effects_.reads, i) || has(effects_.writes, gradients_ + i);
@@ -66,7 +70,7 @@ class FormulaLaunch {
 
   bool run() {
     const Formula& formula = call_.formula;
-    const size_t slots = gradients_ + (request_.wanted ? inputs_ : 0);
+    const size_t slots = request_.wanted ? saved_ + call_.outputs.size() : gradients_;
     std::array<Role, kMaxSlots> roles{};
     for (size_t slot = 0; slot < slots; ++slot) {
       const bool side = has(sides_ | sides_ << gradients_, slot);
@@ -103,9 +107,13 @@ class FormulaLaunch {
            (shape.size() < shape_.size() && numel_ <= kSmallCall);
   }
 
-  // That of the first full-size operand that is not expanded.
+  // That of the first full-size operand that is not expanded, unless the outputs must be
+  // contiguous.
   void choose_order(at::TensorList grads) {
-    for (const at::TensorList list : {call_.inputs, grads}) {
+    order_.resize(shape_.size());
+    std::iota(order_.begin(), order_.end(), 0);
+    if (call_.formula.contiguous && !request_.wanted) return;
+    for (const at::TensorList list : {call_.inputs, call_.outputs, grads}) {
       for (const Tensor& tensor : list) {
         if (!tensor.defined() || tensor.sizes() != at::IntArrayRef(shape_)) continue;
         if (tensor.is_non_overlapping_and_dense()) {
@@ -119,8 +127,6 @@ class FormulaLaunch {
         return;
       }
     }
-    order_.resize(shape_.size());
-    std::iota(order_.begin(), order_.end(), 0);
   }
 
   Tensor allocate(size_t slot, bool side) const {
@@ -138,7 +144,8 @@ class FormulaLaunch {
   }
 
   const FormulaCall& call_;
-  const size_t inputs_, gradients_;  // the first slot after the inputs, and after the outputs
+  // The first slot after the inputs, after the outputs, and after the gradients of the inputs.
+  const size_t inputs_, gradients_, saved_;
   const at::IntArrayRef shape_;
   const int64_t numel_;
   const Request request_;

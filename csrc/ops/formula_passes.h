@@ -14,6 +14,7 @@ struct FormulaCall {
   at::TensorList inputs;  // in a backward, undefined unless held
   Shapes shapes;          // of all inputs
   c10::ArrayRef<double> numbers;
+  at::TensorList outputs;  // in a backward, undefined unless saved; empty if none is
 
   // Each gives an empty list if a kernel cannot be compiled.
   std::vector<Tensor> forward() const;

@@ -22,6 +22,14 @@ void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
               mask.scalar_type(), " of shape ", mask.sym_sizes());
 }
 
+void check_output(const char* op, const Tensor& output, const Tensor& grad) {
+  const Named named{"the output", output};
+  check_memory(op, named);
+  check_dense(op, named);
+  check_float(op, named.name, output.scalar_type());
+  check_full(op, named, {"grad", grad});
+}
+
 // A GPU writes some masks a word at a time, so the storage is rounded up.
 Tensor empty_mask(const Tensor& x) {
   const at::TensorOptions options = x.options().dtype(at::kByte);
@@ -129,17 +137,18 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
 }
 
 // A saved-tensor hook, or an assignment to .data, can hand back anything.
-void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor& mask,
+void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor& kept,
                  const Activation& act) {
   check_present(op, {"grad", grad});
   check_memory(op, {"grad", grad});
   saved.check_memory(op, act);
   const bool has_x = saved.x.defined();
-  const Derivative form = act.info().form;
-  const bool by_mask = form == Derivative::kTwoValued && !needs_terms(saved, act);
-  TORCH_CHECK(has_x || (!needs_terms(saved, act) && (!by_mask || mask.defined())), op, ": ",
-              act.info().name, " needs x", by_mask ? " or a mask" : "");
-  if (mask.defined()) check_mask(op, mask, grad);
+  const bool by_mask = act.info().form == Derivative::kTwoValued && !needs_terms(saved, act);
+  const bool by_output = can_use_output(saved, act);
+  TORCH_CHECK(has_x || (by_mask || by_output ? kept.defined() : !needs_terms(saved, act)), op, ": ",
+              act.info().name, " needs x", by_mask ? " or a mask" : "",
+              by_output ? " or its output" : "");
+  if (kept.defined()) (by_output ? check_output : check_mask)(op, kept, grad);
   if (!has_x) saved.x = grad;
   saved.check_metadata(op, act);
   check_float(op, "grad", grad.scalar_type());
@@ -155,9 +164,11 @@ void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
               ": order must be a permutation of ", rank, " axes, but is ", order);
 }
 
-void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
+void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
                      const Activation& act, at::IntArrayRef order, const Terms& grads) {
-  const Pass pass = saved.x.defined() ? Pass::kBackward : Pass::kSlopedBackward;
+  const Pass pass = saved.x.defined()            ? Pass::kBackward
+                    : can_use_output(saved, act) ? Pass::kOutputBackward
+                                                 : Pass::kSlopedBackward;
   Label label = label_of(grads.bias.defined() ? grads : saved, act);
   label.backward = true;
   const auto [bias, other] = addends_of(saved, saved.dim, grad);
@@ -165,12 +176,12 @@ void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
   using S = BackwardSlots;
   Launch(label, program_for(pass, saved, other, act), params_for(saved, act), grad, order)
       .full(S::kGrad, grad)
-      .full(S::kX, saved.x)
+      .full(S::kX, pass == Pass::kOutputBackward ? kept : saved.x)
       .side(S::kBias, bias, saved.dim)
       .full(S::kOther, other)
       .side(S::kFirst, saved.first, saved.dim, act.values[0])
       .side(S::kSecond, saved.second, saved.dim, act.values[1])
-      .mask(S::kMask, mask)
+      .mask(S::kMask, kept)
       .full(S::kGradX, grads.x)
       .full(S::kGradOther, grad_other)
       .side(S::kGradBias, grad_bias, saved.dim)
@@ -179,11 +190,11 @@ void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
       .run();
 }
 
-Terms run_backward(const Tensor& grad, Terms saved, const Tensor& mask, const Activation& act,
+Terms run_backward(const Tensor& grad, Terms saved, const Tensor& kept, const Activation& act,
                    at::IntArrayRef order, c10::SymIntArrayRef bias_shape,
                    const std::array<MaybeType, Terms::kCount>& types) {
   const char* op = kBackwardOp;
-  check_saved(op, grad, saved, mask, act);
+  check_saved(op, grad, saved, kept, act);
   check_order(op, order, grad.dim());
   const auto [x_type, bias_type, other_type, first_type, second_type] = types;
   TORCH_CHECK(!(saved.gated && bias_type) && !(saved.is_packed() && other_type) &&
@@ -206,9 +217,9 @@ Terms run_backward(const Tensor& grad, Terms saved, const Tensor& mask, const Ac
   }
 
   if (has_work(grad) && saved.is_packed()) {
-    launch_backward(grad, saved.unpacked(), mask, act, order, x_type ? grads.unpacked() : grads);
+    launch_backward(grad, saved.unpacked(), kept, act, order, x_type ? grads.unpacked() : grads);
   } else if (has_work(grad)) {
-    launch_backward(grad, saved, mask, act, order, grads);
+    launch_backward(grad, saved, kept, act, order, grads);
   }
   return grads;
 }
@@ -216,13 +227,13 @@ Terms run_backward(const Tensor& grad, Terms saved, const Tensor& mask, const Ac
 std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
     const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& other,
     const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim, bool gated,
-    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& maybe_mask,
+    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& kept,
     at::IntArrayRef order, c10::SymIntArrayRef bias_shape, MaybeType x_type, MaybeType bias_type,
     MaybeType other_type, MaybeType first_type, MaybeType second_type) {
   const Terms saved = Terms::of(x.value_or(Tensor()), bias, other, first, second, dim, gated);
   const Terms grads = run_backward(
-      grad, saved, maybe_mask.value_or(Tensor()), find_checked(kBackwardOp, name, params, saved),
-      order, bias_shape, {x_type, bias_type, other_type, first_type, second_type});
+      grad, saved, kept.value_or(Tensor()), find_checked(kBackwardOp, name, params, saved), order,
+      bias_shape, {x_type, bias_type, other_type, first_type, second_type});
   return {optional(grads.x), optional(grads.bias), optional(grads.other), optional(grads.first),
           optional(grads.second)};
 }
@@ -261,18 +272,18 @@ Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activatio
   return kept;
 }
 
-Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
+Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
                      const Activation& act, at::IntArrayRef order, const Wanted& wanted) {
   const auto& types = wanted.types;
   const c10::SymIntArrayRef bias_shape = c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape);
   if (is_unobserved()) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    return run_backward(grad, saved, mask, act, order, bias_shape, types);
+    return run_backward(grad, saved, kept, act, order, bias_shape, types);
   }
   const auto [x, bias, other, first, second] = call_helper<backward>(
       "torchops::_bias_act_backward", grad, optional(saved.x), optional(saved.bias),
       optional(saved.other), optional(saved.first), optional(saved.second), saved.dim, saved.gated,
-      act.info().name, act.params(), optional(mask), order, bias_shape, types[0], types[1],
+      act.info().name, act.params(), optional(kept), order, bias_shape, types[0], types[1],
       types[2], types[3], types[4]);
   return Terms::of(x.value_or(Tensor()), bias, other, first, second, saved.dim, saved.gated);
 }
@@ -286,7 +297,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
                 TORCH_FN(forward));
   define_helper(m,
                 "_bias_act_backward(Tensor grad, Tensor? x, " + terms +
-                    ", Tensor? mask, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"
+                    ", Tensor? kept, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"
                     " ScalarType? bias_dtype, ScalarType? other_dtype, ScalarType? first_dtype,"
                     " ScalarType? second_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
                 TORCH_FN(backward));

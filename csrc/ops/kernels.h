@@ -9,9 +9,14 @@ namespace torchops {
 // By the simplest of activation, bias_act and gated that makes this call.
 Label label_of(const Terms& terms, const Activation& act);
 
-// Whether a backward needs the terms themselves, and not just a mask, or nothing.
+// Whether a backward cannot work from a mask, or from nothing.
 inline bool needs_terms(const Terms& terms, const Activation& act) {
   return act.info().form == Derivative::kSmooth || terms.gated || terms.has_params();
+}
+
+// Whether a backward can find a smooth function's derivative from its output alone.
+inline bool can_use_output(const Terms& terms, const Activation& act) {
+  return act.info().from_output != FromOutput::kNever && !terms.gated && !terms.has_params();
 }
 
 // Returns the result, added to `onto` if that is defined, and its mask if asked.
@@ -29,9 +34,10 @@ struct Wanted {
   at::DimVector bias_shape;
 };
 
-// Returns the gradients of the terms. Without saved.x, the function's derivative must be constant,
-// or told by `mask`. `order` is the forward's order of axes.
-Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& mask,
+// Returns the gradients of the terms. Without saved.x, the derivative is constant or comes from
+// `kept`: a two-valued function's mask, or a smooth one's output. `order` is the forward's order of
+// axes.
+Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
                      const Activation& act, at::IntArrayRef order, const Wanted& wanted);
 
 }  // namespace torchops

@@ -16,6 +16,7 @@ namespace {
 using Numbers = std::optional<at::ArrayRef<double>>;
 
 Keep find_keep(const char* op, std::string_view keep) {
+  if (keep == "_rounded_output") return Keep::kRoundedOutput;
   TORCH_CHECK_VALUE(keep == "mask" || keep == "output", op,
                     ": keep must be 'mask' or 'output', but is '", keep, "'");
   return keep == "mask" ? Keep::kMask : Keep::kOutput;
@@ -37,7 +38,7 @@ struct Application {
 
   Tensor in_place() {
     const Tensor given = terms.x;
-    const bool fused = fuses(), record = records(), holds = record && needs_terms(terms, act);
+    const bool fused = fuses(), record = records(), holds = record && saves_terms();
     const Tensor x = terms.x;
     if (fused) check_destination({"x", x});
     if (fused && record) check_holdable_terms();
@@ -49,6 +50,7 @@ struct Application {
     }
     if (apart) {
       check_mutable(op, {"x", given});
+      if (derives_from_output(terms, act, keep)) round_argument(given.scalar_type());
       return assign(given, to_new());
     }
     if (record) {
@@ -96,8 +98,19 @@ struct Application {
     }
     return false;
   }
+  bool saves_terms() const {
+    return needs_terms(terms, act) && !derives_from_output(terms, act, keep);
+  }
+  // Replaces the terms by their sum in `dtype`, if a residual makes that sum wider. The output that
+  // the backward saves is then the one that x will hold.
+  void round_argument(at::ScalarType dtype) {
+    if (terms.result_type() == dtype) return;
+    Application sum = *this;
+    sum.act = Activation::find(op, Identity::name);
+    terms = {sum.to_new().to(dtype)};
+  }
   void check_holdable_terms() const {
-    for (int i = 0; i < Terms::kCount && needs_terms(terms, act); ++i) {
+    for (int i = 0; i < Terms::kCount && saves_terms(); ++i) {
       check_holdable(op, terms.named(i, act));
     }
   }

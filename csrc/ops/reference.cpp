@@ -44,22 +44,32 @@ bool needs_reference(c10::ArrayRef<const Tensor*> tensors) {
   return false;
 }
 
-Tensor reference(const Terms& terms, const Activation& act, const Tensor& onto) {
+namespace {
+
+// `function` is a key of FUNCTIONS in torchops/_formulas.py.
+Tensor call_reference(const Terms& terms, std::string_view function, c10::ArrayRef<double> params,
+                      const Tensor& onto) {
   return call_python("torchops::_reference", terms.x, optional(terms.bias), optional(terms.other),
                      optional(terms.first), optional(terms.second), terms.dim, terms.gated,
-                     act.info().name, act.params().vec(), optional(onto))
+                     function, params.vec(), optional(onto))
       .toTensor();
+}
+
+}  // namespace
+
+Tensor reference(const Terms& terms, const Activation& act, const Tensor& onto) {
+  return call_reference(terms, act.info().name, act.params(), onto);
+}
+
+Tensor gradient_from_output(const Tensor& grad, const Tensor& output, const Activation& act) {
+  return call_reference({.x = output, .other = grad, .gated = true},
+                        c10::str("_", act.info().name, "_derivative_from_output"), act.params(),
+                        {});
 }
 
 std::vector<Tensor> gradients(at::TensorList roots, at::TensorList leaves, at::TensorList incoming,
                               bool create_graph) {
-  const c10::IValue found =
-      call_python("torchops::_gradients", roots, leaves, incoming, create_graph);
-  std::vector<Tensor> results;
-  for (const c10::IValue& each : found.toListRef()) {
-    results.push_back(each.isNone() ? Tensor() : each.toTensor());
-  }
-  return results;
+  return tensors_in(call_python("torchops::_gradients", roots, leaves, incoming, create_graph));
 }
 
 }  // namespace torchops

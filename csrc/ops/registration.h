@@ -72,4 +72,20 @@ c10::IValue call_python(const char* name, const Arguments&... arguments) {
   return std::move(stack[0]);
 }
 
+// To and from a `Tensor?[]`, in which None stands for an undefined tensor.
+inline c10::List<std::optional<at::Tensor>> optionals(at::TensorList tensors) {
+  c10::List<std::optional<at::Tensor>> list;
+  for (const at::Tensor& tensor : tensors) {
+    list.push_back(tensor.defined() ? std::optional(tensor) : std::nullopt);
+  }
+  return list;
+}
+inline std::vector<at::Tensor> tensors_in(const c10::IValue& list) {
+  std::vector<at::Tensor> tensors;
+  for (const c10::IValue& each : list.toListRef()) {
+    tensors.push_back(each.isNone() ? at::Tensor() : each.toTensor());
+  }
+  return tensors;
+}
+
 }  // namespace torchops

@@ -63,7 +63,8 @@ class Screen(TorchFunctionMode):
     def __init__(self, recorder: Recorder, inputs: list[Tensor]) -> None:
         super().__init__()
         self._recorder, self._inputs = recorder, inputs
-        self._operations = 0
+        self.operations = 0  # of the forward, or of the user's code in one backward
+        self.contiguous = False  # whether the forward has asked for that layout
         # For each input that is prelu's weight: the inputs that shape the tensor it is laid along.
         self.channel_weights: dict[int, int] = {}
         self.used: set[int] = set()  # the inputs that any other call has taken
@@ -110,6 +111,7 @@ class Screen(TorchFunctionMode):
         elif name == "view_as":
             recorder.may_reshape = args[0] is args[1]
         self.note_use(tensors)
+        self._note_layout(name, kwargs.get("memory_format"))
 
         convert = self._numbers(name, tensors, in_place=bool(kwargs.get("inplace")))
         before = recorder.computed
@@ -121,13 +123,20 @@ class Screen(TorchFunctionMode):
                 )
             if tensors and bare not in _IDENTITIES:
                 recorder.refuse(f"`{name}` is not elementwise")
-        elif not recorder.in_backward:
-            self._operations += 1
-            if self._operations > MAX_OPERATIONS:
+        else:
+            self.operations += 1
+            if self.operations > MAX_OPERATIONS:
                 recorder.refuse(
                     f"it has more than {MAX_OPERATIONS:,} operations; `{name}` is the next"
                 )
         return result
+
+    def _note_layout(self, name: str, layout: torch.memory_format | None) -> None:
+        """The tensors of a trace have every layout, so no op shows that one was asked for."""
+        if layout not in (None, torch.preserve_format, torch.contiguous_format):
+            self._recorder.refuse(f"`{name}` asks for {layout}. Convert the argument or the result")
+        asks = name == "contiguous" or layout == torch.contiguous_format
+        self.contiguous |= asks and not self._recorder.in_backward
 
     def _numbers(self, name: str, tensors: list[Tensor], *, in_place: bool) -> Callable[[Any], Any]:
         """What to pass on in place of each argument."""

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchops._elementwise.graph import Node, ancestors
-from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.graph import FLOATS, Node, ancestors
 from torchops._elementwise.shortcuts import shorten
 from torchops._elementwise.trace import Trace
 
@@ -81,7 +80,8 @@ class Program:
         written = results(trace, request)
         dtypes = [x.dtype for x in trace.inputs] + trace.dtypes
         self._sides = sides | sides << len(dtypes)
-        self._dtypes = dtypes + (dtypes[: len(trace.inputs)] if request.wanted else [])
+        later = dtypes if trace.saved else dtypes[: len(trace.inputs)]  # gradients, then outputs
+        self._dtypes = dtypes + later if request.wanted else dtypes
         self._is_backward = bool(request.wanted)
         self._read, self._written = reads(written), list(written)
 
@@ -94,7 +94,7 @@ class Program:
         self.coarse = trace.coarse and self.dtype.itemsize == 2
 
         roots = [self._unrounded(slot, node) for slot, node in written.items()]
-        roots = shorten(roots, ~sides, on_gpu=on_gpu) if self.coarse else roots
+        roots = shorten(roots, ~sides, trace.shown, on_gpu=on_gpu) if self.coarse else roots
         self.source = "\n".join(self._lines(roots)) + "\n"
 
     def _role(self, slot: int) -> str:
@@ -108,7 +108,7 @@ class Program:
     def _unrounded(self, slot: int, node: Node) -> Node:
         """Without a last cast that the store will do."""
         stored = self._role(slot) == "kOutput" and node.op == "rounded"
-        return node.args[0] if stored and FLOATS[node.detail] == self._dtypes[slot] else node
+        return node.args[0] if stored and node.detail == self._dtypes[slot] else node
 
     def _held(self, roots: list[Node]) -> list[Node]:
         """What the loop needs of all that depends on side operands alone."""
@@ -181,7 +181,7 @@ class Program:
             wide = self.dtype == torch.float64
             return f"V({_literal(node.detail if wide else ctypes.c_float(node.detail).value)})"
         if op == "rounded":
-            return f"V::template rounded<{DTYPES[node.detail]}>({args[0]})"
+            return f"V::template rounded<{DTYPES[FLOATS.index(node.detail)]}>({args[0]})"
         if op in _OPERATORS:
             return f" {_OPERATORS[op]} ".join(args) if len(args) == 2 else _OPERATORS[op] + args[0]
         if op in calls:

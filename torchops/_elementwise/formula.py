@@ -1,5 +1,6 @@
 """The Python half of a Formula in csrc/ops/formula.h: it answers for programs and kernels."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._elementwise import emit, graph, host, nvrtc
+from torchops._elementwise import emit, graph, host, nvrtc, plain
+from torchops._elementwise.arguments import Caller
 from torchops._elementwise.cache import CompileError
 from torchops._elementwise.emit import Program, Request
-from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.graph import FLOATS
+from torchops._elementwise.results import as_list
 from torchops._elementwise.threads import in_new_thread
-from torchops._elementwise.trace import Caller, Trace, autocast_like_now
+from torchops._elementwise.trace import Trace, autocast_like_now
 from torchops._native import ops
 
 _warned: set[str] = set()  # kinds of device
@@ -34,7 +37,7 @@ class Formula:
     def handle(self) -> Tensor:
         """What the C++ op takes. See Note [Handles]."""
         trace = self.trace
-        inputs = (1 << len(trace.inputs)) - 1
+        incoming = (1 << len(trace.outputs)) - 1 << len(trace.inputs)
         gradients = [item for found in trace.gradients.values() for item in found.items()]
         held = _union(
             i for _, node in gradients for i in range(len(trace.inputs)) if node.slots >> i & 1
@@ -42,7 +45,7 @@ class Formula:
         nonlinear = _union(
             i
             for i, node in gradients
-            if trace.has_custom_backward and not graph.is_linear(node, ~inputs)
+            if trace.has_custom_backward and not graph.is_linear(node, incoming)
         )
         # A mode must not see the stand-ins, or keep the handle to hand out again.
         with (
@@ -56,9 +59,12 @@ class Formula:
                 [torch.empty(0, dtype=dtype, device=self._device) for dtype in trace.dtypes],
                 [output.shaped_by for output in trace.outputs],
                 self._reaches,
-                held,
+                trace.made_from,
+                held | trace.divisors,
+                trace.saved,
                 nonlinear,
                 trace.in_float64,
+                trace.results.contiguous,
                 len(trace.tape.params),
             )
         handle.formula = self  # type: ignore[attr-defined]
@@ -112,7 +118,20 @@ class Formula:
         architecture = nvrtc.target(torch.cuda.get_device_capability(self._device))
         return nvrtc.load(*nvrtc.source(program, nvrtc.LOOPS[loop]), architecture)
 
-    def plain(self, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:
+    def gradients(
+        self,
+        inputs: list[Tensor],
+        numbers: list[float],
+        saved: list[Tensor | None],
+        grads: list[Tensor | None],
+        wanted: int,
+        stops: int,
+    ) -> list[Tensor | None]:
+        differentiable = _union(i for i, x in enumerate(self.trace.inputs) if x.requires_grad)
+        function = functools.partial(self._plain, numbers=numbers)
+        return plain.differentiate(function, inputs, differentiable, saved, grads, wanted, stops)
+
+    def _plain(self, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:
         """The user's function again, as the forward would have run it."""
         given = numbers[len(self.trace.tape.params) :]
         weights = self.trace.channel_weights
@@ -121,7 +140,7 @@ class Formula:
                 [x.reshape(-1) if i in weights else x for i, x in enumerate(inputs)],
                 [kind(number) for kind, number in zip(self._number_types, given, strict=True)],
             )
-        return [result] if isinstance(result, Tensor) else list(result)
+        return [as_list(result)[j] for j in self.trace.results.outputs]
 
 
 _library = torch.library.Library("torchops", "FRAGMENT")
@@ -137,4 +156,8 @@ def _answer(method: Callable[..., Any], signature: str) -> None:
 
 _answer(Formula.effects, "int outputs, int wanted) -> int[]")
 _answer(Formula.kernel, "int outputs, int wanted, int sides, int loop, int dtype) -> int")
-_answer(Formula.plain, "Tensor[] inputs, float[] numbers) -> Tensor[]")
+_answer(
+    Formula.gradients,
+    "Tensor[] inputs, float[] numbers, Tensor?[] saved, Tensor?[] grads, int wanted, int stops)"
+    " -> Tensor?[]",
+)

@@ -1,12 +1,15 @@
 """A formula as a graph of the operations that csrc/functions/ offers, each value in it once."""
 
-import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any, Union
 
+import torch
+
+from torchops._rounding import rounded
+
 Operand = Union["Node", float]
 
-FLOAT32 = 2  # DType::kFloat32
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # as DType in csrc/common.h
 
 _MASKS = {"greater", "at_or_above", "equal", "and", "or", "xor", "not"}
 
@@ -82,12 +85,11 @@ class Node:
             return mask.args[0].select(no, yes)
         return graph.node("select", mask, graph.value(yes), graph.value(no))
 
-    def rounded(self, dtype: int) -> "Node":
-        """`dtype` is a DType of csrc/common.h."""
+    def rounded(self, dtype: torch.dtype) -> "Node":
         if self.is_mask or (self.op == "rounded" and self.detail == dtype):
             return self
-        if self.constant is not None and dtype == FLOAT32:
-            return self.graph.value(ctypes.c_float(self.constant).value)
+        if self.constant is not None:
+            return self.graph.value(rounded(self.constant, dtype))
         return self.graph.node("rounded", self, detail=dtype)
 
     def equals(self, other: Operand) -> "Node":

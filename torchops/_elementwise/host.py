@@ -1,7 +1,6 @@
 """Compiles a program for this CPU with the host's C++ compiler, and loads it."""
 
 import ctypes
-import functools
 import os
 import platform
 import shlex
@@ -15,7 +14,8 @@ import torch
 from torchops import _native
 from torchops._elementwise import cache
 from torchops._elementwise.emit import DTYPES, Program
-from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.graph import FLOATS
+from torchops._elementwise.threads import once
 
 _TORCH = Path(torch.__file__).parent
 _FLAGS = [
@@ -74,7 +74,7 @@ def _compile(compiler: list[str], text: str) -> bytes:
                 ) from error
 
 
-@functools.cache
+@once
 def load(text: str) -> int:
     """The address of the `Run` in this source."""
     compiler = _compiler()

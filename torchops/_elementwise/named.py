@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torchops._elementwise import dynamo
+from torchops._elementwise.results import as_list
 
 _TYPES = {
     "Tensor": "Tensor",
@@ -19,6 +19,7 @@ _TYPES = {
     "str": "str",
     "dtype": "ScalarType",
 }
+_UNALTERED = (int, float, bool, str, torch.SymInt, torch.SymFloat)
 # As in define_composite of csrc/ops/registration.h, and the key of torch.jit.trace.
 _KEYS = (
     "CompositeImplicitAutograd",
@@ -34,7 +35,12 @@ class _Registration:
     schemas: list[str]
     library: torch.library.Library
     op: Callable[..., Any]
+    signature: inspect.Signature
     kernel: Callable[..., Any]
+
+    def dispatched(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _with_defaults(self.signature, args, kwargs)
+        return self.kernel(*args, **kwargs)
 
 
 _registered: dict[str, _Registration] = {}
@@ -55,6 +61,22 @@ def _literal(default: object) -> str | None:
         return repr(default)
     plain = type(default) is str and re.fullmatch(r"\w*", default, re.ASCII)
     return f'"{default}"' if plain else None
+
+
+def _has_hidden_default(parameter: inspect.Parameter) -> bool:
+    default = parameter.default
+    return default is not parameter.empty and default is not None and not _literal(default)
+
+
+def _with_defaults(
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same arguments, with its default for each None that stands for one in the schema."""
+    bound = signature.bind(*args, **kwargs)
+    for key, value in bound.arguments.items():
+        if value is None and _has_hidden_default(signature.parameters[key]):
+            bound.arguments[key] = signature.parameters[key].default
+    return bound.args, bound.kwargs
 
 
 def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
@@ -107,6 +129,41 @@ def _schemas(name: str, parameters: list[inspect.Parameter], outputs: int) -> li
     return [name + tensors] + ([f"{name}.any{anything}"] if anything != tensors else [])
 
 
+def _is_altered(value: object, parameter: inspect.Parameter, *, by_schema: bool) -> bool:
+    """Whether the dispatcher would hand the formula something else, such as an int for a dtype.
+
+    `by_schema` says that the caller chose an overload, in whose schema None may be a default.
+    """
+    if value is None:
+        return not by_schema and _has_hidden_default(parameter)
+    kind = _argument(parameter, "Tensor").split()[0].rstrip("?")
+    if kind in ("bool", "ScalarType"):
+        return kind == "ScalarType" or type(value) is not bool
+    return type(value) not in _UNALTERED and not hasattr(value, "__torch_function__")
+
+
+def _keep_arguments(entry: Any, registration: _Registration, *, by_schema: bool) -> None:
+    """Makes this entry of torch.ops go round the dispatcher with arguments that it would alter.
+
+    No type of a schema can prevent that: even `Any` turns a dtype into an int.
+    """
+    dispatch = type(entry).__call__
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        parameters = registration.signature.parameters
+        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        if any(
+            name in parameters and _is_altered(value, parameters[name], by_schema=by_schema)
+            for name, value in given.items()
+        ):
+            if by_schema:
+                args, kwargs = _with_defaults(registration.signature, args, kwargs)
+            return registration.kernel(*args, **kwargs)
+        return dispatch(self, *args, **kwargs)
+
+    entry.__class__ = type(type(entry).__name__, (type(entry),), {"__call__": call})
+
+
 def _guard(name: str, op: Any) -> None:
     op._look_outside()
     watches = op._state[0]
@@ -135,13 +192,8 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if dynamo.is_recording():
             _guard(name, op)
-        bound = signature.bind(*args, **kwargs)
-        for key, value in list(bound.arguments.items()):
-            default = signature.parameters[key].default
-            if value is None and default is not inspect.Parameter.empty and not _literal(default):
-                bound.arguments[key] = default
-        result = op(*bound.args, **bound.kwargs)
-        results = [result] if isinstance(result, Tensor) else list(result)
+        result = op(*args, **kwargs)
+        results = as_list(result)
         if len(results) != outputs:
             raise RuntimeError(
                 f"{label}: its schema has {outputs} results, but it returned {len(results)}. "
@@ -151,15 +203,19 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
 
     old = _registered.get(name)
     if old and old.schemas == schemas:
-        old.op, old.kernel = op, kernel
+        old.op, old.signature, old.kernel = op, signature, kernel
         return
     if old:
         _registered.pop(name).library._destroy()
     library = torch.library.Library(namespace, "FRAGMENT")
-    new = _Registration(schemas, library, op, kernel)
+    new = _Registration(schemas, library, op, signature, kernel)
     for schema in schemas:
         library.define(schema, tags=torch.Tag.pt2_compliant_tag)
         overload = schema.partition("(")[0]
         for key in _KEYS:
-            library.impl(overload, lambda *args, **kwargs: new.kernel(*args, **kwargs), key)
+            library.impl(overload, new.dispatched, key)
+    packet = getattr(getattr(torch.ops, namespace), short)
+    _keep_arguments(packet, new, by_schema=False)
+    for overload in packet.overloads():
+        _keep_arguments(getattr(packet, overload), new, by_schema=True)
     _registered[name] = new

@@ -1,13 +1,13 @@
 """Compiles a program for a GPU with NVRTC, which comes with torch, and loads it."""
 
-import functools
 from typing import Any
 
 import torch
 
 from torchops._elementwise import cache
 from torchops._elementwise.emit import DTYPES, Program
-from torchops._elementwise.recorder import FLOATS
+from torchops._elementwise.graph import FLOATS
+from torchops._elementwise.threads import once
 
 LOOPS = ("flat", "rows", "planes", "strided")  # as in csrc/plan/plan.h
 _FLAGS = ["-std=c++17", "-fmad=false", "-default-device"]
@@ -81,7 +81,7 @@ def compile(text: str, kernel: str, architecture: str) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-@functools.cache
+@once
 def load(text: str, kernel: str, architecture: str) -> int:
     """A handle that cudaLaunchKernel takes on any device of this architecture."""
     driver, nvrtc = _bindings()

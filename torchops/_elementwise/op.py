@@ -1,23 +1,22 @@
 """The decorator, and the step from a call's arguments to the trace that fits them."""
 
 import functools
-import inspect
-import numbers
-import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, SupportsIndex, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from torchops._elementwise import named
+from torchops._elementwise import by_name, named, trace
+from torchops._elementwise.arguments import as_number, caller, defaults_by_count, identities
+from torchops._elementwise.constants import is_constant, key_of
 from torchops._elementwise.formula import Formula
-from torchops._elementwise.outside import Snapshot, is_constant
-from torchops._elementwise.recorder import FLOATS
-from torchops._elementwise.trace import MAX_INPUTS, Input, Trace, trace
+from torchops._elementwise.graph import FLOATS
+from torchops._elementwise.outside import Snapshot
+from torchops._elementwise.trace import MAX_INPUTS, Input, Trace
 from torchops._inspection import Launch, note
 from torchops._native import ops
 from torchops._routes import local, shards, tracers
@@ -30,7 +29,6 @@ _elementwise = ops._elementwise.default._op
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _is_autocasting, _is_jit_tracing = torch._C._is_any_autocast_enabled, torch._C._is_tracing
 
-_EXACT_INTEGERS = range(-(2**53), 2**53)  # as floats
 _TOO_MANY_TRACES = 64
 
 
@@ -52,11 +50,12 @@ class ElementwiseOp(Generic[P, R]):
         self._given, self._name = fn, name
         self._fn: Callable[P, R] = _plain(fn)
         self._label = f"torchops.elementwise({name or getattr(fn, '__name__', 'formula')})"
-        self._defaults = _defaults_by_count(self._fn)
+        self._defaults = defaults_by_count(self._fn)
         self._by_snapshot: dict[object, _Variants] = {}
         # A watch that fails at once: the function may name what is defined after it.
         self._state: tuple[Any, Any, _Variants] = ([(object, None)], None, {})
         self._traces = 0
+        by_name.offer_to_autoreload(self._fn)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_compiling() or _is_jit_tracing():
@@ -82,11 +81,11 @@ class ElementwiseOp(Generic[P, R]):
             if kind is Tensor or kind is Parameter:
                 tensors.append(value)
                 key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
-            elif kind is float or (number := _as_number(value)) is not None:
+            elif kind is float or (number := as_number(value)) is not None:
                 scalars.append(value if kind is float else number)
                 key.append(type(scalars[-1]))
             elif is_constant(value):
-                key.append((kind, repr(value)))
+                key.append(key_of(value))
             elif shards.is_distributed(value):
                 sharded = True
                 tensors.append(value)
@@ -104,51 +103,59 @@ class ElementwiseOp(Generic[P, R]):
                     f"but one is a {kind.__name__}"
                 )
 
-        watches, function, variants = self._state
+        watches, snapshot, variants = self._state
         for read, seen in watches:
             if read() is not seen:
                 if not _can_fuse(tensors):
                     return self._unfused(*args, **kwargs)
-                function, variants = self._look_outside()
+                snapshot, variants = self._look_outside()
+                if self._defaults.get(len(args)) != defaults:
+                    return self(*args, **kwargs)
                 break
+        if snapshot.inspects:
+            key.append(identities(values, snapshot))
 
-        run_time = None
-        for variant in variants.get(signature := tuple(key), ()):
-            if not scalars or (run_time := variant.trace.tape.replay(scalars)) is not None:
-                break
-        else:
+        signature = tuple(key)
+        variant, run_time = _find(variants.get(signature, ()), scalars)
+        if variant is None:
             if not _can_fuse(tensors):
                 return self._unfused(*args, **kwargs)
-            variant = self._trace(function, values, tuple(keywords), tensors, scalars)
-            variants.setdefault(signature, []).insert(0, variant)
-            run_time = variant.trace.tape.replay(scalars)
+            with trace.lock:  # for which a thread that is making the same trace may have waited
+                found = variants.setdefault(signature, [])
+                if _find(found, scalars)[0] is None:
+                    found.insert(
+                        0, self._trace(snapshot, values, tuple(keywords), tensors, scalars)
+                    )
+            variant, run_time = _find(found, scalars)
+            assert variant is not None
 
         traced, handle = variant
         if traced.channel_weights:
             self._lay_along_channels(tensors, traced.channel_weights)
         if sharded:
-            outputs = _on_shards(variant, tensors, run_time if scalars else None)
+            outputs = _on_shards(variant, tensors, run_time)
         elif scalars:
             outputs = _elementwise(handle, tensors, run_time)
         else:
             outputs = _elementwise(handle, tensors)
         if not outputs:
             return self._unfused(*args, **kwargs)
-        return outputs[0] if traced.container is None else traced.container(outputs)  # type: ignore[return-value]
+        return traced.results.assemble(outputs, tensors)  # type: ignore[no-any-return]
 
     def _unfused(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         note(Launch(self._label.removeprefix("torchops."), "reference"))
         return self._fn(*args, **kwargs)
 
-    def _look_outside(self) -> tuple[Callable[..., Any], _Variants]:
+    def _look_outside(self) -> tuple[Snapshot, _Variants]:
         snapshot = Snapshot(self._label, self._fn, _plain)
         variants = self._by_snapshot.setdefault(snapshot.key, {})
-        self._state = (snapshot.watches, snapshot.function, variants)
-        return snapshot.function, variants
+        self._defaults = defaults_by_count(self._fn)
+        self._state = (snapshot.watches, snapshot, variants)
+        return snapshot, variants
 
     def _trace(
         self,
-        function: Callable[..., Any],
+        snapshot: Snapshot,
         values: Sequence[Any],
         keywords: tuple[str, ...],
         tensors: list[Tensor],
@@ -168,8 +175,9 @@ class ElementwiseOp(Generic[P, R]):
         inputs = [
             Input(x.dtype, min(x.dim(), 1), x.requires_grad and _is_grad_enabled()) for x in tensors
         ]
-        call = _caller(function, values, keywords)
-        traced = trace(self._label, self._fn, call, inputs, scalars, device)
+        snapshot.check_constants(filter(is_constant, values))
+        call = caller(snapshot, values, keywords)
+        traced = trace.trace(self._label, self._fn, call, inputs, scalars, device)
 
         self._traces += 1
         if self._traces == _TOO_MANY_TRACES:
@@ -199,14 +207,36 @@ class ElementwiseOp(Generic[P, R]):
     def __deepcopy__(self, memo: object) -> "ElementwiseOp[P, R]":
         return self  # as for any function
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        path = getattr(self, "__qualname__", "")
-        found: object = sys.modules.get(self.__module__)
-        for part in path.split("."):
-            found = getattr(found, part, None)
-        if found is self:
-            return path
-        return functools.partial(elementwise, name=self._name), (self._given,)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if by_name.find(self) is not self:
+            return functools.partial(elementwise, name=self._name), (self._given,)
+        if self.__module__ == "__main__" and int(protocol) >= 4 and self._portable:
+            return _restore, (self._portable, self._name)
+        return self.__qualname__  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _portable(self) -> Callable[..., Any] | None:
+        """Pickles name this attribute, so it is a stored format."""
+        return by_name.portable(self._fn, "_portable")
+
+
+def _restore(portable: Callable[..., Any], name: str | None) -> Any:
+    """Pickles name this function, so its path and its arguments are a stored format."""
+    if by_name.find(portable) is portable:  # it came by name, from the op that is defined here
+        return by_name.find(portable, without="._portable")
+    portable.__qualname__ = portable.__qualname__.removesuffix("._portable")
+    return elementwise(portable, name=name)
+
+
+def _find(
+    variants: Sequence[_Variant], scalars: list[float]
+) -> tuple[_Variant | None, list[float] | None]:
+    """The first whose trace holds for these number arguments, and the numbers that it takes."""
+    run_time = None
+    for variant in variants:
+        if not scalars or (run_time := variant.trace.tape.replay(scalars)) is not None:
+            return variant, run_time
+    return None, None
 
 
 def _plain(value: Any) -> Any:
@@ -244,47 +274,6 @@ def _autocast() -> tuple[object, ...]:
     return tuple(
         torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
     )
-
-
-def _as_number(value: object) -> float | None:
-    """An int or a float, for what can be a run-time value."""
-    if type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, int)):
-        return int(value) if int(value) in _EXACT_INTEGERS else None
-    return float(value) if isinstance(value, numbers.Real) and not isinstance(value, int) else None
-
-
-def _defaults_by_count(fn: Callable[..., Any]) -> dict[int, dict[str, Any]]:
-    """For each count of positional arguments, the numbers that are left to their defaults."""
-    if not inspect.isfunction(fn):
-        return {}
-    parameters = list(inspect.signature(fn, follow_wrapped=False).parameters.values())
-    return {
-        count: {
-            p.name: p.default
-            for i, p in enumerate(parameters)
-            if type(p.default) in (int, float)
-            and (p.kind == p.KEYWORD_ONLY or (p.kind == p.POSITIONAL_OR_KEYWORD and i >= count))
-        }
-        for count in range(len(parameters) + 1)
-    }
-
-
-def _caller(
-    function: Callable[..., Any], values: Sequence[Any], keywords: tuple[str, ...]
-) -> Callable[[list[Tensor], list[Any]], Any]:
-    """Repeats a call with other tensors and numbers, and holds on to none of these."""
-    tensor, number = object(), object()
-    blanks = [
-        tensor if isinstance(v, Tensor) else v if _as_number(v) is None else number for v in values
-    ]
-    positional = len(values) - len(keywords)
-
-    def call(tensors: list[Tensor], scalars: list[Any]) -> Any:
-        given = {id(tensor): iter(tensors), id(number): iter(scalars)}
-        args = [next(given[id(blank)]) if id(blank) in given else blank for blank in blanks]
-        return function(*args[:positional], **dict(zip(keywords, args[positional:], strict=True)))
-
-    return call
 
 
 @overload

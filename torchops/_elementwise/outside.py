@@ -9,28 +9,20 @@ import dis
 import enum
 import functools
 import inspect
-import numbers
+import itertools
+import math
 import re
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from torchops._elementwise.constants import is_constant, key_of, state_of
 from torchops._elementwise.refusal import Place, refusal
 
 Function = Callable[..., Any]
 
-_CONSTANTS = (
-    numbers.Number,
-    str,
-    bytes,
-    type(None),
-    enum.Enum,
-    torch.dtype,
-    torch.device,
-    torch.finfo,
-)
 # Dotted names of what is taken to be the same on every call, and the exceptions among them.
 _STEADY = re.compile(r"(torch|torchops|math|_?operator|_?functools|itertools|builtins|numpy)(\.|$)")
 _UNSTEADY = re.compile(
@@ -40,16 +32,17 @@ _UNSTEADY = re.compile(
 )
 # What is taken from a local import cannot be followed.
 _STATELESS = ("math", "torch.nn", "torch.nn.functional")
+# Names by which code can learn more of an argument than its value. The first two see through a
+# stand-in number.
+_ASKS_TYPE = {"type", "id"}
+_INSPECTS = {
+    *_ASKS_TYPE, "isinstance", "__class__", "is_", "is_not", "hasattr", "getattr", "vars", "dir",
+    "__dict__", "AttributeError",
+}  # fmt: skip
 _REMEDY = (
     "Pass it as an argument. Outside itself, a formula may name only numbers, other constants, "
     "functions, and what is in torch or math"
 )
-
-
-def is_constant(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(is_constant, value))
-    return isinstance(value, _CONSTANTS)
 
 
 def _is_steady(name: str) -> bool:
@@ -91,6 +84,22 @@ def _uses(code: types.CodeType, free: set[str]) -> Iterator[_Use]:
             yield from _uses(inner, free & set(inner.co_freevars))
 
 
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _codes(inner)
+
+
+def _tests_identity(code: types.CodeType) -> bool:
+    """Whether it has an `is` other than `is None`, or a `case` that matches a class."""
+    return any(
+        (this.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None))
+        or this.opname == "MATCH_CLASS"
+        for before, this in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
 class Snapshot:
     """`function` is a copy of the formula that holds while each of `watches` reads as it did."""
 
@@ -98,10 +107,42 @@ class Snapshot:
         self._name, self._unwrap = name, unwrap
         self._copies: dict[object, Any] = {}
         self._watches: dict[tuple[int, str], tuple[Callable[[], object], object]] = {}
+        self._codes: list[types.CodeType] = []
+        self._builtins: set[str] = set()
+        self._constants: list[object] = []  # with the enums and named tuples that it names
         self.function: Function = self._fix(formula, _Use("", ["the formula"], None))
         self.watches = list(self._watches.values())
-        # Equal for snapshots that compute the same.
-        self.key = tuple(repr(v) if is_constant(v) else v for _, v in self.watches)
+        self.key = tuple(
+            key_of(value) for _, value in self.watches
+        )  # equal if it computes the same
+
+        # Each name or string in the user's code, and so each attribute that this can take.
+        words = (word for code in self._codes for word in (*code.co_names, *code.co_consts))
+        self.names = {word for word in words if type(word) is str}
+        self.asks_type = bool(self._builtins & _ASKS_TYPE)
+        # Whether it can tell an argument from another of the same value. See arguments.py.
+        self.inspects = bool(self.names & _INSPECTS) or any(map(_tests_identity, self._codes))
+        self.numbers = [value for _, value in self.watches if type(value) in (int, float)]
+        self.check_constants(self._constants)
+
+    def refusal(self, reason: str) -> RuntimeError:
+        """One that points at the formula's definition."""
+        places = (Place(code.co_filename, code.co_firstlineno) for code in self._codes)
+        return refusal(self._name, reason, next(places, None))
+
+    def check_constants(self, values: Iterable[object]) -> None:
+        for value in values:
+            for name in state_of(value, self.names):
+                raise self.refusal(
+                    f"`{name}` is outside state, which could change unnoticed. Pass what it gives "
+                    "as an argument"
+                )
+
+    def _watch(self, owner: object, name: str, read: Callable[[], Any] | None = None) -> Any:
+        """Returns the attribute of this name, or what `read` gives."""
+        read = read or functools.partial(getattr, owner, name, None)
+        self._watches[id(owner), name] = (read, value := read())
+        return value
 
     def _refuse(self, use: _Use, what: str) -> RuntimeError:
         return refusal(self._name, f"`{'.'.join(use.names)}` {what}. {_REMEDY}", use.place)
@@ -109,9 +150,10 @@ class Snapshot:
     def _fix(self, value: Any, use: _Use) -> Any:
         """`value`, or a copy of it that nothing outside can change."""
         value = self._unwrap(value)
-        if is_constant(value) or isinstance(
-            value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
-        ):
+        if is_constant(value) or _is_plain_class(value, use):
+            self._constants.append(value)
+            return value
+        if isinstance(value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
             return value
         if isinstance(value, torch.Tensor):
             raise self._refuse(use, "is a captured tensor")
@@ -128,9 +170,10 @@ class Snapshot:
             return self._fix_function(value, use)
         if isinstance(value, torch.autograd.function.FunctionMeta):
             return self._fix_custom_function(value, use)
-        if isinstance(getattr(value, "__self__", None), torch.autograd.function.FunctionMeta):
-            return getattr(self._fix(value.__self__, use), value.__name__)
-        if type(value).__name__ == "ufunc" or _is_plain_class(value, use):
+        owner = getattr(value, "__self__", None)
+        if isinstance(owner, torch.autograd.function.FunctionMeta) and value.__name__ == "apply":
+            return self._fix(owner, use).apply
+        if type(value).__name__ == "ufunc":
             return value
         if inspect.isbuiltin(value) or inspect.isclass(value) or inspect.ismethoddescriptor(value):
             module = getattr(value, "__objclass__", value).__module__
@@ -141,9 +184,10 @@ class Snapshot:
     def _fix_custom_function(self, original: Any, use: _Use) -> Any:
         if original not in self._copies:
             copy = self._copies[original] = type(original)(original.__name__, (original,), {})
-            for name in ("forward", "setup_context", "backward"):
-                if getattr(original, name) is not getattr(torch.autograd.Function, name):
-                    setattr(copy, name, staticmethod(self._fix(getattr(original, name), use)))
+            for name in ("forward", "setup_context", "backward", "vjp"):
+                method = self._watch(original, name)
+                if method is not getattr(torch.autograd.Function, name):
+                    setattr(copy, name, staticmethod(self._fix(method, use)))
         return self._copies[original]
 
     def _fix_function(self, original: types.FunctionType, use: _Use) -> Any:
@@ -176,6 +220,10 @@ class Snapshot:
                 )
             return copy
 
+        # A notebook's %autoreload replaces these three in a function that has been edited.
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):
+            self._watch(original, part)
+        self._codes += _codes(code)
         default = _Use(
             "", [f"a default of {code.co_name}"], Place(code.co_filename, code.co_firstlineno)
         )
@@ -199,6 +247,10 @@ class Snapshot:
                 own_globals[name] = self._follow_name(original.__globals__, inner, 0, fixed)
             elif not _is_steady(f"builtins.{name}"):
                 raise self._refuse(inner, "reads outside state")
+            else:  # a global of that name may yet be defined
+                names = original.__globals__
+                self._watch(names, name, functools.partial(names.get, name))
+                self._builtins.add(name)
         return copy
 
     def _follow_name(self, names: dict[str, Any], use: _Use, at: int, fixed: dict[str, Any]) -> Any:
@@ -211,23 +263,21 @@ class Snapshot:
         self, owner: object, read: Callable[[], Any], use: _Use, at: int, fixed: dict[str, Any]
     ) -> Any:
         """Watches and fixes `use.names[at]`. `fixed` has the copies of modules made so far."""
-        value, rest = read(), use.names[at + 1 :]
+        value, rest = self._watch(owner, use.names[at], read), use.names[at + 1 :]
         if not inspect.ismodule(value):
             own_class = isinstance(value, torch.autograd.function.FunctionMeta)
             has_state = (own_class or inspect.isfunction(value)) and rest not in ([], ["apply"])
-            if isinstance(value, (enum.Enum, enum.EnumMeta)):
-                has_state = inspect.ismethod(functools.reduce(getattr, rest, value))
             if has_state or (at > 0 and is_constant(value)):
                 raise self._refuse(use, "is outside state")
-            result = self._fix(value, use)
-        elif _STEADY.match(value.__name__):
+            return self._fix(value, use)
+        if _STEADY.match(value.__name__):
             if not _is_steady(".".join([value.__name__, *rest])):
                 raise self._refuse(use, "reads outside state")
+            if value is math and rest:  # so that `is math.inf` is answered rightly
+                self._watch(value, rest[0])
             return value
-        elif not rest:
+        if not rest:
             raise self._refuse(use, "is outside state (a module)")
-        else:
-            result = fixed.setdefault(value.__name__, types.SimpleNamespace())
-            setattr(result, rest[0], self._follow_name(vars(value), use, at + 1, fixed))
-        self._watches[id(owner), use.names[at]] = (read, value)
+        result = fixed.setdefault(value.__name__, types.SimpleNamespace())
+        setattr(result, rest[0], self._follow_name(vars(value), use, at + 1, fixed))
         return result

@@ -13,13 +13,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchops._elementwise.decompositions import DECOMPOSITIONS
-from torchops._elementwise.graph import FLOAT32, Graph, Node
+from torchops._elementwise.graph import FLOATS, Graph, Node
+from torchops._elementwise.integers import INTEGERS, Integers
 from torchops._elementwise.lowering import LOWERINGS, Lowering
 from torchops._elementwise.refusal import Place, current_place, refusal
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # as DType in csrc/common.h
-_INTEGERS = (torch.int32, torch.int64)
-_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+from torchops._elementwise.stored import SATURATING, SATURATING_BACKWARDS
+from torchops._rounding import SHORT_FLOATS, rounds_limit
 
 _ALIASES = ("detach", "alias", "lift_fresh")
 # Autograd reshapes and sums between a 0-d tensor and the others, which is no change to one element.
@@ -34,8 +33,7 @@ _FILLS: dict[str, int | float] = {
 }
 _COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
 _OVERFLOW_TESTS = ("isinf", "isposinf", "isneginf", "nan_to_num")
-# On integers that a float32 holds, these give others that it holds.
-_CHOICES = ("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "abs", "neg")
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _OPS: dict[str, Lowering] = {**LOWERINGS, **DECOMPOSITIONS}
 
 
@@ -62,9 +60,13 @@ class Recorder(TorchDispatchMode):
         self.has_custom_backward = False
         # Of each result in the forward: its dtype, and whether it is 0-d.
         self.dtypes: set[tuple[torch.dtype, bool]] = set()
-        self.needs_float64 = False
+        self.integers = Integers(device, lambda why: self.refuse(f"`{self.call}` {why}"))
+        self.divisors = 0  # the inputs that an integer is divided by, which raises for a zero
+        # The 16-bit results of saturating ops, with each one's op, and those of them that the
+        # present backward must round. See stored.py.
+        self.saturating: dict[Node, str] = {}
+        self.shown: set[Node] = set()
         self.refused: RuntimeError | None = None
-        self._made_integers = False
         self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
         self._inputs: set[int] = set()
         self._alive: list[Tensor] = []
@@ -123,6 +125,7 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__ if op.namespace == "aten" else op.name()
+        saturates = name in SATURATING or name.removesuffix("_") in SATURATING
         in_place = torch.Tag.inplace_view not in op.tags and name.endswith("_")
         name = name.removesuffix("_") if in_place else name
         internal = self.call is None or self.may_reshape
@@ -140,7 +143,7 @@ class Recorder(TorchDispatchMode):
 
         results = self._stand_in(op, args, kwargs)
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-        self._check_types(name, tensors, results[0])
+        self._check_types(name, results[0])
         shaped_by = 0
         for tensor in tensors:
             shaped_by |= 0 if name.startswith("new_") else self.value(tensor).shaped_by
@@ -155,6 +158,8 @@ class Recorder(TorchDispatchMode):
         ):
             rounded = self._in_precision_of(result.dtype, node) if rounds else node
             value = Value(self._as_dtype(rounded, result.dtype), shaped_by)
+            if saturates and result.dtype in SHORT_FLOATS and not self.in_backward:
+                self.saturating[value.node] = name.removesuffix("_")
             if in_place:
                 self._assign(args[0], value)
                 return args[0]
@@ -164,16 +169,15 @@ class Recorder(TorchDispatchMode):
     def _as_dtype(self, node: Node, dtype: torch.dtype) -> Node:
         if dtype == torch.bool:
             return self.graph.mask(node)
-        if dtype.is_floating_point or node.is_mask:
-            return self.graph.value(node)
-        return node.apply("trunc") + 0  # which is never -0
+        node = self.graph.value(node)
+        return node if dtype.is_floating_point else self.integers.result(node, dtype)
 
     def _in_derived_backward(self) -> bool:
         """There, a gradient is rounded once, after its sum, and not each time it is handed on."""
         return self.in_backward and self.call is None
 
     def _in_precision_of(self, dtype: torch.dtype, node: Node) -> Node:
-        return node.rounded(FLOAT32) if self._in_float64 and dtype in FLOATS[:3] else node
+        return node.rounded(torch.float32) if self._in_float64 and dtype in FLOATS[:3] else node
 
     def _refuse_op(self, op: Any, name: str) -> NoReturn:
         call = f"`{self.call}`" if self.call else f"the backward's `{name}`"
@@ -190,9 +194,8 @@ class Recorder(TorchDispatchMode):
     def _lift(self, constant: Tensor) -> None:
         """Takes in what torch.tensor() made."""
         self._check_shape(constant.shape)
-        self._assign(
-            constant, Value(self._as_dtype(self._node(constant.item()), constant.dtype), 0)
-        )
+        node = self._converted(constant.item(), constant.dtype)
+        self._assign(constant, Value(self._as_dtype(node, constant.dtype), 0))
 
     def _check_shape(self, shape: Sequence[int]) -> None:
         if tuple(shape) not in ((), (1,)):
@@ -214,32 +217,48 @@ class Recorder(TorchDispatchMode):
         results = op(*map(on_cpu, args), **{key: on_cpu(arg) for key, arg in kwargs.items()})
         return list(results) if isinstance(results, tuple) else [results]
 
-    def _check_types(self, name: str, tensors: list[Tensor], result: Tensor) -> None:
-        dtype, moves = result.dtype, name in _COPIES or name in _FILLS
-        if dtype not in (*FLOATS, *_INTEGERS, torch.bool, *(_NARROW_INTEGERS if moves else ())):
+    def _check_types(self, name: str, result: Tensor) -> None:
+        dtype = result.dtype
+        if dtype not in (*FLOATS, *INTEGERS, torch.bool):
             self.refuse(f"`{self.call}` gives {dtype}, which is not supported")
         if name.startswith("bitwise") and dtype != torch.bool:
             self.refuse(f"`{self.call}` is supported for booleans only, but gives {dtype}")
         if name == "pow" and not dtype.is_floating_point:
             self.refuse(f"`{self.call}` is supported for floats only, but gives {dtype}")
-        if not dtype.is_floating_point and dtype != torch.bool:
-            # Integers are held in floats. Those that come from masks alone are small.
-            self._made_integers |= moves and any(t.is_floating_point() for t in tensors)
-            self.needs_float64 |= self._made_integers and not moves and name not in _CHOICES
         if not self.in_backward:
             self.dtypes.add((dtype, result.dim() == 0))
 
     def _node(self, operand: Any) -> Node:
         if isinstance(operand, Tensor):
-            return self.value(operand).node
+            node = self.value(operand).node
+            as_stored = (
+                node in self.shown and operand.dtype in SHORT_FLOATS and self._reads_result()
+            )
+            return node.rounded(operand.dtype) if as_stored else node
         return self._markers[operand] if operand in self._markers else self.graph.value(operand)
+
+    def _reads_result(self) -> bool:
+        """Whether the backward that is running is a saturating op's, or the user's own."""
+        running = torch._C._current_autograd_node()
+        return self.call is not None or bool(running and running.name() in SATURATING_BACKWARDS)
+
+    def _converted(self, operand: Any, dtype: torch.dtype) -> Node:
+        """An operand of an op that computes in `dtype`, converted to that if it is an integer."""
+        node = self._node(operand)
+        if dtype not in INTEGERS:
+            return node
+        if operand.is_floating_point() if isinstance(operand, Tensor) else type(operand) is float:
+            return self.integers.from_float(node, dtype)
+        if not isinstance(operand, Tensor):
+            self.integers.check_constant(operand)
+        return self.integers.wrapped(node, dtype)
 
     def _lower(
         self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
     ) -> Any:
         if name in _FILLS:
             fill = _FILLS[name]
-            return self._node(args[fill] if isinstance(fill, int) else fill)
+            return self._converted(args[fill] if isinstance(fill, int) else fill, dtype)
         if name in _COPIES:
             return self._cast(args[1] if name == "copy" else args[0], dtype)
         if name == "nan_to_num":
@@ -248,35 +267,44 @@ class Recorder(TorchDispatchMode):
             args = tuple(d if a is None else a for a, d in zip(given, defaults, strict=False))
 
         types = {argument.name: str(argument.type) for argument in op._schema.arguments}
-
-        computed_in = torch.result_type(*args) if name in _COMPARISONS else dtype
+        compares = name in _COMPARISONS
+        computed_in = torch.result_type(*args) if compares else dtype
         # These must see the infinity that a 16-bit step overflows to. isfinite is a comparison.
         tests_overflow = name in _OVERFLOW_TESTS or (
-            name in _COMPARISONS and isinstance(args[1], float) and math.isinf(args[1])
+            compares and isinstance(args[1], float) and math.isinf(args[1])
         )
+        limit_is_rounded = rounds_limit(name.removesuffix("_backward"), self.device)
 
         def operand(key: str, arg: Any) -> Any:
             if arg is None or not ("Tensor" in types[key] or "number" in types[key]):
                 return arg
-            node = self._node(arg)
-            if not isinstance(arg, Tensor) or arg.dtype not in FLOATS[:3]:
-                return self._in_precision_of(computed_in, node)
-            is_short = arg.dtype.itemsize == 2
-            return node.rounded(FLOATS.index(arg.dtype)) if tests_overflow and is_short else node
+            node, own = self._converted(arg, computed_in), getattr(arg, "dtype", None)
+            if tests_overflow and own in SHORT_FLOATS:
+                return node.rounded(own)
+            is_compared = compares or (limit_is_rounded and key in ("lambd", "threshold"))
+            # PyTorch compares both sides in 16 bits. A kink's derivative, though, must be that of
+            # the side which the forward took, and the forward did not round its argument.
+            as_is = own == computed_in and (node.op == "slot" or self._in_derived_backward())
+            if is_compared and computed_in in SHORT_FLOATS and not as_is:
+                return node.rounded(computed_in)
+            return node if own in FLOATS[:3] else self._in_precision_of(computed_in, node)
 
-        return _OPS[name](
-            *map(operand, types, args), **{k: operand(k, v) for k, v in kwargs.items()}
-        )
+        operands = [*map(operand, types, args)]
+        if computed_in in INTEGERS and compares:
+            self.integers.check_comparison(*operands)
+        if computed_in in INTEGERS and name in _DIVISIONS:
+            self.divisors |= operands[1].slots
+        return _OPS[name](*operands, **{k: operand(k, v) for k, v in kwargs.items()})
 
     def _cast(self, source: Any, dtype: torch.dtype) -> Node:
-        node = self._node(source)
+        node = self._converted(source, dtype)
         old = source.dtype if isinstance(source, Tensor) else torch.float64
         if dtype not in FLOATS[:3] or old in (dtype, torch.bool):
             return node
         widens = dtype == torch.float32 and old.itemsize == 2
         if widens or self._in_derived_backward():
             return node
-        return node.rounded(FLOATS.index(dtype))
+        return node.rounded(dtype)
 
 
 def _storage(tensor: Tensor) -> int:

@@ -19,24 +19,26 @@ _STEPS = {
 }
 
 
-def shorten(roots: list[Node], streamed: int, *, on_gpu: bool) -> list[Node]:
-    """`streamed` are the slots that change from one element to the next."""
-    return _fuse_products(_replace_divisions(roots, streamed, on_gpu=on_gpu), streamed)
+def shorten(roots: list[Node], streamed: int, kept: set[Node], *, on_gpu: bool) -> list[Node]:
+    """`streamed` are the slots that change from one element to the next. `kept` keep their bits."""
+    return _fuse_products(_replace_divisions(roots, streamed, kept, on_gpu=on_gpu), streamed, kept)
 
 
-def _exact(nodes: list[Node]) -> set[Node]:
+def _exact(nodes: list[Node], kept: set[Node]) -> set[Node]:
     """Those that must be computed as written."""
-    return set(ancestors(node for node in nodes if node.op in _STEPS))
+    return set(ancestors(node for node in nodes if node.op in _STEPS or node in kept))
 
 
 def _with_args(node: Node, args: list[Node]) -> Node:
     return node.graph.node(node.op, *args, detail=node.detail)
 
 
-def _replace_divisions(roots: list[Node], streamed: int, *, on_gpu: bool) -> list[Node]:
+def _replace_divisions(
+    roots: list[Node], streamed: int, kept: set[Node], *, on_gpu: bool
+) -> list[Node]:
     """Multiplies by a reciprocal where that is cheap, shared, or can leave the loop."""
     nodes = ancestors(roots)
-    exact = _exact(nodes)
+    exact = _exact(nodes, kept)
     shared = collections.Counter(node.args[1] for node in nodes if node.op == "div")
     new: dict[Node, Node] = {}
     for node in nodes:
@@ -55,9 +57,9 @@ def _replace_divisions(roots: list[Node], streamed: int, *, on_gpu: bool) -> lis
     return [new[root] for root in roots]
 
 
-def _fuse_products(roots: list[Node], streamed: int) -> list[Node]:
+def _fuse_products(roots: list[Node], streamed: int, kept: set[Node]) -> list[Node]:
     nodes = ancestors(roots)
-    exact = _exact(nodes)
+    exact = _exact(nodes, kept)
     uses = collections.Counter([*roots, *(arg for node in nodes for arg in node.args)])
     new: dict[Node, Node] = {}
     for node in nodes:

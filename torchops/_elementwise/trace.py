@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,20 +12,23 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
+from torchops._elementwise import stored
+from torchops._elementwise.arguments import Caller
 from torchops._elementwise.calls import Screen
-from torchops._elementwise.graph import Node
+from torchops._elementwise.graph import FLOATS, Node
 from torchops._elementwise.numbers import Number, Tape
-from torchops._elementwise.recorder import FLOATS, Recorder, Value
+from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
+from torchops._elementwise.results import Results, as_list, made_from
 from torchops._elementwise.threads import in_new_thread
 
 MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h
+_MAX_SLOTS = 20  # kMaxSlots in csrc/common.h
 
-# Calls the formula with these tensors and these numbers.
-Caller = Callable[[list[Tensor], list[Any]], Any]
-
-# PyTorch keeps a few flags on modes for the whole process.
-_lock = threading.Lock()
+# Held while a formula is traced, since PyTorch keeps a few flags on modes for the whole process. A
+# fork waits for it, or the child would keep both the lock and the flags.
+lock = threading.Lock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,11 @@ class Trace:
     outputs: list[Value]
     # For each set of outputs that can have gradients, those of the inputs.
     gradients: dict[int, dict[int, Node]]
-    container: Callable[[list[Tensor]], Any] | None  # None for a lone tensor
+    made_from: list[int]  # for each output, the others that its gradient passes through
+    saved: int  # the outputs that a backward reads
+    divisors: int  # inputs whose values the plain function needs, even if no gradient does
+    shown: set[Node]  # what a backward computes again, and must get the forward's bits for
+    results: Results
     tape: Tape
     channel_weights: dict[int, int]
     in_float64: bool
@@ -65,6 +73,7 @@ def trace(
     numbers: list[float],
     device: torch.device,
 ) -> Trace:
+    """The caller holds `lock`."""
     code = getattr(inspect.unwrap(formula), "__code__", None)  # type: ignore[arg-type]
     definition = code and Place(code.co_filename, code.co_firstlineno)
     autocast = autocast_like_now(device)
@@ -90,7 +99,7 @@ def trace(
         return traced
 
     # A new thread has none of the caller's modes, saved-tensor hooks or grad mode.
-    with _lock, in_new_thread(run) as future:
+    with in_new_thread(run) as future:
         return future.result()
 
 
@@ -108,10 +117,14 @@ def _trace(
     with torch.autograd.set_detect_anomaly(False):
         with autocast(), recorder, screen:
             returned = call(tensors, numbers)
-        outputs = _outputs(recorder, returned, inputs)
+        returned_tensors = _checked(recorder, as_list(returned), inputs)
+        results = Results.of(returned, tensors, contiguous=screen.contiguous)
+        outputs = [returned_tensors[j] for j in results.outputs]
         values = [recorder.value(output) for output in outputs]
-        gradients = _gradients(recorder, screen, tensors, outputs)
-    screen.note_use(outputs)
+        saved = sum(stored.can_be_saved(output) << j for j, output in enumerate(outputs))
+        saved *= 2 * (len(inputs) + len(outputs)) <= _MAX_SLOTS
+        gradients = _gradients(recorder, screen, tensors, outputs, saved)
+    screen.note_use(returned_tensors)
     if screen.used & screen.channel_weights.keys():
         recorder.refuse("the weight of `prelu` must be an argument that has no other use")
 
@@ -121,18 +134,22 @@ def _trace(
         [output.dtype for output in outputs],
         values,
         gradients,
-        None if isinstance(returned, Tensor) else getattr(type(returned), "_make", type(returned)),
+        [made_from(output, outputs) for output in outputs],
+        saved,
+        recorder.divisors,
+        _shown(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1]),
+        results,
         tape,
         screen.channel_weights,
-        in_float64=recorder.needs_float64 or any(dtype == torch.float64 for dtype, _ in seen),
+        in_float64=recorder.integers.need_float64
+        or any(dtype == torch.float64 for dtype, _ in seen),
         coarse=all(output.dim() for output in outputs)
         and not any(dtype in FLOATS[2:] and not scalar for dtype, scalar in seen),
         has_custom_backward=recorder.has_custom_backward,
     )
 
 
-def _outputs(recorder: Recorder, returned: Any, inputs: list[Input]) -> list[Tensor]:
-    outputs = list(returned) if isinstance(returned, (tuple, list)) else [returned]
+def _checked(recorder: Recorder, outputs: list[Any], inputs: list[Input]) -> list[Tensor]:
     if not 1 <= len(outputs) <= MAX_OUTPUTS:
         recorder.refuse(f"it must return 1 to {MAX_OUTPUTS} tensors, but returns {len(outputs)}")
     for output in outputs:
@@ -145,10 +162,21 @@ def _outputs(recorder: Recorder, returned: Any, inputs: list[Input]) -> list[Ten
     return outputs
 
 
+def _shown(recorder: Recorder, inputs: list[Tensor], outputs: list[Tensor]) -> set[Node]:
+    """The saturating values that these outputs round as they are stored."""
+    short = (y for y in outputs if y.requires_grad and y.dtype.itemsize == 2)
+    learned = sum(x.requires_grad << i for i, x in enumerate(inputs))
+    return stored.shown_by([recorder.value(y).node for y in short], recorder.saturating, learned)
+
+
 def _gradients(
-    recorder: Recorder, screen: Screen, inputs: list[Tensor], outputs: list[Tensor]
+    recorder: Recorder, screen: Screen, inputs: list[Tensor], outputs: list[Tensor], saved: int
 ) -> dict[int, dict[int, Node]]:
     """An output with no gradient is left out, as zeros would turn an infinite slope into NaN."""
+
+    def like(output: Tensor, slot: int) -> Tensor:
+        return recorder.tensor(output.dtype, output.dim(), Value(recorder.graph.slot(slot), 0))
+
     recorder.in_backward = True
     leaves = {i: tensor for i, tensor in enumerate(inputs) if tensor.requires_grad}
     differentiable = sum(output.requires_grad << j for j, output in enumerate(outputs))
@@ -157,15 +185,19 @@ def _gradients(
         if members & ~differentiable:
             continue
         roots = {j: output for j, output in enumerate(outputs) if members >> j & 1}
-        incoming = [
-            recorder.tensor(root.dtype, root.dim(), Value(recorder.graph.slot(len(inputs) + j), 0))
-            for j, root in roots.items()
-        ]
+        unsaved = [root for j, root in roots.items() if not saved >> j & 1]
+        recorder.shown, screen.operations = _shown(recorder, inputs, unsaved), 0
+        starts = []
+        for j, root in roots.items():
+            grad = like(root, len(inputs) + j)
+            output = like(root, 2 * len(inputs) + len(outputs) + j) if saved >> j & 1 else None
+            with torch.no_grad(), recorder:
+                starts.append(stored.past_saved(root, grad, output))
         # torch.autograd.grad would leave the screen, and spend half a second importing sympy.
         with torch.autograd.set_multithreading_enabled(False), recorder, screen:
             try:
                 found = _engine_run_backward(
-                    (*roots.values(),), (*incoming,), True, False, (*leaves.values(),), True, False
+                    *zip(*starts, strict=True), True, False, (*leaves.values(),), True, False
                 )
             except RuntimeError as error:
                 if not recorder.refused and "is not implemented" in str(error):

@@ -8,8 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.op import elementwise
-from torchops._elementwise.recorder import FLOATS
 from torchops._functional import Keep, activation, bias_act, gated
 from torchops._fuse.program import Activation, Step
 from torchops._fuse.reads import is_plain

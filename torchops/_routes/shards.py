@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._formulas import FROM_OUTPUT
 from torchops._routes.local import FromLocal, Spread, ToLocal, is_transformed
-from torchops._routes.ops import SIDES, Op
+from torchops._routes.ops import ROUNDED_OUTPUT, SIDES, Op
 
 # For each axis of the result that an operand runs along, that axis in the operand.
 Axes = dict[int, int]
@@ -137,15 +138,18 @@ def call(
         cuts = Cuts([(destination, broadcast_axes(destination, shape))])
 
     records = torch.is_grad_enabled() and any(named[name].requires_grad for name in axes)
+    named.update({name: cuts.local(named[name], axes[name]) for name in axes})
     if inplace and records:
-        if destination._is_view() or (destination.is_leaf and destination.requires_grad):
-            # copy_ knows which of these may be written, and how to rewrite their history.
-            copies = tuple(arg.clone() if isinstance(arg, Tensor) else arg for arg in args)
-            return destination.copy_(call(op, copies, True, None, False))  # type: ignore[no-any-return]
-        if named.get("keep"):  # mark_dirty would make a held output look stale
+        # mark_dirty would make a saved output look stale, and does not know which views and leaves
+        # may be written. So those calls write to a copy, and leave the rest to copy_.
+        saves_output = named.get("act") in FROM_OUTPUT or named.get("keep") == ROUNDED_OUTPUT
+        is_leaf = destination.is_leaf and destination.requires_grad
+        if saves_output or is_leaf or destination._is_view():
+            copies = tuple(x.clone() if isinstance(x, Tensor) else x for x in named.values())
+            return destination.copy_(cuts.whole(op(copies, True, None, False), shape))  # type: ignore[no-any-return]
+        if named.get("keep"):
             named["keep"] = "mask"
 
-    named.update({name: cuts.local(named[name], axes[name]) for name in axes})
     if out is not None:
         op(tuple(named.values()), False, cuts.local(out, broadcast_axes(out, shape)), accumulate)
         return out

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from torchops import _inline
+from torchops._drop_in import stock_class
 from torchops._routes.ops import BINARY_NUMBER, FILL_NUMBER, Op
 
 _WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
@@ -95,13 +96,29 @@ def inline(
 
 
 def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
-    """A torch.fx node that calls `torchops.<name>`."""
+    """A torch.fx node that calls `torchops.<name>`, or the drop-in module that is being traced."""
     proxies: list[Proxy] = []
     torch.fx.node.map_aggregate(
         (args, kwargs), lambda a: isinstance(a, Proxy) and proxies.append(a)
     )
+    tracer = proxies[0].tracer
+    if path := _path_of_drop_in(tracer):
+        return cast(Tensor, tracer.create_proxy("call_module", path, args[:1], {}))
     function = getattr(sys.modules["torchops"], name)
-    return cast(Tensor, proxies[0].tracer.create_proxy("call_function", function, args, kwargs))
+    return cast(Tensor, tracer.create_proxy("call_function", function, args, kwargs))
+
+
+def _path_of_drop_in(tracer: Any) -> str:
+    """The name of the child that torch.fx is in, if that is a drop-in with no hooks.
+
+    torch.fx keeps a stock module whole, and graph passes such as quantisation look for it. A hook
+    has been traced already, and a call of the module would run it again.
+    """
+    path, kind = tracer.scope.module_path, tracer.scope.module_type
+    if not path or stock_class(kind) is kind:
+        return ""
+    module = tracer.root.get_submodule(path)
+    return "" if module._forward_pre_hooks or module._forward_hooks else path
 
 
 def leaf_of_op(

@@ -1,0 +1,221 @@
+"""Sigmoid and tanh are differentiated from their stored output, on every path and in formulas."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_same, held_by
+from table import each_dtype
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import torchops
+
+
+def cross_entropy(p):
+    """Of a label of 0. Its exact gradient in the sigmoid's argument is at most 1."""
+    return F.binary_cross_entropy(p.float(), torch.zeros_like(p.float()), reduction="sum")
+
+
+def squashed_log_density(y):
+    """As in soft actor-critic, halved. Its exact gradient in the tanh's argument is at most 1."""
+    return -0.5 * torch.log((1 - y.float() ** 2).clamp(min=1e-12)).sum()
+
+
+LOSSES = {"sigmoid": cross_entropy, "tanh": squashed_log_density}
+each_act = pytest.mark.parametrize("act", LOSSES)
+
+
+def saturating(device, dtype):
+    return torch.linspace(0, 40, 4001).to(device, dtype).requires_grad_()
+
+
+def wide_zeros(x):
+    return torch.zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+
+
+CALLS = {
+    "drop-in": lambda x, act: getattr(torchops, act)(x),
+    "in place": lambda x, act: torchops.activation(x * 1, act, inplace=True),
+    "bias": lambda x, act: torchops.bias_act(x, torch.zeros(1, device=x.device), act),
+    "residual": lambda x, act: torchops.bias_act(x, None, act, residual=torch.zeros_like(x)),
+    "wider residual in place": lambda x, act: torchops.bias_act(
+        x * 1, None, act, residual=wide_zeros(x), inplace=True
+    ),
+}
+
+
+def eager(loss, x, **options):
+    return torch.autograd.grad(loss(x), x, **options)[0]
+
+
+def within(context):
+    def gradient(loss, x):
+        with context():
+            return eager(loss, x)
+
+    return gradient
+
+
+def compiled(loss, x):
+    torch.compiler.reset()
+    return eager(torch.compile(loss, fullgraph=True, backend="aot_eager"), x)
+
+
+PATHS = {
+    "fused": eager,
+    "create_graph": lambda loss, x: eager(loss, x, create_graph=True),
+    "reference": within(lambda: torchops.force("reference")),
+    "mode": within(lambda: FlopCounterMode(display=False)),
+    "torch.func": lambda loss, x: torch.func.grad(loss)(x),
+    "compile": compiled,
+}
+
+
+@each_act
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_loss_that_follows_gives_no_gradient_above_1(device, act, call, path, dtype):
+    x = saturating(device, dtype)
+    grad = PATHS[path](lambda x: LOSSES[act](CALLS[call](x, act)), x)
+    assert 0.98 <= grad.abs().max() <= 1.01
+    assert grad[-1] == 0
+
+
+@each_act
+def test_only_the_output_is_saved(device, act):
+    x, bias, residual = (
+        torch.randn(s, device=device).requires_grad_() for s in ((9, 7), 7, (9, 7))
+    )
+    for inplace in (False, True):
+        options = {"residual": residual, "inplace": inplace}
+        out, held = held_by(lambda o=options: torchops.bias_act(x * 1, bias, act, **o))
+        assert [t.data_ptr() for t in held] == [out.data_ptr()]
+    out, held = held_by(lambda: torchops.gated(x, residual, act))
+    assert [t.data_ptr() for t in held] == [x.data_ptr(), residual.data_ptr()]
+
+
+@pytest.mark.parametrize(
+    ("name", "params"), [("elu", (1.5,)), ("elu", (0.0,)), ("selu", ()), ("celu", (0.7,))], ids=str
+)
+@each_dtype
+def test_an_elu_in_place_is_differentiated_from_its_output_as_pytorchs_is(
+    device, name, params, dtype
+):
+    x = torch.linspace(-12, 3, 1501).to(device, dtype).requires_grad_()
+    out, held = held_by(lambda: getattr(torchops, name)(x * 1, *params, inplace=True))
+    assert [t.data_ptr() for t in held] == [out.data_ptr()]
+    y = out.detach().double()
+    alpha, scale = (1.6732632423543772, 1.0507009873554805) if name == "selu" else (*params, 1)
+    below = y / alpha + 1 if name == "celu" else y + alpha * scale
+    exact = torch.where(y > 0, scale, below).to(dtype)
+    for create_graph in (True, False):
+        grad = torch.autograd.grad(out.sum(), x, retain_graph=True, create_graph=create_graph)[0]
+        torch.testing.assert_close(grad, exact, rtol=torch.finfo(dtype).eps * 2, atol=3e-7)
+
+
+@pytest.mark.parametrize(("name", "alpha"), [("elu", 1.5), ("elu", -1.5), ("celu", -0.5)], ids=str)
+def test_higher_derivatives_of_an_elu_in_place(device, name, alpha):
+    def function(x):
+        return getattr(torchops, name)((x * 1)[1:], alpha, inplace=True)
+
+    x = torch.randn(7, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradcheck(function, x)
+    assert torch.autograd.gradgradcheck(function, x)
+
+
+# Each is the sigmoid of x where `one` is 1, and x is not negative.
+FORMULAS = {
+    "last": lambda x, one: torch.sigmoid(x * one + 0.0),
+    "clamped": lambda x, one: torch.sigmoid(x / one).clamp(1e-6, 1 - 1e-6),
+    "masked": lambda x, one: torch.where(one > 0, x.sigmoid() * one, 0),
+    "product": lambda x, one: x.sigmoid() * (x + 50).sigmoid(),
+    "custom": lambda x, one: OwnSigmoid.apply(x),
+    "torchops": lambda x, one: torchops.bias_act(x, one - 1, "sigmoid"),
+    "expm1": lambda x, one: -torch.expm1(-x),
+}
+
+
+class OwnSigmoid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.sigmoid())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        (y,) = ctx.saved_tensors
+        return grad * y * (1 - y)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula_that_ends_in_a_probability(device, name):
+    op, x = torchops.elementwise(FORMULAS[name]), saturating(device, torch.bfloat16)
+    for create_graph in (False, True):
+        grad = eager(
+            lambda x: cross_entropy(op(x, torch.ones_like(x))), x, create_graph=create_graph
+        )
+        assert 0.98 <= grad.abs().max() <= 1.01
+
+
+def test_a_formula_saves_an_output_that_is_a_tanh(device):
+    def scenario(f):
+        z = x * 1
+        z += f(z, bias)
+        first = torch.autograd.grad(z.square().sum(), (x, bias), retain_graph=True)
+        slopes = torch.autograd.grad(z.square().sum(), (x, bias), create_graph=True)
+        return first, slopes, torch.autograd.grad(slopes[0].square().sum(), (x, bias))
+
+    def formula(x, bias):
+        return torch.tanh(x + bias)
+
+    x, bias = (
+        torch.randn(s, dtype=torch.float64, device=device).requires_grad_() for s in ((5, 9), 9)
+    )
+    op = torchops.elementwise(formula)
+    torch.testing.assert_close(scenario(op), scenario(formula))
+    out, held = held_by(lambda: op(x, bias))
+    assert [t.data_ptr() for t in held] == [out.data_ptr()]
+
+
+def test_a_gate_in_a_formula_keeps_its_exact_derivative(device):
+    x, up = torch.full((2, 3), 10.0, dtype=torch.bfloat16, device=device).requires_grad_()
+    out = torchops.elementwise(lambda x, up: x.sigmoid() * up)(x, up)
+    assert_same(torch.autograd.grad(out.sum(), x)[0], [4.5396e-4] * 3)
+
+
+WRITERS = {
+    "bias_act": lambda z: torchops.bias_act(z, torch.ones(1, device=z.device), "gelu"),
+    "formula": torchops.elementwise(lambda z: z.exp()),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_write_to_a_saved_input_is_refused_under_checkpointing_too(device, name):
+    """Autograd checks no version there, and the stock ops would not have saved this tensor."""
+
+    def block(x):
+        z = x * 1
+        z += WRITERS[name](z)
+        return z * z
+
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        checkpoint(block, x, use_reentrant=False).sum().backward()
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_write_is_no_error_where_the_backward_does_not_see_it(device, name):
+    def block(x):
+        z = (x * 2).div_(2)
+        return z, WRITERS[name](z)
+
+    def copied(x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):
+            return block(x)
+
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    expected = torch.autograd.grad(block(x)[1].sum(), x)
+    for z, y in (copied(x), checkpoint(block, x, use_reentrant=False)):
+        z.zero_()
+        assert_same(*torch.autograd.grad(y.sum(), x), *expected)
