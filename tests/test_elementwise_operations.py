@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from formulas import check_formula
 from oracle import assert_same, assert_within, tolerance
+from table import FIRST
 
 import torchops
 
@@ -93,6 +94,14 @@ def with_gradients(function, *inputs):
     )
 
 
+def oracle(name, x, y, result):
+    """In float64. A sigmoid or a tanh is differentiated from `result`, as that was stored."""
+    value, by_x, by_y = with_gradients(OPERATIONS[name], x, y)
+    if name in ("sigmoid", "tanh") and result.itemsize == 2:
+        by_x = FIRST[name].from_output(result.cpu().double())
+    return value, by_x, by_y
+
+
 def run_together(functions, x, y, device, dtype):
     """For each function: its value, and its gradients in x and y."""
     which = torch.arange(len(functions)).to(device, dtype)[:, None]
@@ -108,8 +117,8 @@ def test_values_and_gradients_at_kinks_and_elsewhere(device, names, dtype):
     x, y = torch.cartesian_prod(points, points).unbind(1)
     functions = [OPERATIONS[name] for name in names]
     results = run_together(functions, x, y, device, dtype)
-    for name, function, found in zip(names, functions, results, strict=True):
-        exact = with_gradients(function, x, y)
+    for name, found in zip(names, results, strict=True):
+        exact = oracle(name, x, y, found[0])
         for part, actual, wanted in zip(("value", "d/dx", "d/dy"), found, exact, strict=True):
             actual, wanted = actual.cpu().double(), wanted.to(dtype).double()
             if part != "value":  # at a NaN, PyTorch's own kernels disagree with one another
@@ -140,8 +149,8 @@ def test_own_maths_meets_the_bound_over_the_whole_range(device, dtype):
     x = x.double()
     functions = [OPERATIONS[name] for name in OWN]
     results = run_together(functions, x, x, device, dtype)
-    for name, function, found in zip(OWN, functions, results, strict=True):
-        exact = with_gradients(function, x, x)
+    for name, found in zip(OWN, results, strict=True):
+        exact = oracle(name, x, x, found[0])
         for actual, wanted, scale in zip(
             found, exact, (x.abs().clamp(max=1), 1 + 0 * x), strict=False
         ):

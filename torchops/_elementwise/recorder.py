@@ -125,7 +125,6 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__ if op.namespace == "aten" else op.name()
-        saturates = name in SATURATING or name.removesuffix("_") in SATURATING
         in_place = torch.Tag.inplace_view not in op.tags and name.endswith("_")
         name = name.removesuffix("_") if in_place else name
         internal = self.call is None or self.may_reshape
@@ -158,8 +157,8 @@ class Recorder(TorchDispatchMode):
         ):
             rounded = self._in_precision_of(result.dtype, node) if rounds else node
             value = Value(self._as_dtype(rounded, result.dtype), shaped_by)
-            if saturates and result.dtype in SHORT_FLOATS and not self.in_backward:
-                self.saturating[value.node] = name.removesuffix("_")
+            if name in SATURATING and result.dtype in SHORT_FLOATS and not self.in_backward:
+                self.saturating[value.node] = name
             if in_place:
                 self._assign(args[0], value)
                 return args[0]

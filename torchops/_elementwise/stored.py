@@ -15,14 +15,8 @@ from torchops._elementwise.graph import Node, ancestors
 
 # Ops whose backward takes the distance of their result from a limit that rounding can reach. Those
 # that only multiply by their result, such as exp and sqrt, lose nothing by computing it again.
-SATURATING = ("sigmoid", "tanh", "expm1", "elu_", "celu_")
-SATURATING_BACKWARDS = (
-    "SigmoidBackward0",
-    "TanhBackward0",
-    "Expm1Backward0",
-    "EluBackward1",
-    "CeluBackward1",
-)
+SATURATING = ("sigmoid", "tanh", "expm1")
+SATURATING_BACKWARDS = ("SigmoidBackward0", "TanhBackward0", "Expm1Backward0")
 
 _FROM_SAVED = {
     "SigmoidBackward0": torch.ops.aten.sigmoid_backward,
@@ -50,18 +44,21 @@ def past_saved(
 def shown_by(results: Sequence[Node], saturating: Mapping[Node, str], learned: int) -> set[Node]:
     """The nodes of `saturating` whose limits are those of one of `results`.
 
-    `saturating` has each one's op. `learned` are the slots that get gradients. A value that meets
-    one of those, or meets another function as in an LSTM, is a gate and is not shown.
+    `saturating` has each one's op. `learned` are the slots that get gradients. Arithmetic with one
+    of those, or with another function as in an LSTM, makes a gate, which is not shown.
     """
     shown: dict[Node, set[Node]] = {}
     for node in ancestors(results):
         found = set().union(*(shown[arg] for arg in node.args))
+        meets_learned = any(
+            arg.slots & learned and not (arg.is_mask or shown[arg]) for arg in node.args
+        )
         if node in saturating:
             found = {node}
-        elif node.op in _ARITHMETIC:
-            is_gate = any(arg.slots & learned and not shown[arg] for arg in node.args)
-            found = set() if is_gate or len({saturating[each] for each in found}) > 1 else found
-        elif node.op not in _CHOICES:
+        elif node.op in _CHOICES:
+            # expm1 as one branch of a choice is an elu, whose derivative PyTorch does not round.
+            found = {each for each in found if not (meets_learned and saturating[each] == "expm1")}
+        elif node.op not in _ARITHMETIC or meets_learned or len({*map(saturating.get, found)}) > 1:
             found = set()
         shown[node] = found
     return set().union(*(shown[result] for result in results))
