@@ -47,8 +47,8 @@ Each parameter may be a number or a tensor. One that has no default is required.
 Each cell has the worst error of the value, then that of the derivative, in units of the dtype's eps
 times the exact result. The [numerical rules](reference.md#numerical-rules) allow 1 for 16-bit
 types, where rounding alone gives 0.5, and 8 for the others. Where their bound is wider, near zero
-and for snake's derivative, the unit widens with it. The derivatives of sigmoid and tanh are measured
-at the stored output.
+and for snake's derivative, the unit widens with it. The derivatives of sigmoid and tanh are
+measured at the stored output.
 
 The inputs are every finite float16 and bfloat16, and {counts} float64 numbers
 from the whole range, extremes included. The parameters are those of `tests/table.py`, whose

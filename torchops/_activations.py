@@ -46,7 +46,7 @@ def _apply(name: str, input: Tensor, *params: Any, inplace: bool = False) -> Ten
         if result is not None:
             return result
     # With a negative alpha, the output does not tell which side of 0 the input was on.
-    if inplace and name in _ELUS and all(type(p) in _NUMBERS and p >= 0 for p in params):
+    if inplace and name in _ELUS and all(isinstance(p, Real) and not p < 0 for p in params):
         return activation(input, name, params, keep=ROUNDED_OUTPUT, inplace=True)
     if ordinary and not params:
         return ACTIVATION.in_place(input, name) if inplace else ACTIVATION.new(input, name)

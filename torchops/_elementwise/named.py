@@ -129,14 +129,8 @@ def _schemas(name: str, parameters: list[inspect.Parameter], outputs: int) -> li
     return [name + tensors] + ([f"{name}.any{anything}"] if anything != tensors else [])
 
 
-def _is_altered(value: object, parameter: inspect.Parameter, *, by_schema: bool) -> bool:
-    """Whether the dispatcher would hand the formula something else, such as an int for a dtype.
-
-    `by_schema` says that the caller chose an overload, in whose schema None may be a default.
-    """
-    if value is None:
-        return not by_schema and _has_hidden_default(parameter)
-    kind = _argument(parameter, "Tensor").split()[0].rstrip("?")
+def _is_altered(value: object, kind: str) -> bool:
+    """Whether the dispatcher would convert this value, for an argument of this type in a schema."""
     if kind in ("bool", "ScalarType"):
         return kind == "ScalarType" or type(value) is not bool
     return type(value) not in _UNALTERED and not hasattr(value, "__torch_function__")
@@ -145,17 +139,21 @@ def _is_altered(value: object, parameter: inspect.Parameter, *, by_schema: bool)
 def _keep_arguments(entry: Any, registration: _Registration, *, by_schema: bool) -> None:
     """Makes this entry of torch.ops go round the dispatcher with arguments that it would alter.
 
-    No type of a schema can prevent that: even `Any` turns a dtype into an int.
+    No type of a schema can prevent that: even `Any` turns a dtype into an int. `by_schema` says
+    that the entry is one overload, whose caller may pass the None that stands for a default.
     """
-    dispatch = type(entry).__call__
+    dispatch, parameters = type(entry).__call__, registration.signature.parameters
+    kinds = {name: _argument(p, "Tensor").split()[0].rstrip("?") for name, p in parameters.items()}
+
+    def is_altered(name: str, value: object) -> bool:
+        if name not in kinds:  # which the dispatcher will refuse
+            return False
+        if value is None:
+            return not by_schema and _has_hidden_default(registration.signature.parameters[name])
+        return _is_altered(value, kinds[name])
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        parameters = registration.signature.parameters
-        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
-        if any(
-            name in parameters and _is_altered(value, parameters[name], by_schema=by_schema)
-            for name, value in given.items()
-        ):
+        if any(map(is_altered, kinds, args)) or any(map(is_altered, kwargs, kwargs.values())):
             if by_schema:
                 args, kwargs = _with_defaults(registration.signature, args, kwargs)
             return registration.kernel(*args, **kwargs)

@@ -10,7 +10,6 @@ import enum
 import functools
 import inspect
 import itertools
-import math
 import re
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -112,9 +111,8 @@ class Snapshot:
         self._constants: list[object] = []  # with the enums and named tuples that it names
         self.function: Function = self._fix(formula, _Use("", ["the formula"], None))
         self.watches = list(self._watches.values())
-        self.key = tuple(
-            key_of(value) for _, value in self.watches
-        )  # equal if it computes the same
+        # Equal for snapshots that compute the same.
+        self.key = tuple(key_of(value) for _, value in self.watches)
 
         # Each name or string in the user's code, and so each attribute that this can take.
         words = (word for code in self._codes for word in (*code.co_names, *code.co_consts))
@@ -273,7 +271,7 @@ class Snapshot:
         if _STEADY.match(value.__name__):
             if not _is_steady(".".join([value.__name__, *rest])):
                 raise self._refuse(use, "reads outside state")
-            if value is math and rest:  # so that `is math.inf` is answered rightly
+            if rest and type(vars(value).get(rest[0])) is float:  # for `p is math.inf`
                 self._watch(value, rest[0])
             return value
         if not rest:
