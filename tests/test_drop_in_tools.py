@@ -79,6 +79,8 @@ def test_static_quantisation(quantise):
 def test_fx_keeps_a_drop_in_whole_and_runs_a_hook_once():
     model, x = nn.Sequential(torchops.nn.PReLU(), torchops.nn.Tanh()), torch.randn(3)
     model[1].register_forward_hook(lambda module, args, out: out * 2)
+    model.append(wrapped := torchops.nn.Softsign())
+    wrapped.forward = lambda x, forward=wrapped.forward: forward(x) * 2
     traced = torch.fx.symbolic_trace(model)
     assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["0"]
     torch.testing.assert_close(traced(x), model(x))

@@ -101,9 +101,10 @@ def retained(c, a, b, leaves):
     return a.grad
 
 
-def twice(c, a, b, leaves):
-    (slope,) = torch.autograd.grad(c.sum(), b, create_graph=True)
-    return torch.autograd.grad(slope.square().sum(), leaves)
+def compiled(c, a, b, leaves):
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        return hooked(c, a, b, leaves)
 
 
 WATCHERS = {
@@ -111,7 +112,7 @@ WATCHERS = {
     "hooks": hooked,
     "retain_grad": retained,
     "grad": lambda c, a, b, leaves: torch.autograd.grad(c.sum(), (a, b)),
-    "second derivative": twice,
+    "compiled autograd": compiled,
 }
 fused_chain = torchops.elementwise(chain)
 
@@ -127,6 +128,14 @@ def test_a_result_gets_the_gradient_of_those_made_from_it(device, watcher, check
         for f in (fused_chain, chain)
     )
     torch.testing.assert_close(found, wanted)
+
+
+def test_a_second_derivative_in_such_a_result_is_refused(device):
+    leaves = samples([(4, 9), (9,)], device, torch.float64)
+    assert torch.autograd.gradgradcheck(fused_chain, leaves, fast_mode=True)
+    c, a, _ = fused_chain(*leaves)
+    with pytest.raises(RuntimeError, match="a result that another is made from"):
+        torch.autograd.grad(c.sum(), a, create_graph=True)
 
 
 def test_such_results_share_one_backward_kernel_unless_they_are_watched(device):

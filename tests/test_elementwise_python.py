@@ -56,6 +56,9 @@ class Mode(enum.Enum):
     def __repr__(self):
         return "a mode"
 
+    def __lt__(self, other):
+        return self.value < other.value
+
     def scale(self):
         return SCALE
 
@@ -87,6 +90,7 @@ class Scaled(float):
         ("Mode.scale", lambda x, m: x * m[0].scale(), (Mode.LOW,)),
         ("Mode.factor", lambda x, m: x * Mode.LOW.factor, None),
         ("Mode.factor", lambda x, m: x * getattr(Mode(2.0), "factor"), None),  # noqa: B009
+        ("Mode.factor", lambda x, m: x * getattr(*m), (Mode.LOW, "factor")),
         ("Lists.value", lambda x, m: x * m.value[0], Lists.A),
         ("Options.scaled", lambda x, m: x * m.scaled(), Options(1.0)),
         ("Options.scaled", lambda x, m: x * Options(1.0).scaled(), None),
@@ -112,6 +116,8 @@ QUESTIONS = {
     "its type": (lambda x, p: type(p) is torch.Tensor, [PARAMETER, X, 1.0]),
     "same tensor": (lambda x, p: x is p, [X, X.clone(), X]),
     "id": (lambda x, p: id(x) != id(p), [X.clone(), X]),
+    "set": (lambda x, p: len({x, p}) == 1, [X.clone(), X]),
+    "NumPy's arithmetic": (lambda x, p: p + 1e-9 == 5, [5.0, np.float32(5)]),
     "sentinel": (lambda x, p: p is DEFAULT, [DEFAULT, NUMBER, DEFAULT]),
     "infinity": (lambda x, p: p is math.inf, [math.inf, float("inf")]),
 }
@@ -143,7 +149,7 @@ def test_a_question_leaves_numbers_as_run_time_values():
 
 
 def test_an_attribute_that_was_set_on_a_tensor_is_refused():
-    op, x = torchops.elementwise(lambda x: x * getattr(x, "gain", 2.0)), X.clone()
+    op, x = torchops.elementwise(lambda x, key="gain": x * getattr(x, key, 2.0)), X.clone()
     assert_same(op(x), [2, 2])
     x.gain = 5.0
     with pytest.raises(RuntimeError, match="`gain`, an attribute set on a tensor"):

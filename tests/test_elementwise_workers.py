@@ -84,9 +84,16 @@ NOTEBOOK = """
 import os, pathlib, sys
 from IPython import InteractiveShell
 
+SOURCE = '''
+import torchops
+@torchops.elementwise
+def f(x): return x * GAIN
+g = torchops.elementwise(lambda x: x * GAIN)
+'''
+
 def write(gain, age):
     path = pathlib.Path(sys.argv[1], "edited.py")
-    path.write_text(f"import torchops\\n@torchops.elementwise\\ndef f(x): return x * {gain}")
+    path.write_text(SOURCE.replace("GAIN", str(gain)))
     os.utime(path, (age, age))
 
 sys.path.insert(0, sys.argv[1])
@@ -94,7 +101,7 @@ write(2.0, 1e9)
 run = InteractiveShell.instance().run_cell
 run("%load_ext autoreload")
 run("%autoreload 2")
-run("import torch, torchops; from edited import f; layer = torchops.nn.Elementwise(f)")
+run("import torch, torchops; from edited import f, g; layer = torchops.nn.Elementwise(g)")
 for _ in range(2):
     run("print(f(torch.ones(1)).item(), layer(torch.ones(1)).item())")
     write(5.0, 2e9)

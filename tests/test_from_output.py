@@ -130,6 +130,7 @@ FORMULAS = {
     "clamped": lambda x, one: torch.sigmoid(x / one).clamp(1e-6, 1 - 1e-6),
     "masked": lambda x, one: torch.where(one > 0, x.sigmoid() * one, 0),
     "product": lambda x, one: x.sigmoid() * (x + 50).sigmoid(),
+    "root": lambda x, one: x.sigmoid().sqrt() ** 2.0,
     "custom": lambda x, one: OwnSigmoid.apply(x),
     "torchops": lambda x, one: torchops.bias_act(x, one - 1, "sigmoid"),
     "expm1": lambda x, one: -torch.expm1(-x),

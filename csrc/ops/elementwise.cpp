@@ -58,13 +58,17 @@ std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList gr
                                       Set stops = 0) {
   const Formula& formula = call.formula;
   const bool create_graph = at::GradMode::is_enabled();
-  // Either would send a gradient through such a backward in two parts, where autograd sends the
-  // sum.
+  // Either would send such a backward its gradient in two parts, where autograd sends the sum.
   TORCH_CHECK(
       !(formula.nonlinear & wanted) || !(create_graph || stops), formula.name,
       ": a custom backward that is not linear in its gradient cannot be fused ",
       create_graph ? "with create_graph=True" : "with a hook on a result that makes another",
       ". Apply its autograd.Function outside the formula");
+  // The new graph would pass through a recomputed output, and not through the caller's.
+  TORCH_CHECK(
+      !(create_graph && stops), formula.name,
+      ": create_graph=True cannot be fused while a hook, retain_grad or autograd.grad looks "
+      "at a result that another is made from. Make that other in a formula of its own");
   report_reference({"elementwise", formula.name, /*backward=*/true});
   std::vector<Tensor> inputs;
   for (size_t i = 0; i < call.shapes.size(); ++i) {
@@ -78,11 +82,17 @@ std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList gr
                                 wanted, stops));
 }
 
+bool has_links(const Formula& formula) {
+  return std::any_of(formula.outputs.begin(), formula.outputs.end(),
+                     [](const Formula::Output& output) { return output.made_from != 0; });
+}
+
 // Whether anyone looks at the gradients that reach `node`: a hook, retain_grad or autograd.grad.
 bool is_watched(autograd::Node& node) {
   const auto* tasks = autograd::get_current_graph_task_exec_info();
   return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-         !node.pre_hooks().empty() || (tasks && tasks->count(&node) && tasks->at(&node).captures_);
+         !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         (tasks && tasks->count(&node) && tasks->at(&node).captures_);
 }
 
 }  // namespace
@@ -172,6 +182,7 @@ struct Elementwise : autograd::Function<Elementwise> {
     }
     if (results.empty()) results = backward_by_plain(call, grads, wanted);
     results.resize(returned);
+    if (has_links(formula) && !running_node(ctx)) fill_in_zeros(call, wanted, parents, results);
     return results;
   }
 
@@ -192,13 +203,37 @@ struct Elementwise : autograd::Function<Elementwise> {
     }
   }
 
+  // The node that owns `ctx`, or null if it was not the engine that called it.
+  static const autograd::Node* running_node(const autograd::AutogradContext* ctx) {
+    const auto* node =
+        dynamic_cast<autograd::CppNode<Elementwise>*>(autograd::get_current_node().get());
+    return node && &node->ctx_ == ctx ? node : nullptr;
+  }
+
+  // Compiled autograd adds up what a link and the first node send along an edge, and cannot add a
+  // gradient that is undefined.
+  static void fill_in_zeros(const FormulaCall& call, Set wanted, Set parents,
+                            std::vector<Tensor>& results) {
+    const Formula& formula = call.formula;
+    const auto fill = [&](Tensor& grad, at::IntArrayRef shape, at::ScalarType dtype) {
+      if (!grad.defined()) grad = at::zeros(shape, at::device(formula.device).dtype(dtype));
+    };
+    size_t edge = formula.inputs.size() + 1;
+    for (size_t i = 0; i < formula.outputs.size(); ++i) {
+      const Formula::Output& output = formula.outputs[i];
+      if (has(parents, i)) fill(results[edge++], call.broadcast(output.shaped_by), output.dtype);
+    }
+    for (size_t i = 0; i < formula.inputs.size(); ++i) {
+      if (has(wanted, i)) fill(results[i], call.shapes[i], formula.inputs[i]);
+    }
+  }
+
   // For the link that owns `ctx`, whose edges from `first` on lead to its parents. They count as
-  // watched if someone other than the engine has called it.
+  // watched under compiled autograd, which does not say.
   static bool are_parents_watched(const autograd::AutogradContext* ctx, size_t first) {
-    const auto node = autograd::get_current_node();
-    const auto* own = dynamic_cast<autograd::CppNode<Elementwise>*>(node.get());
-    if (!own || &own->ctx_ != ctx) return true;
-    const autograd::edge_list& edges = own->next_edges();
+    const autograd::Node* link = running_node(ctx);
+    if (!link) return true;
+    const autograd::edge_list& edges = link->next_edges();
     return std::any_of(edges.begin() + first, edges.end(), [](const autograd::Edge& edge) {
       return edge.is_valid() && is_watched(*edge.function);
     });

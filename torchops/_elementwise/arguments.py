@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
+from torchops._elementwise.constants import strings_in
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.outside import Snapshot
 
@@ -22,13 +23,13 @@ Caller = Callable[[list[Tensor], list[Any]], Any]
 _EXACT_INTEGERS = range(-(2**53), 2**53)  # as floats
 
 
-def as_number(value: Any) -> float | None:
-    """An int or a float, for what can be a run-time value: one of Python's or of NumPy's."""
+def is_number(value: Any) -> bool:
+    """Whether it can be a run-time value: an int or a float, of Python's or of NumPy's."""
     if type(value) not in (int, float) and type(value).__module__ != "numpy":
-        return None
+        return False
     if isinstance(value, numbers.Integral):
-        return int(value) if int(value) in _EXACT_INTEGERS else None
-    return float(value) if isinstance(value, numbers.Real) else None
+        return int(value) in _EXACT_INTEGERS
+    return isinstance(value, numbers.Real)
 
 
 def defaults_by_count(fn: Callable[..., Any]) -> dict[int, dict[str, Any]]:
@@ -54,8 +55,9 @@ class Identity(NamedTuple):
 
 
 def identities(values: Sequence[Any], snapshot: Snapshot) -> tuple[Identity, ...]:
+    names = snapshot.names | strings_in(tuple(values))
     for x in values:
-        if isinstance(x, Tensor) and (found := snapshot.names & vars(x).keys()):
+        if isinstance(x, Tensor) and (found := names & vars(x).keys()):
             raise snapshot.refusal(f"it looks at `{min(found)}`, an attribute set on a tensor")
         if isinstance(x, Tensor) and snapshot.asks_type and type(x) not in (Tensor, Parameter):
             raise snapshot.refusal(f"it uses `type` or `id`, and is given a {type(x).__name__}")
@@ -72,18 +74,14 @@ def _disguise(args: list[Any], known: Sequence[Identity], snapshot: Snapshot) ->
             arg.__class__ = Parameter
         elif kind is Parameter:
             arg._is_param = True  # by which isinstance knows one among fake tensors
-        elif type(arg) in (Number, int, float) and (
-            snapshot.asks_type or arg.__class__ is not kind
-        ):
-            args[i] = kind(arg.pin() if type(arg) is Number else arg)
+        elif type(arg) is Number and snapshot.asks_type:
+            args[i] = arg.pin()
 
 
 def caller(snapshot: Snapshot, values: Sequence[Any], keywords: tuple[str, ...]) -> Caller:
     """The last of `values` have the names in `keywords`. None of their tensors is kept alive."""
     tensor, number = object(), object()
-    blanks = [
-        tensor if isinstance(v, Tensor) else v if as_number(v) is None else number for v in values
-    ]
+    blanks = [tensor if isinstance(v, Tensor) else number if is_number(v) else v for v in values]
     known = identities(values, snapshot) if snapshot.inspects else ()
     positional = len(values) - len(keywords)
 

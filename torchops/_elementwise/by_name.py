@@ -3,7 +3,10 @@
 The decorator puts an op where the function would have been, so they do not find it by its name.
 """
 
+import dis
+import functools
 import sys
+import traceback
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -17,18 +20,17 @@ def find(named: Any, without: str = "") -> Any:
     return found
 
 
-def portable(fn: Callable[..., Any], attribute: str) -> FunctionType | None:
-    """A copy of `fn` that is named as this attribute of its op.
+def mirror(fn: FunctionType, copy: FunctionType, attribute: str) -> FunctionType:
+    """Brings `copy` up to date with `fn`, and names it as this attribute of fn's op.
 
-    pickle stores it by that name. cloudpickle, which joblib, Ray and Dask use, stores its code, as
-    for any function of `__main__`: a worker has another `__main__`.
+    pickle stores the copy by that name. cloudpickle, which joblib, Ray and Dask use, stores its
+    code, as for any function of `__main__`: a worker has another `__main__`.
     """
-    if not isinstance(fn, FunctionType):
-        return None
-    copy = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
-    copy.__kwdefaults__, copy.__annotations__ = fn.__kwdefaults__, fn.__annotations__
-    copy.__module__, copy.__qualname__ = fn.__module__, f"{fn.__qualname__}.{attribute}"
-    vars(copy).update(vars(fn))
+    functools.update_wrapper(copy, fn)
+    del copy.__wrapped__  # type: ignore[attr-defined]
+    for part in ("__code__", "__defaults__", "__kwdefaults__"):
+        setattr(copy, part, getattr(fn, part))
+    copy.__qualname__ = f"{fn.__qualname__}.{attribute}"
     return copy
 
 
@@ -39,6 +41,19 @@ def offer_to_autoreload(fn: Callable[..., Any]) -> None:
     """
     if "IPython" not in sys.modules or not isinstance(fn, FunctionType):
         return
+    name = _assigned_name(fn) if fn.__name__ == "<lambda>" else fn.__qualname__
     package = str(fn.__module__).partition(".")[0]
-    if fn.__qualname__.isidentifier() and package not in ("__main__", "torch"):
-        fn.__globals__[f"_torchops_plain_{fn.__qualname__}"] = fn
+    if name and "<locals>" not in fn.__qualname__ and package not in ("__main__", "torch"):
+        fn.__globals__[f"_torchops_plain_{name}"] = fn
+
+
+def _assigned_name(fn: FunctionType) -> str | None:
+    """The `name` of the statement `name = elementwise(lambda ...)` that is being run, if any."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is fn.__globals__:
+            later = (i for i in dis.get_instructions(frame.f_code) if i.offset > frame.f_lasti)
+            step = next((i for i in later if i.opname != "EXTENDED_ARG"), None)
+            return (
+                f"{fn.__qualname__}{step.argval}" if step and step.opname == "STORE_NAME" else None
+            )
+    return None

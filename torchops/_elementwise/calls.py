@@ -4,6 +4,7 @@ Only here can one see a look at a shape, a number argument, or the name that the
 """
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -150,7 +151,7 @@ class Screen(TorchFunctionMode):
             if type(arg) is not Number:
                 return arg
             # A float in place of an int would change the dtype, unless a float tensor sets that.
-            fits = floats or (type(arg.value) is float and bare not in _TAKE_TENSORS)
+            fits = floats or (not isinstance(arg.value, Integral) and bare not in _TAKE_TENSORS)
             param = arg.as_param() if fits and (takes_markers or bare in _TAKE_TENSORS) else None
             if param is None:
                 return arg.pin()

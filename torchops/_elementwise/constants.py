@@ -4,6 +4,7 @@ import enum
 import numbers
 import sys
 from collections.abc import Iterator, Set
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -42,6 +43,22 @@ def key_of(value: Any) -> object:
     return (type(value), repr(value)) if isinstance(value, _CONSTANTS) else value
 
 
+def strings_in(value: object) -> set[str]:
+    """Those in a constant, any of which may be given to getattr."""
+    if isinstance(value, dict):
+        value = (*value.values(),)
+    if isinstance(value, tuple):
+        return set().union(*map(strings_in, value))
+    return {value} if type(value) is str else set()
+
+
+def _reads_outside(member: object, module: str) -> bool:
+    """Whether it is a function of this module that names a global, or has a closure."""
+    if not isinstance(member, FunctionType) or member.__module__ != module:
+        return False
+    return bool(member.__closure__ or member.__globals__.keys() & member.__code__.co_names)
+
+
 def state_of(value: Any, names: Set[str]) -> Iterator[str]:
     """What could change in a constant, or in its class, of all that code with `names` can reach.
 
@@ -54,8 +71,8 @@ def state_of(value: Any, names: Set[str]) -> Iterator[str]:
             continue
         for name, member in vars(base).items():
             is_operator = name.startswith("__") and name not in _NO_ARITHMETIC
-            is_own = getattr(member, "__module__", None) == base.__module__
-            if name not in fixed and (name in names or (is_operator and is_own)):
+            is_reached = name in names or (is_operator and _reads_outside(member, base.__module__))
+            if is_reached and name not in fixed:
                 yield f"{kind.__name__}.{name}"
 
     members = [*getattr(kind, "__members__", {}).values()]

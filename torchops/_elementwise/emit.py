@@ -94,7 +94,7 @@ class Program:
         self.coarse = trace.coarse and self.dtype.itemsize == 2
 
         roots = [self._unrounded(slot, node) for slot, node in written.items()]
-        roots = shorten(roots, ~sides, trace.shown, on_gpu=on_gpu) if self.coarse else roots
+        roots = shorten(roots, ~sides, trace.stored, on_gpu=on_gpu) if self.coarse else roots
         self.source = "\n".join(self._lines(roots)) + "\n"
 
     def _role(self, slot: int) -> str:

@@ -60,7 +60,7 @@ def _float_range(node: Node) -> Range:
     elif node.op in ("at_least", "at_most"):
         (a, b), choose = map(_float_range, node.args), _MONOTONIC[node.op]
         low, high = choose(a.low, b.low), choose(a.high, b.high)
-    # A limit has been rounded to the float's dtype, and may be rounded to a whole number next.
+    # A limit may be rounded to 16 bits, by at most 1/128 of it, and then to a whole number.
     return (
         Range(low - abs(low) / 128 - 1, high + abs(high) / 128 + 1)
         if node.args

@@ -7,6 +7,7 @@ it keeps Python's precision. Only the results reach the kernel.
 import math
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 MAX_PARAMS = 16  # kMaxParams in csrc/common.h
@@ -47,7 +48,7 @@ def _step(function: Callable[..., Any], *operands: Any) -> Step:
 
 def _binary(function: Callable[..., Any], *, swap: bool = False, test: bool = False) -> Any:
     def method(self: "Number", other: object) -> Any:
-        if not isinstance(other, (int, float)):
+        if not isinstance(other, Real):
             return NotImplemented
         step = _step(function, *((other, self) if swap else (self, other)))
         try:

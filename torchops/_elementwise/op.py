@@ -3,7 +3,8 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, SupportsIndex, TypeVar, overload
+from types import FunctionType
+from typing import Any, Generic, NamedTuple, ParamSpec, SupportsIndex, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from torchops._elementwise import by_name, named, trace
-from torchops._elementwise.arguments import as_number, caller, defaults_by_count, identities
+from torchops._elementwise.arguments import caller, defaults_by_count, identities, is_number
 from torchops._elementwise.constants import is_constant, key_of
 from torchops._elementwise.formula import Formula
 from torchops._elementwise.graph import FLOATS
@@ -81,9 +82,9 @@ class ElementwiseOp(Generic[P, R]):
             if kind is Tensor or kind is Parameter:
                 tensors.append(value)
                 key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
-            elif kind is float or (number := as_number(value)) is not None:
-                scalars.append(value if kind is float else number)
-                key.append(type(scalars[-1]))
+            elif kind is float or is_number(value):
+                scalars.append(value)
+                key.append(kind)
             elif is_constant(value):
                 key.append(key_of(value))
             elif shards.is_distributed(value):
@@ -175,7 +176,7 @@ class ElementwiseOp(Generic[P, R]):
         inputs = [
             Input(x.dtype, min(x.dim(), 1), x.requires_grad and _is_grad_enabled()) for x in tensors
         ]
-        snapshot.check_constants(filter(is_constant, values))
+        snapshot.check_constants(tuple(filter(is_constant, values)))
         call = caller(snapshot, values, keywords)
         traced = trace.trace(self._label, self._fn, call, inputs, scalars, device)
 
@@ -210,14 +211,17 @@ class ElementwiseOp(Generic[P, R]):
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if by_name.find(self) is not self:
             return functools.partial(elementwise, name=self._name), (self._given,)
-        if self.__module__ == "__main__" and int(protocol) >= 4 and self._portable:
+        # Before protocol 4, pickle stores a dotted name by way of its owner, which is this op.
+        if self.__module__ == "__main__" and int(protocol) >= 4 and type(self._fn) is FunctionType:
             return _restore, (self._portable, self._name)
         return self.__qualname__  # type: ignore[no-any-return]
 
-    @functools.cached_property
-    def _portable(self) -> Callable[..., Any] | None:
+    @property
+    def _portable(self) -> FunctionType:
         """Pickles name this attribute, so it is a stored format."""
-        return by_name.portable(self._fn, "_portable")
+        fn = cast(FunctionType, self._fn)
+        blank = FunctionType(fn.__code__, fn.__globals__, closure=fn.__closure__)
+        return by_name.mirror(fn, vars(self).setdefault("_copy", blank), "_portable")
 
 
 def _restore(portable: Callable[..., Any], name: str | None) -> Any:

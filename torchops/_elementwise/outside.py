@@ -12,12 +12,12 @@ import inspect
 import itertools
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from torchops._elementwise.constants import is_constant, key_of, state_of
+from torchops._elementwise.constants import is_constant, key_of, state_of, strings_in
 from torchops._elementwise.refusal import Place, refusal
 
 Function = Callable[..., Any]
@@ -36,7 +36,7 @@ _STATELESS = ("math", "torch.nn", "torch.nn.functional")
 _ASKS_TYPE = {"type", "id"}
 _INSPECTS = {
     *_ASKS_TYPE, "isinstance", "__class__", "is_", "is_not", "hasattr", "getattr", "vars", "dir",
-    "__dict__", "AttributeError",
+    "__dict__", "AttributeError", "set", "dict",
 }  # fmt: skip
 _REMEDY = (
     "Pass it as an argument. Outside itself, a formula may name only numbers, other constants, "
@@ -91,10 +91,10 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _tests_identity(code: types.CodeType) -> bool:
-    """Whether it has an `is` other than `is None`, or a `case` that matches a class."""
+    """Whether it has an `is` other than `is None`, a `case` of a class, a set or a dict."""
     return any(
         (this.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None))
-        or this.opname == "MATCH_CLASS"
+        or this.opname in ("MATCH_CLASS", "BUILD_SET", "BUILD_MAP")
         for before, this in itertools.pairwise(dis.get_instructions(code))
     )
 
@@ -114,23 +114,26 @@ class Snapshot:
         # Equal for snapshots that compute the same.
         self.key = tuple(key_of(value) for _, value in self.watches)
 
-        # Each name or string in the user's code, and so each attribute that this can take.
-        words = (word for code in self._codes for word in (*code.co_names, *code.co_consts))
-        self.names = {word for word in words if type(word) is str}
+        # Each name or string that the user's code has, and so each attribute that it can take.
+        words = [(code.co_names, code.co_consts) for code in self._codes]
+        self.names = strings_in((*words, *(value for _, value in self.watches)))
+        if "Buffer" in self.names:
+            self.names.add("_is_buffer")  # by which isinstance knows one
         self.asks_type = bool(self._builtins & _ASKS_TYPE)
         # Whether it can tell an argument from another of the same value. See arguments.py.
         self.inspects = bool(self.names & _INSPECTS) or any(map(_tests_identity, self._codes))
         self.numbers = [value for _, value in self.watches if type(value) in (int, float)]
-        self.check_constants(self._constants)
+        self.check_constants(tuple(self._constants))
 
     def refusal(self, reason: str) -> RuntimeError:
         """One that points at the formula's definition."""
         places = (Place(code.co_filename, code.co_firstlineno) for code in self._codes)
         return refusal(self._name, reason, next(places, None))
 
-    def check_constants(self, values: Iterable[object]) -> None:
+    def check_constants(self, values: tuple[object, ...]) -> None:
+        names = self.names | strings_in(values)
         for value in values:
-            for name in state_of(value, self.names):
+            for name in state_of(value, names):
                 raise self.refusal(
                     f"`{name}` is outside state, which could change unnoticed. Pass what it gives "
                     "as an argument"

@@ -48,10 +48,11 @@ def differentiate(
     wanted: int,
     stops: int,
 ) -> list[Tensor | None]:
-    """As backward_by_plain in csrc/ops/elementwise.cpp.
+    """Runs `function` again, and returns a gradient for each input, then for each of `stops`.
 
-    `differentiable` are the inputs that required a gradient in the forward. `saved` has an entry
-    for each output, or is empty.
+    Sets have a bit for each member. `differentiable` are the inputs that required a gradient in the
+    forward, and `wanted` those that get one now. `stops` are outputs, which keep the gradient that
+    reaches them and do not pass it on. `saved` has an entry for each output, or is empty.
     """
     with torch.enable_grad():
         # The alias keeps apart arguments that are one tensor, or that come from one another.

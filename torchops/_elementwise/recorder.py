@@ -65,7 +65,7 @@ class Recorder(TorchDispatchMode):
         # The 16-bit results of saturating ops, with each one's op, and those of them that the
         # present backward must round. See stored.py.
         self.saturating: dict[Node, str] = {}
-        self.shown: set[Node] = set()
+        self.stored: set[Node] = set()
         self.refused: RuntimeError | None = None
         self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
         self._inputs: set[int] = set()
@@ -231,7 +231,7 @@ class Recorder(TorchDispatchMode):
         if isinstance(operand, Tensor):
             node = self.value(operand).node
             as_stored = (
-                node in self.shown and operand.dtype in SHORT_FLOATS and self._reads_result()
+                node in self.stored and operand.dtype in SHORT_FLOATS and self._reads_result()
             )
             return node.rounded(operand.dtype) if as_stored else node
         return self._markers[operand] if operand in self._markers else self.graph.value(operand)

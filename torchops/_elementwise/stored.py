@@ -22,8 +22,9 @@ _FROM_SAVED = {
     "SigmoidBackward0": torch.ops.aten.sigmoid_backward,
     "TanhBackward0": torch.ops.aten.tanh_backward,
 }
-_CHOICES = ("select", "at_least", "at_most", "rounded", "neg")
-_ARITHMETIC = ("add", "sub", "mul", "div")
+_CHOICES = ("select", "at_least", "at_most", "rounded", "neg", "abs")
+_FIRST_ALONE = ("div", "pow", "power_of_number")
+_ARITHMETIC = ("add", "sub", "mul", "sqrt", *_FIRST_ALONE)
 
 
 def can_be_saved(output: Tensor) -> bool:
@@ -41,24 +42,28 @@ def past_saved(
     return GradientEdge(node, index), _FROM_SAVED[output.grad_fn.name()](grad, saved)
 
 
-def shown_by(results: Sequence[Node], saturating: Mapping[Node, str], learned: int) -> set[Node]:
-    """The nodes of `saturating` whose limits are those of one of `results`.
+def stored_in(
+    results: Sequence[Node], saturating: Mapping[Node, str], differentiable: int
+) -> set[Node]:
+    """The sigmoids and the like that `results` store, perhaps clamped, masked, scaled or squared.
 
-    `saturating` has each one's op. `learned` are the slots that get gradients. Arithmetic with one
-    of those, or with another function as in an LSTM, makes a gate, which is not shown.
+    `saturating` has all such nodes, each with its op. `differentiable` are the slots that get
+    gradients. Arithmetic with one of those, or with another function as in an LSTM, makes a gate.
     """
-    shown: dict[Node, set[Node]] = {}
+    carried: dict[Node, set[Node]] = {}  # the nodes of `saturating` that each node still stores
     for node in ancestors(results):
-        found = set().union(*(shown[arg] for arg in node.args))
-        meets_learned = any(
-            arg.slots & learned and not (arg.is_mask or shown[arg]) for arg in node.args
+        # A divisor or an exponent has no limit in common with the result.
+        args = node.args[:1] if node.op in _FIRST_ALONE else node.args
+        found = set().union(*(carried[arg] for arg in args))
+        is_gate = any(
+            arg.slots & differentiable and not (arg.is_mask or carried[arg]) for arg in node.args
         )
         if node in saturating:
             found = {node}
         elif node.op in _CHOICES:
             # expm1 as one branch of a choice is an elu, whose derivative PyTorch does not round.
-            found = {each for each in found if not (meets_learned and saturating[each] == "expm1")}
-        elif node.op not in _ARITHMETIC or meets_learned or len({*map(saturating.get, found)}) > 1:
+            found = {each for each in found if not (is_gate and saturating[each] == "expm1")}
+        elif node.op not in _ARITHMETIC or is_gate or len({*map(saturating.get, found)}) > 1:
             found = set()
-        shown[node] = found
-    return set().union(*(shown[result] for result in results))
+        carried[node] = found
+    return set().union(*(carried[result] for result in results))

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
-from torchops._elementwise import stored
 from torchops._elementwise.arguments import Caller
 from torchops._elementwise.calls import Screen
 from torchops._elementwise.graph import FLOATS, Node
@@ -20,6 +19,7 @@ from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
+from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
 from torchops._elementwise.threads import in_new_thread
 
 MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h
@@ -50,7 +50,7 @@ class Trace:
     made_from: list[int]  # for each output, the others that its gradient passes through
     saved: int  # the outputs that a backward reads
     divisors: int  # inputs whose values the plain function needs, even if no gradient does
-    shown: set[Node]  # what a backward computes again, and must get the forward's bits for
+    stored: set[Node]  # what a backward computes again, and must get the forward's bits for
     results: Results
     tape: Tape
     channel_weights: dict[int, int]
@@ -121,8 +121,9 @@ def _trace(
         results = Results.of(returned, tensors, contiguous=screen.contiguous)
         outputs = [returned_tensors[j] for j in results.outputs]
         values = [recorder.value(output) for output in outputs]
-        saved = sum(stored.can_be_saved(output) << j for j, output in enumerate(outputs))
-        saved *= 2 * (len(inputs) + len(outputs)) <= _MAX_SLOTS
+        # A saved output takes one more slot. Where there is none left, it is computed again.
+        fits = 2 * (len(inputs) + len(outputs)) <= _MAX_SLOTS
+        saved = sum(1 << j for j, y in enumerate(outputs) if fits and can_be_saved(y))
         gradients = _gradients(recorder, screen, tensors, outputs, saved)
     screen.note_use(returned_tensors)
     if screen.used & screen.channel_weights.keys():
@@ -137,7 +138,7 @@ def _trace(
         [made_from(output, outputs) for output in outputs],
         saved,
         recorder.divisors,
-        _shown(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1]),
+        _stored(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1]),
         results,
         tape,
         screen.channel_weights,
@@ -162,11 +163,11 @@ def _checked(recorder: Recorder, outputs: list[Any], inputs: list[Input]) -> lis
     return outputs
 
 
-def _shown(recorder: Recorder, inputs: list[Tensor], outputs: list[Tensor]) -> set[Node]:
+def _stored(recorder: Recorder, inputs: list[Tensor], outputs: list[Tensor]) -> set[Node]:
     """The saturating values that these outputs round as they are stored."""
     short = (y for y in outputs if y.requires_grad and y.dtype.itemsize == 2)
-    learned = sum(x.requires_grad << i for i, x in enumerate(inputs))
-    return stored.shown_by([recorder.value(y).node for y in short], recorder.saturating, learned)
+    differentiable = sum(x.requires_grad << i for i, x in enumerate(inputs))
+    return stored_in([recorder.value(y).node for y in short], recorder.saturating, differentiable)
 
 
 def _gradients(
@@ -186,13 +187,13 @@ def _gradients(
             continue
         roots = {j: output for j, output in enumerate(outputs) if members >> j & 1}
         unsaved = [root for j, root in roots.items() if not saved >> j & 1]
-        recorder.shown, screen.operations = _shown(recorder, inputs, unsaved), 0
+        recorder.stored, screen.operations = _stored(recorder, inputs, unsaved), 0
         starts = []
         for j, root in roots.items():
             grad = like(root, len(inputs) + j)
             output = like(root, 2 * len(inputs) + len(outputs) + j) if saved >> j & 1 else None
             with torch.no_grad(), recorder:
-                starts.append(stored.past_saved(root, grad, output))
+                starts.append(past_saved(root, grad, output))
         # torch.autograd.grad would leave the screen, and spend half a second importing sympy.
         with torch.autograd.set_multithreading_enabled(False), recorder, screen:
             try:

@@ -112,13 +112,16 @@ def _path_of_drop_in(tracer: Any) -> str:
     """The name of the child that torch.fx is in, if that is a drop-in with no hooks.
 
     torch.fx keeps a stock module whole, and graph passes such as quantisation look for it. A hook
-    has been traced already, and a call of the module would run it again.
+    or a wrapper of its forward is being traced, and a call of the module would run it again.
     """
     path, kind = tracer.scope.module_path, tracer.scope.module_type
     if not path or stock_class(kind) is kind:
         return ""
     module = tracer.root.get_submodule(path)
-    return "" if module._forward_pre_hooks or module._forward_hooks else path
+    every = torch.nn.modules.module
+    hooks = [module._forward_pre_hooks, every._global_forward_pre_hooks]
+    hooks += [module._forward_hooks, every._global_forward_hooks]
+    return "" if any(hooks) or "forward" in vars(module) else path
 
 
 def leaf_of_op(
