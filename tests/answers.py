@@ -112,7 +112,7 @@ class Terms:
         return TORCH.where(bits, on, self.params[0] if self.row.act == "leaky_relu" else 0)
 
 
-def forward(x, bias, other, first, second, dim, gated, act, params, onto, mask=False, dtype=None):
+def forward(x, bias, other, first, second, dim, gated, act, params, onto, keep=False, dtype=None):
     dtype = dtype or promoted(x, other)
     compute = promoted(x, other, torch.float32)
     terms = Terms(compute, x, bias, other, first, second, dim, gated, act, params)
@@ -134,7 +134,8 @@ def forward(x, bias, other, first, second, dim, gated, act, params, onto, mask=F
             slopes = terms.sloped(bits_of(results[1].cpu(), x.shape, order))
             assert_within(slopes, terms.derivative().expand(x.shape), 0, "slopes by the mask")
 
-    return [out, check_mask if mask else None]
+    has_mask = terms.row.act in TWO_VALUED and first is None and second is None
+    return [out, None if not keep else check_mask if has_mask else Near(x.double(), x.dtype, 0)]
 
 
 def backward(grad, x, kept, order, bias_shape, **call):

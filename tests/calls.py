@@ -154,10 +154,10 @@ def forward(draw, names, in_place):
     call = terms(draw, gated=draw.chance(0.2))
     like = result_like(call)
     onto = draw.tensor(like.shape, like.dtype, like=like) if draw.chance(0.2) else None
-    if "mask" not in names and call["dim"] is not None:
+    if "keep" not in names and call["dim"] is not None:
         call["dim"] %= like.dim()
-    masks = call["act"] in TWO_VALUED and is_simple(call) and draw.chance(0.7)
-    return call | {"onto": onto, "mask": masks and onto is None and like.dtype in DTYPES}
+    keeps = not (call["act"] in CONSTANT or call["gated"]) and draw.chance(0.7)
+    return call | {"onto": onto, "keep": keeps and onto is None and like.dtype in DTYPES}
 
 
 def backward(draw, names, in_place):

@@ -162,6 +162,12 @@ def test_no_more_is_saved_than_by_the_stock_module_and_a_mask(device, name, inpl
     assert saved(torchops.nn) <= saved(nn)
 
 
+def test_the_copy_that_tanhshrink_saves_has_the_history_of_its_input(device):
+    x = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradgradcheck(torchops.tanhshrink, x)
+    assert torch.autograd.gradgradcheck(lambda x: add_to_input(torchops.tanhshrink, x.t() * 1), x)
+
+
 @pytest.mark.parametrize("name", ["Hardshrink", "Softshrink", "Threshold", "Hardtanh"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("limit", [0.1, 0.3, 0.35, 1e-6])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchops._functional import activation
 from torchops._rounding import SHORT_FLOATS, rounded, rounds_limit
 from torchops._routes import route, tracers
-from torchops._routes.ops import ACTIVATION, ROUNDED_OUTPUT
+from torchops._routes.ops import ACTIVATION, COPY, ROUNDED_OUTPUT
 from torchops._routes.route import is_ordinary
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -209,9 +209,7 @@ def tanhshrink(input: Tensor) -> Tensor:
     if (result := _stand_in("tanhshrink", input)) is not None:
         return result
     # PyTorch's saves neither its input nor its output, so a program may write to both.
-    with torch._C.DisableTorchFunction():  # a formula's tracer would refuse the question
-        saves = torch.is_grad_enabled() and isinstance(input, Tensor) and input.requires_grad
-    return activation(input.clone() if saves else input, "tanhshrink")
+    return activation(input, "tanhshrink", keep=COPY)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:

@@ -229,23 +229,24 @@ struct BiasAct : autograd::Function<BiasAct> {
                         const Terms& terms, const Activation& act, Keep keep, bool in_place) {
     const Saved saved =
         choose_saved(terms, act, keep, in_place ? x.scalar_type() : terms.result_type());
+    const bool copies = saved == Saved::kTerms && (in_place || keep == Keep::kCopy);
+    // With x's history, the copy lets the next order of derivative reach what x came from.
+    const bool links = copies && x.requires_grad();
+    autograd::Edge history = links ? autograd::impl::gradient_edge(x) : autograd::Edge();
+    const bool keeps = copies || saved == Saved::kMask;
     Tensor out, kept;
     if (in_place) {
-      // With x's history, the copy lets the next order of derivative reach what x came from.
-      const bool links = saved == Saved::kTerms && x.requires_grad();
-      autograd::Edge history = links ? autograd::impl::gradient_edge(x) : autograd::Edge();
-      kept = fused_forward_into(x, terms, act, /*accumulate=*/false,
-                                saved == Saved::kMask || saved == Saved::kTerms);
-      if (links) autograd::impl::set_gradient_edge(kept, std::move(history));
+      kept = fused_forward_into(x, terms, act, /*accumulate=*/false, keeps);
       out = x.tensor_data();
     } else {
-      std::tie(out, kept) = fused_forward(terms, act, saved == Saved::kMask);
+      std::tie(out, kept) = fused_forward(terms, act, keeps);
     }
+    if (links) autograd::impl::set_gradient_edge(kept, std::move(history));
 
     if (saved == Saved::kMask) ctx->save_for_backward({kept});
     if (saved == Saved::kOutput) save_versioned(*ctx, {out});
     if (saved == Saved::kTerms) {
-      autograd::variable_list held{in_place ? kept : x, terms.bias, terms.other, terms.first,
+      autograd::variable_list held{copies ? kept : x, terms.bias, terms.other, terms.first,
                                    terms.second};
       while (!held.back().defined()) held.pop_back();
       save_versioned(*ctx, std::move(held));

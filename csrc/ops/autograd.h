@@ -4,10 +4,14 @@
 
 namespace torchops {
 
-// What a call asks its backward to save. kOutput holds only where the derivative stays exact.
-// kRoundedOutput holds for a smooth function too, and is for the drop-ins of PyTorch's in-place
-// elu.
-enum class Keep { kMask, kOutput, kRoundedOutput };
+// What a call asks its backward to save. The last two are for drop-ins, which must allow the writes
+// that PyTorch's functions allow.
+enum class Keep {
+  kMask,
+  kOutput,         // only where the derivative stays exact
+  kRoundedOutput,  // also for a smooth function, as PyTorch's in-place elu does
+  kCopy,           // of x, since PyTorch's tanhshrink saves neither x nor its output
+};
 
 // Whether the backward follows Note [Derivatives from the output].
 bool derives_from_output(const Terms& terms, const Activation& act, Keep keep);

@@ -40,6 +40,11 @@ Tensor empty_mask(const Tensor& x) {
   return mask;
 }
 
+Tensor empty_kept(const Terms& terms, const Activation& act) {
+  return needs_terms(terms, act) ? unfilled_like(terms.x, terms.x.scalar_type())
+                                 : empty_mask(terms.x);
+}
+
 // The terms that take the slots of the bias and of the residual.
 struct Addends {
   const Tensor &bias, &other;
@@ -105,12 +110,12 @@ Activation find_checked(const char* op, std::string_view name, at::ArrayRef<doub
 }
 
 std::pair<Tensor, Tensor> run_forward(const Terms& terms, const Activation& act, const Tensor& onto,
-                                      bool with_mask) {
-  if (terms.is_packed()) return run_forward(terms.unpacked(), act, onto, with_mask);
+                                      bool keep) {
+  if (terms.is_packed()) return run_forward(terms.unpacked(), act, onto, keep);
   Tensor out = unfilled_like(terms.x, terms.result_type());
-  Tensor mask = with_mask ? empty_mask(terms.x) : Tensor();
-  launch_forward(terms, act, onto, out, mask);
-  return {std::move(out), std::move(mask)};
+  Tensor kept = keep ? empty_kept(terms, act) : Tensor();
+  launch_forward(terms, act, onto, out, kept);
+  return {std::move(out), std::move(kept)};
 }
 
 std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias,
@@ -118,22 +123,23 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
                                         const MaybeTensor& second, std::optional<int64_t> dim,
                                         bool gated, std::string_view name,
                                         at::ArrayRef<double> params, const MaybeTensor& onto,
-                                        bool with_mask) {
+                                        bool keep) {
   const char* op = "torchops._bias_act";
   Terms terms = Terms::of(x, bias, other, first, second, dim, gated);
   const Activation act = find_checked(op, name, params, terms);
   terms.check(op, act);
   if (terms.is_packed()) terms = terms.unpacked();
-  TORCH_CHECK(!with_mask || (act.info().form == Derivative::kTwoValued && !needs_terms(terms, act)),
-              op, ": this call of ", name, " has no mask");
+  const bool can_keep = needs_terms(terms, act) ? !gated && is_float(x.scalar_type())
+                                                : act.info().form == Derivative::kTwoValued;
+  TORCH_CHECK(!keep || can_keep, op, ": this call of ", name, " has no mask or copy to keep");
   if (onto) {
     check_memory(op, {"onto", *onto});
     check_full(op, {"onto", *onto}, {"x", terms.x});
     TORCH_CHECK(onto->scalar_type() == terms.result_type(), op,
                 ": onto must be of the result's dtype");
   }
-  auto [out, mask] = run_forward(terms, act, onto.value_or(Tensor()), with_mask);
-  return {std::move(out), optional(mask)};
+  auto [out, kept] = run_forward(terms, act, onto.value_or(Tensor()), keep);
+  return {std::move(out), optional(kept)};
 }
 
 // A saved-tensor hook, or an assignment to .data, can hand back anything.
@@ -248,25 +254,22 @@ Label label_of(const Terms& terms, const Activation& act) {
   return {terms.gated ? "gated" : adds ? "bias_act" : "activation", act.info().name};
 }
 
-std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask,
+std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool keep,
                                         const Tensor& onto) {
   if (is_unobserved()) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    return run_forward(terms, act, onto, mask);
+    return run_forward(terms, act, onto, keep);
   }
-  auto [out, bits] = call_helper<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
+  auto [out, kept] = call_helper<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
                                           optional(terms.other), optional(terms.first),
                                           optional(terms.second), terms.dim, terms.gated,
-                                          act.info().name, act.params(), optional(onto), mask);
-  return {std::move(out), bits.value_or(Tensor())};
+                                          act.info().name, act.params(), optional(onto), keep);
+  return {std::move(out), kept.value_or(Tensor())};
 }
 
 Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activation& act,
                           bool accumulate, bool keep) {
-  Tensor kept;
-  if (keep)
-    kept = needs_terms(terms, act) ? unfilled_like(terms.x, terms.x.scalar_type())
-                                   : empty_mask(terms.x);
+  const Tensor kept = keep ? empty_kept(terms, act) : Tensor();
   launch_forward(terms, act, accumulate ? out : Tensor(), out, kept);
   out.unsafeGetTensorImpl()->bump_version();
   return kept;
@@ -293,7 +296,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
       "Tensor? bias, Tensor? other, Tensor? first, Tensor? second, int? dim, bool gated, str act,"
       " float[] params";
   define_helper(m,
-                "_bias_act(Tensor x, " + terms + ", Tensor? onto, bool mask) -> (Tensor, Tensor?)",
+                "_bias_act(Tensor x, " + terms + ", Tensor? onto, bool keep) -> (Tensor, Tensor?)",
                 TORCH_FN(forward));
   define_helper(m,
                 "_bias_act_backward(Tensor grad, Tensor? x, " + terms +

@@ -19,12 +19,13 @@ inline bool can_use_output(const Terms& terms, const Activation& act) {
   return act.info().from_output != FromOutput::kNever && !terms.gated && !terms.has_params();
 }
 
-// Returns the result, added to `onto` if that is defined, and its mask if asked.
-std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool mask,
+// Returns the result, added to `onto` if that is defined, and, if asked, what a backward keeps: the
+// mask or, where needs_terms(), a copy of x.
+std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool keep,
                                         const Tensor& onto = {});
 
-// Writes the result to a checked `out`, which may be x. If asked, returns the mask or, where
-// needs_terms(), the old x. This one is no op: see Note [Writes under a mode].
+// Writes the result to a checked `out`, which may be x. Returns what is kept, as above. This one is
+// no op: see Note [Writes under a mode].
 Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activation& act,
                           bool accumulate, bool keep = false);
 

@@ -17,6 +17,7 @@ using Numbers = std::optional<at::ArrayRef<double>>;
 
 Keep find_keep(const char* op, std::string_view keep) {
   if (keep == "_rounded_output") return Keep::kRoundedOutput;
+  if (keep == "_copy") return Keep::kCopy;
   TORCH_CHECK_VALUE(keep == "mask" || keep == "output", op,
                     ": keep must be 'mask' or 'output', but is '", keep, "'");
   return keep == "mask" ? Keep::kMask : Keep::kOutput;

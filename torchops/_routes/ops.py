@@ -46,5 +46,6 @@ FILL_NUMBER = Op("fill", None, ops._check.fill_number, ops.fill_.default)
 # The arguments that are laid along `dim`, where there is one.
 SIDES = ("bias", "first", "second")
 
-# A value of `keep` that is not for users: see Keep in csrc/ops/autograd.h.
+# The values of `keep` that are not for users: see Keep in csrc/ops/autograd.h.
 ROUNDED_OUTPUT: Any = "_rounded_output"
+COPY: Any = "_copy"
