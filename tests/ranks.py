@@ -170,10 +170,9 @@ def destinations(mesh):
         y, z = x * 1, x * 2
         torchops.bias_act(y, bias, "gelu", inplace=True)
         torchops.relu(y, inplace=True, keep="output")
-        torchops.bias_act(y, bias, "sigmoid", inplace=True)
         torchops.silu(z.t(), inplace=True)
         torchops.elu(z, inplace=True)
-        return y * z
+        return torchops.bias_act(y * z, bias, "sigmoid", inplace=True)
 
     x, bias = (torch.randn(s).to(mesh.device_type).requires_grad_() for s in ((3, 5), (5,)))
     for placement in (Shard(0), Shard(1), Replicate()):

@@ -206,6 +206,25 @@ def test_a_write_to_a_saved_input_is_refused_under_checkpointing_too(device, nam
 
 
 @pytest.mark.parametrize("name", WRITERS)
+def test_versions_under_hooks_do_not_make_compiled_autograd_compile_again(name):
+    def compiler(graph):
+        graphs.append(graph)
+        return torch.compile(graph, backend="eager")
+
+    x, graphs = torch.randn(3, 4, requires_grad=True), []
+    torch.compiler.reset()
+    for _ in range(3):
+        with torch.no_grad():
+            x -= 0.1
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+            y = WRITERS[name](x)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            (grad,) = torch.autograd.grad(y.sum(), x)
+        torch.testing.assert_close(grad, torch.autograd.grad(WRITERS[name](x).sum(), x)[0])
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", WRITERS)
 def test_a_write_is_no_error_where_the_backward_does_not_see_it(device, name):
     def block(x):
         z = (x * 2).div_(2)
