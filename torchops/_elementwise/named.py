@@ -36,14 +36,29 @@ class _Registration:
     library: torch.library.Library
     op: Callable[..., Any]
     signature: inspect.Signature
+    kinds: dict[str, str]  # each argument's type in the first schema
     kernel: Callable[..., Any]
 
     def dispatched(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _with_defaults(self.signature, args, kwargs)
         return self.kernel(*args, **kwargs)
 
+    def is_altered(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, none_is_default: bool
+    ) -> bool:
+        """An argument that the function lacks is left for the dispatcher to refuse."""
+        return any(
+            not none_is_default and _has_hidden_default(self.signature.parameters[name])
+            if value is None
+            else _is_altered(value, self.kinds[name])
+            for name, value in (*zip(self.kinds, args, strict=False), *kwargs.items())
+            if name in self.kinds
+        )
+
 
 _registered: dict[str, _Registration] = {}
+# Libraries whose names have moved. Freeing one would drop the new op's entry from torch.ops.
+_retired: list[torch.library.Library] = []
 
 
 def resolve(value: Any) -> Any:
@@ -136,30 +151,27 @@ def _is_altered(value: object, kind: str) -> bool:
     return type(value) not in _UNALTERED and not hasattr(value, "__torch_function__")
 
 
-def _keep_arguments(entry: Any, registration: _Registration, *, by_schema: bool) -> None:
-    """Makes this entry of torch.ops go round the dispatcher with arguments that it would alter.
+class _Packet(torch._ops.OpOverloadPacket):
+    """A formula's entry in torch.ops. It goes round the dispatcher if that would alter an argument.
 
-    No type of a schema can prevent that: even `Any` turns a dtype into an int. `by_schema` says
-    that the entry is one overload, whose caller may pass the None that stands for a default.
+    No type of a schema can prevent that: even `Any` turns a dtype into an int.
     """
-    dispatch, parameters = type(entry).__call__, registration.signature.parameters
-    kinds = {name: _argument(p, "Tensor").split()[0].rstrip("?") for name, p in parameters.items()}
 
-    def is_altered(name: str, value: object) -> bool:
-        if name not in kinds:  # which the dispatcher will refuse
-            return False
-        if value is None:
-            return not by_schema and _has_hidden_default(registration.signature.parameters[name])
-        return _is_altered(value, kinds[name])
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = _registered[self._qualified_op_name]
+        if found.is_altered(args, kwargs, none_is_default=False):
+            return found.kernel(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if any(map(is_altered, kinds, args)) or any(map(is_altered, kwargs, kwargs.values())):
-            if by_schema:
-                args, kwargs = _with_defaults(registration.signature, args, kwargs)
-            return registration.kernel(*args, **kwargs)
-        return dispatch(self, *args, **kwargs)
 
-    entry.__class__ = type(type(entry).__name__, (type(entry),), {"__call__": call})
+class _Overload(torch._ops.OpOverload):
+    """The same for one overload, whose caller may pass the None that stands for a default."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        found = _registered[self._schema.name]
+        if found.is_altered(args, kwargs, none_is_default=True):
+            return found.dispatched(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
 
 def _guard(name: str, op: Any) -> None:
@@ -204,16 +216,18 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
         old.op, old.signature, old.kernel = op, signature, kernel
         return
     if old:
-        _registered.pop(name).library._destroy()
+        _retired.append(_registered.pop(name).library)
+        old.library._destroy()
     library = torch.library.Library(namespace, "FRAGMENT")
-    new = _Registration(schemas, library, op, signature, kernel)
+    kinds = {p.name: _argument(p, "Tensor").split()[0].rstrip("?") for p in parameters}
+    new = _Registration(schemas, library, op, signature, kinds, kernel)
     for schema in schemas:
         library.define(schema, tags=torch.Tag.pt2_compliant_tag)
         overload = schema.partition("(")[0]
         for key in _KEYS:
             library.impl(overload, new.dispatched, key)
     packet = getattr(getattr(torch.ops, namespace), short)
-    _keep_arguments(packet, new, by_schema=False)
-    for overload in packet.overloads():
-        _keep_arguments(getattr(packet, overload), new, by_schema=True)
     _registered[name] = new
+    packet.__class__ = _Packet
+    for overload in packet.overloads():
+        getattr(packet, overload).__class__ = _Overload
