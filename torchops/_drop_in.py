@@ -12,10 +12,10 @@ class DropIn(abc.ABCMeta):
     """
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is stock_class(cls)
+        return other is cls or other is torch_class(cls)
 
     def __hash__(cls) -> int:
-        return type.__hash__(stock_class(cls))
+        return type.__hash__(torch_class(cls))
 
     # ABCMeta is the base so that a subclass may also be an ABC. Its own checks cache their answers
     # by equality, and would take a stock module for a drop-in.
@@ -23,7 +23,7 @@ class DropIn(abc.ABCMeta):
     __subclasscheck__ = type.__subclasscheck__
 
 
-def stock_class(cls: type) -> type:
+def torch_class(cls: type) -> type:
     """The class of torch.nn that `cls` stands in for, or else `cls` itself."""
     bases = cls.__bases__
     is_drop_in = isinstance(cls, DropIn) and not any(isinstance(base, DropIn) for base in bases)

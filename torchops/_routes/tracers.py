@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from torchops import _inline
-from torchops._drop_in import stock_class
+from torchops._drop_in import torch_class
 from torchops._routes.ops import BINARY_NUMBER, FILL_NUMBER, Op
 
 _WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
@@ -115,7 +115,7 @@ def _path_of_drop_in(tracer: Any) -> str:
     or a wrapper of its forward is being traced, and a call of the module would run it again.
     """
     path, kind = tracer.scope.module_path, tracer.scope.module_type
-    if not path or stock_class(kind) is kind:
+    if not path or torch_class(kind) is kind:
         return ""
     module = tracer.root.get_submodule(path)
     every = torch.nn.modules.module
