@@ -159,6 +159,61 @@ def test_a_formula_that_ends_in_a_probability(device, name):
         assert 0.98 <= grad.abs().max() <= 1.01
 
 
+# Each approaches 1 faster than its sigmoid, for a `c` between 0 and 1.
+PROBABILITIES = {
+    "guessing": lambda x, c: c + (1 - c) * x.sigmoid(),
+    "noisy or": lambda x, c: 1 - (1 - c) * (1 - x.sigmoid()),
+    "lerp": lambda x, c: torch.lerp(x.sigmoid(), torch.ones_like(x), c),
+    "power": lambda x, c: x.sigmoid() ** (1 - c),
+    "mixture": lambda x, c: ((1 - c) * x.sigmoid() + c * (x + 50).sigmoid()).clamp(min=1e-6),
+    "widened": lambda x, c: (c + (1 - c) * x.sigmoid().float()).to(x.dtype),
+    "tanh": lambda x, c: c + (1 - c) * x.tanh(),
+}
+
+
+@pytest.mark.parametrize("name", PROBABILITIES)
+@pytest.mark.parametrize("learned", [False, True], ids=["number", "learned"])
+def test_a_probability_does_not_round_to_1_before_its_sigmoid(device, name, learned):
+    op, x = torchops.elementwise(PROBABILITIES[name]), saturating(device, torch.bfloat16)
+    c = torch.full_like(x, 0.25).requires_grad_() if learned else 0.25
+    p = op(x, c)
+    exact = PROBABILITIES[name](x.double(), 0.25)
+    torch.testing.assert_close(p.double(), exact, rtol=0, atol=2**-8)
+    with torch.no_grad():
+        assert torch.equal(op(x, c), p)
+    for create_graph in (True, False):
+        grads = torch.autograd.grad(
+            cross_entropy(p), (x, c)[: 1 + learned], retain_graph=True, create_graph=create_graph
+        )
+        # The exact ones are at most 1 in a sigmoid's argument, 2 in a tanh's, and 4/3 in c. One
+        # step below 1, the rounding of p can double them.
+        for grad, most in zip(grads, (2 if name == "tanh" else 1, 4 / 3), strict=False):
+            assert 0.9 * most <= grad.abs().max() <= 2.02 * most
+            assert grad[-1] == 0
+
+
+def test_a_classifier_with_a_guessing_floor_trains_as_its_plain_function_does(device):
+    def losses(function):
+        torch.manual_seed(0)
+        x = torch.randn(2048, 8).to(device)
+        labels = ((x[:, 0] > 0) | (torch.rand(2048).to(device) < 0.2)).float()
+        labels[:20] = 1 - labels[:20]
+        weight = (4 * torch.eye(8, device=device)[0]).requires_grad_()
+        floor = torch.tensor(0.125, device=device, requires_grad=True)
+        curve = []
+        for _ in range(30):
+            p = function((x @ weight).bfloat16(), floor.bfloat16()).float()
+            curve.append(F.binary_cross_entropy(p, labels))
+            step = torch.autograd.grad(curve[-1], weight)[0]
+            weight = (weight - 2 * step).detach().requires_grad_()
+        return torch.stack(curve).detach()
+
+    plain = PROBABILITIES["guessing"]
+    torch.testing.assert_close(
+        losses(torchops.elementwise(plain)), losses(plain), rtol=0.02, atol=0
+    )
+
+
 def test_a_formula_saves_an_output_that_is_a_tanh(device):
     def scenario(f):
         z = x * 1
@@ -183,6 +238,15 @@ def test_a_gate_in_a_formula_keeps_its_exact_derivative(device):
     x, up = torch.full((2, 3), 10.0, dtype=torch.bfloat16, device=device).requires_grad_()
     out = torchops.elementwise(lambda x, up: x.sigmoid() * up)(x, up)
     assert_same(torch.autograd.grad(out.sum(), x)[0], [4.5396e-4] * 3)
+
+
+def test_a_gru_is_a_gate_though_it_is_a_weighted_mean(device):
+    def gru(z, n, h):
+        return (1 - z.sigmoid()) * h + z.sigmoid() * n.tanh()
+
+    z, n, h = (torch.full((3,), v, device=device).bfloat16().requires_grad_() for v in (10, 9, -9))
+    out = torchops.elementwise(gru)(z, n, h)
+    assert_same(torch.autograd.grad(out.sum(), z)[0], [4.5396e-4] * 3)
 
 
 WRITERS = {

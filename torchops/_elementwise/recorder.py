@@ -65,7 +65,7 @@ class Recorder(TorchDispatchMode):
         # The 16-bit results of saturating ops, with each one's op, and those of them that the
         # present backward must round. See stored.py.
         self.saturating: dict[Node, str] = {}
-        self.stored: set[Node] = set()
+        self.stored: dict[Node, torch.dtype] = {}
         self.refused: RuntimeError | None = None
         self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
         self._inputs: set[int] = set()

@@ -19,8 +19,15 @@ from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
-from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
+from torchops._elementwise.stored import (
+    can_be_saved,
+    past_saved,
+    short_of_one,
+    stored_in,
+    with_others_rounded,
+)
 from torchops._elementwise.threads import in_new_thread
+from torchops._rounding import SHORT_FLOATS
 
 MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h
 _MAX_SLOTS = 20  # kMaxSlots in csrc/common.h
@@ -120,7 +127,7 @@ def _trace(
         returned_tensors = _checked(recorder, as_list(returned), inputs)
         results = Results.of(returned, tensors, contiguous=screen.contiguous)
         outputs = [returned_tensors[j] for j in results.outputs]
-        values = [recorder.value(output) for output in outputs]
+        values = [_value_to_store(recorder, output) for output in outputs]
         # A saved output takes one more slot. Where there is none left, it is computed again.
         fits = 2 * (len(inputs) + len(outputs)) <= _MAX_SLOTS
         saved = sum(1 << j for j, y in enumerate(outputs) if fits and can_be_saved(y))
@@ -138,7 +145,7 @@ def _trace(
         [made_from(output, outputs) for output in outputs],
         saved,
         recorder.divisors,
-        _stored(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1]),
+        {*_stored(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1])},
         results,
         tape,
         screen.channel_weights,
@@ -163,11 +170,24 @@ def _checked(recorder: Recorder, outputs: list[Any], inputs: list[Input]) -> lis
     return outputs
 
 
-def _stored(recorder: Recorder, inputs: list[Tensor], outputs: list[Tensor]) -> set[Node]:
-    """The saturating values that these outputs round as they are stored."""
-    short = (y for y in outputs if y.requires_grad and y.dtype.itemsize == 2)
+def _value_to_store(recorder: Recorder, output: Tensor) -> Value:
+    node, shaped_by = recorder.value(output)
+    if output.dtype in SHORT_FLOATS:
+        node = short_of_one(node, output.dtype, recorder.saturating)
+    return Value(node, shaped_by)
+
+
+def _stored(
+    recorder: Recorder, inputs: list[Tensor], outputs: list[Tensor]
+) -> dict[Node, torch.dtype]:
+    """The saturating values that these outputs round as they are stored, and to which dtype."""
     differentiable = sum(x.requires_grad << i for i, x in enumerate(inputs))
-    return stored_in([recorder.value(y).node for y in short], recorder.saturating, differentiable)
+    return {
+        node: y.dtype
+        for y in outputs
+        if y.requires_grad and y.dtype in SHORT_FLOATS
+        for node in stored_in(recorder.value(y).node, recorder.saturating, differentiable)
+    }
 
 
 def _gradients(
@@ -205,7 +225,7 @@ def _gradients(
                     recorder.refuse(f"in PyTorch, {error}. Detach that operation's arguments")
                 raise
         gradients[members] = {
-            i: recorder.value(gradient).node
+            i: with_others_rounded(recorder.value(gradient).node, i, recorder.stored)
             for i, gradient in zip(leaves, found, strict=True)
             if gradient is not None
         }
