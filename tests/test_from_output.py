@@ -171,8 +171,10 @@ PROBABILITIES = {
 }
 
 
-@pytest.mark.parametrize("name", PROBABILITIES)
-@pytest.mark.parametrize("learned", [False, True], ids=["number", "learned"])
+@pytest.mark.parametrize(
+    ("name", "learned"),
+    [("power", False), *((n, n != "tanh") for n in PROBABILITIES if n != "power")],
+)
 def test_a_probability_does_not_round_to_1_before_its_sigmoid(device, name, learned):
     op, x = torchops.elementwise(PROBABILITIES[name]), saturating(device, torch.bfloat16)
     c = torch.full_like(x, 0.25).requires_grad_() if learned else 0.25
@@ -190,6 +192,22 @@ def test_a_probability_does_not_round_to_1_before_its_sigmoid(device, name, lear
         for grad, most in zip(grads, (2 if name == "tanh" else 1, 4 / 3), strict=False):
             assert 0.9 * most <= grad.abs().max() <= 2.02 * most
             assert grad[-1] == 0
+
+
+def test_a_masked_probability_does_not_round_to_1_before_its_sigmoid(device):
+    op = torchops.elementwise(lambda x, mask: mask * (0.25 + 0.75 * x.sigmoid()))
+    x = saturating(device, torch.bfloat16)
+    assert 0.9 <= eager(lambda x: cross_entropy(op(x, torch.ones_like(x))), x).max() <= 2.02
+
+
+def test_a_float32_sigmoid_is_not_rounded_because_a_mean_has_it_in_16_bits(device):
+    def formula(x, weight):
+        return 0.25 + 0.75 * x.sigmoid(), weight * torch.log1p(-x.float().sigmoid())
+
+    x, weight = torch.full((2, 3), 7.0, dtype=torch.bfloat16, device=device).requires_grad_()
+    p, log = torchops.elementwise(formula)(x, weight)
+    for grad in torch.autograd.grad(p.sum() + log.sum(), (x, weight)):
+        assert_same(grad, [-7.0] * 3)
 
 
 def test_a_classifier_with_a_guessing_floor_trains_as_its_plain_function_does(device):

@@ -65,7 +65,8 @@ class Recorder(TorchDispatchMode):
         # The 16-bit results of saturating ops, with each one's op, and those of them that the
         # present backward must round. See stored.py.
         self.saturating: dict[Node, str] = {}
-        self.stored: dict[Node, torch.dtype] = {}
+        self.stored: set[Node] = set()
+        self.wide: set[Node] = set()  # wider results of those ops, which may be the same nodes
         self.refused: RuntimeError | None = None
         self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
         self._inputs: set[int] = set()
@@ -157,8 +158,11 @@ class Recorder(TorchDispatchMode):
         ):
             rounded = self._in_precision_of(result.dtype, node) if rounds else node
             value = Value(self._as_dtype(rounded, result.dtype), shaped_by)
-            if name in SATURATING and result.dtype in SHORT_FLOATS and not self.in_backward:
-                self.saturating[value.node] = name
+            if name in SATURATING and not self.in_backward:
+                if result.dtype in SHORT_FLOATS:
+                    self.saturating[value.node] = name
+                else:
+                    self.wide.add(value.node)
             if in_place:
                 self._assign(args[0], value)
                 return args[0]

@@ -16,16 +16,11 @@ from torchops._elementwise.arguments import Caller
 from torchops._elementwise.calls import Screen
 from torchops._elementwise.graph import FLOATS, Node
 from torchops._elementwise.numbers import Number, Tape
+from torchops._elementwise.probabilities import averaged_in, short_of_one, with_rounded
 from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
-from torchops._elementwise.stored import (
-    can_be_saved,
-    past_saved,
-    short_of_one,
-    stored_in,
-    with_others_rounded,
-)
+from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
 from torchops._elementwise.threads import in_new_thread
 from torchops._rounding import SHORT_FLOATS
 
@@ -127,7 +122,7 @@ def _trace(
         returned_tensors = _checked(recorder, as_list(returned), inputs)
         results = Results.of(returned, tensors, contiguous=screen.contiguous)
         outputs = [returned_tensors[j] for j in results.outputs]
-        values = [_value_to_store(recorder, output) for output in outputs]
+        values = [_value_to_store(recorder, tensors, output) for output in outputs]
         # A saved output takes one more slot. Where there is none left, it is computed again.
         fits = 2 * (len(inputs) + len(outputs)) <= _MAX_SLOTS
         saved = sum(1 << j for j, y in enumerate(outputs) if fits and can_be_saved(y))
@@ -145,7 +140,7 @@ def _trace(
         [made_from(output, outputs) for output in outputs],
         saved,
         recorder.divisors,
-        {*_stored(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1])},
+        _stored(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1]),
         results,
         tape,
         screen.channel_weights,
@@ -170,24 +165,26 @@ def _checked(recorder: Recorder, outputs: list[Any], inputs: list[Input]) -> lis
     return outputs
 
 
-def _value_to_store(recorder: Recorder, output: Tensor) -> Value:
+def _sigmoids(recorder: Recorder, inputs: list[Tensor], output: Tensor) -> set[Node]:
+    """The saturating values that this output rounds as it is stored."""
+    if output.dtype not in SHORT_FLOATS:
+        return set()
+    node, saturating = recorder.value(output).node, recorder.saturating
+    # With no backward, every input counts as having a gradient, so that a gate is still one.
+    differentiable = sum(
+        (x.requires_grad or not output.requires_grad) << i for i, x in enumerate(inputs)
+    )
+    return stored_in(node, saturating, differentiable) | averaged_in(node, saturating)
+
+
+def _value_to_store(recorder: Recorder, inputs: list[Tensor], output: Tensor) -> Value:
     node, shaped_by = recorder.value(output)
-    if output.dtype in SHORT_FLOATS:
-        node = short_of_one(node, output.dtype, recorder.saturating)
-    return Value(node, shaped_by)
+    return Value(short_of_one(node, output.dtype, _sigmoids(recorder, inputs, output)), shaped_by)
 
 
-def _stored(
-    recorder: Recorder, inputs: list[Tensor], outputs: list[Tensor]
-) -> dict[Node, torch.dtype]:
-    """The saturating values that these outputs round as they are stored, and to which dtype."""
-    differentiable = sum(x.requires_grad << i for i, x in enumerate(inputs))
-    return {
-        node: y.dtype
-        for y in outputs
-        if y.requires_grad and y.dtype in SHORT_FLOATS
-        for node in stored_in(recorder.value(y).node, recorder.saturating, differentiable)
-    }
+def _stored(recorder: Recorder, inputs: list[Tensor], outputs: list[Tensor]) -> set[Node]:
+    """The saturating values that a backward from these outputs must round."""
+    return set().union(*(_sigmoids(recorder, inputs, y) for y in outputs if y.requires_grad))
 
 
 def _gradients(
@@ -224,8 +221,14 @@ def _gradients(
                 if not recorder.refused and "is not implemented" in str(error):
                     recorder.refuse(f"in PyTorch, {error}. Detach that operation's arguments")
                 raise
+        averaged = {
+            node: y.dtype
+            for y in unsaved
+            if y.dtype in SHORT_FLOATS
+            for node in averaged_in(recorder.value(y).node, recorder.saturating) - recorder.wide
+        }
         gradients[members] = {
-            i: with_others_rounded(recorder.value(gradient).node, i, recorder.stored)
+            i: with_rounded(recorder.value(gradient).node, averaged)
             for i, gradient in zip(leaves, found, strict=True)
             if gradient is not None
         }
