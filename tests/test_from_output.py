@@ -200,6 +200,15 @@ def test_a_masked_probability_does_not_round_to_1_before_its_sigmoid(device):
     assert 0.9 <= eager(lambda x: cross_entropy(op(x, torch.ones_like(x))), x).max() <= 2.02
 
 
+def test_a_branch_does_not_wait_for_the_sigmoid_of_another(device):
+    def formula(x, y):
+        return torch.where(x > 0, x.tanh(), 0.25 + 0.75 * y.sigmoid())
+
+    x = torch.tensor([6.0, -1.0, -1.0], dtype=torch.bfloat16, device=device)
+    y = torch.tensor([1.0, 6.0, 9.0], dtype=torch.bfloat16, device=device)
+    assert torchops.elementwise(formula)(x, y).tolist() == [1, 1 - 2**-8, 1]
+
+
 def test_a_float32_sigmoid_is_not_rounded_because_a_mean_has_it_in_16_bits(device):
     def formula(x, weight):
         return 0.25 + 0.75 * x.sigmoid(), weight * torch.log1p(-x.float().sigmoid())

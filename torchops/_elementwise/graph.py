@@ -78,6 +78,9 @@ class Node:
     def apply(self, op: str, *others: Operand) -> "Node":
         return self.graph.node(op, *map(self.graph.value, (self, *others)))
 
+    def with_args(self, args: Iterable["Node"]) -> "Node":
+        return self.graph.node(self.op, *args, detail=self.detail)
+
     def select(self, yes: Operand, no: Operand) -> "Node":
         graph = self.graph
         mask = graph.mask(self)

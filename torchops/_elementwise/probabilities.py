@@ -64,22 +64,34 @@ def with_rounded(gradient: Node, sigmoids: Mapping[Node, torch.dtype]) -> Node:
         if node in sigmoids:
             new[node] = node.rounded(sigmoids[node])
         elif node.op in (*_POLYNOMIAL, "select"):
-            new[node] = node.graph.node(node.op, *(new[arg] for arg in node.args))
+            new[node] = node.with_args(new[arg] for arg in node.args)
         else:
             new[node] = node
     return new[gradient]
 
 
 def short_of_one(result: Node, dtype: torch.dtype, sigmoids: Collection[Node]) -> Node:
-    """`result`, rounded towards zero where it would reach ±1 before these sigmoids of it do."""
-    between = ancestors([result], stop=sigmoids.__contains__)
-    if not sigmoids or not any(node.op in _CLOSER for node in between):
-        return result
-    if result.op == "rounded" and result.detail == dtype:
-        result = result.args[0]
-    sizes = [abs(node.rounded(dtype)) for node in between if node in sigmoids]
+    """`result`, rounded towards zero where it would reach ±1 before these sigmoids of it do.
+
+    Each branch of a `where` or a clamp waits for its own sigmoids alone.
+    """
+    new: dict[Node, Node] = {}
+    for node in ancestors([result], stop=lambda node: node.op not in CHOICES):
+        if node.op in CHOICES:
+            new[node] = node.with_args(new[arg] for arg in node.args)
+        else:
+            new[node] = node if node.is_mask else _branch_short_of_one(node, dtype, sigmoids)
+    return new[result]
+
+
+def _branch_short_of_one(branch: Node, dtype: torch.dtype, sigmoids: Collection[Node]) -> Node:
+    between = ancestors([branch], stop=lambda node: node in sigmoids or node.is_mask)
+    own = [node for node in between if node in sigmoids]
+    if not own or not any(node.op in _CLOSER for node in between):
+        return branch
+    sizes = [abs(node.rounded(dtype)) for node in own]
     # One in the lower half is not on its way to 1, as in 1 - sigmoid(-9).
     on_the_way = functools.reduce(operator.or_, ((size > 0.5) & (size < 1) for size in sizes))
     last = 1 - torch.finfo(dtype).eps / 2  # the largest value below 1
-    early = on_the_way & (abs(result) > last) & (abs(result) < 1)
-    return early.select((result < 0).select(-last, last), result)
+    early = on_the_way & (abs(branch) > last) & (abs(branch) < 1)
+    return early.select((branch < 0).select(-last, last), branch)
