@@ -59,15 +59,11 @@ def with_rounded(gradient: Node, sigmoids: Mapping[Node, torch.dtype]) -> Node:
     A mean's weight then gets 0 where the mean is 1. Other uses stay as they are: a rounded sigmoid
     could be 0 in a logarithm or a divisor, or on the other side of a kink.
     """
-    new: dict[Node, Node] = {}
-    for node in ancestors([gradient], stop=lambda node: node.op not in (*_POLYNOMIAL, "select")):
-        if node in sigmoids:
-            new[node] = node.rounded(sigmoids[node])
-        elif node.op in (*_POLYNOMIAL, "select"):
-            new[node] = node.with_args(new[arg] for arg in node.args)
-        else:
-            new[node] = node
-    return new[gradient]
+    return _with_leaves(
+        gradient,
+        (*_POLYNOMIAL, "select"),
+        lambda leaf: leaf.rounded(sigmoids[leaf]) if leaf in sigmoids else leaf,
+    )
 
 
 def short_of_one(result: Node, dtype: torch.dtype, sigmoids: Collection[Node]) -> Node:
@@ -75,13 +71,18 @@ def short_of_one(result: Node, dtype: torch.dtype, sigmoids: Collection[Node]) -
 
     Each branch of a `where` or a clamp waits for its own sigmoids alone.
     """
+    return _with_leaves(result, CHOICES, lambda leaf: _branch_short_of_one(leaf, dtype, sigmoids))
+
+
+def _with_leaves(root: Node, ops: Collection[str], replace: Callable[[Node], Node]) -> Node:
+    """`root`, with each leaf replaced. A leaf is the first node on a path that is none of `ops`."""
     new: dict[Node, Node] = {}
-    for node in ancestors([result], stop=lambda node: node.op not in CHOICES):
-        if node.op in CHOICES:
+    for node in ancestors([root], stop=lambda node: node.op not in ops):
+        if node.op in ops:
             new[node] = node.with_args(new[arg] for arg in node.args)
         else:
-            new[node] = node if node.is_mask else _branch_short_of_one(node, dtype, sigmoids)
-    return new[result]
+            new[node] = replace(node)
+    return new[root]
 
 
 def _branch_short_of_one(branch: Node, dtype: torch.dtype, sigmoids: Collection[Node]) -> Node:

@@ -29,10 +29,6 @@ def _exact(nodes: list[Node], kept: set[Node]) -> set[Node]:
     return set(ancestors(node for node in nodes if node.op in _STEPS or node in kept))
 
 
-def _with_args(node: Node, args: list[Node]) -> Node:
-    return node.graph.node(node.op, *args, detail=node.detail)
-
-
 def _replace_divisions(
     roots: list[Node], streamed: int, kept: set[Node], *, on_gpu: bool
 ) -> list[Node]:
@@ -43,7 +39,7 @@ def _replace_divisions(
     new: dict[Node, Node] = {}
     for node in nodes:
         args = [new[arg] for arg in node.args]
-        new[node] = _with_args(node, args)
+        new[node] = node.with_args(args)
         if node.op != "div" or node in exact or not node.slots & streamed:
             continue
         a, b = args
@@ -63,7 +59,7 @@ def _fuse_products(roots: list[Node], streamed: int, kept: set[Node]) -> list[No
     uses = collections.Counter([*roots, *(arg for node in nodes for arg in node.args)])
     new: dict[Node, Node] = {}
     for node in nodes:
-        new[node] = _with_args(node, [new[arg] for arg in node.args])
+        new[node] = node.with_args([new[arg] for arg in node.args])
         products = [arg for arg in node.args if arg.op == "mul"]
         # With two, equal products would no longer cancel.
         if node.op not in ("add", "sub") or node in exact or len(products) != 1:
