@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bench import timing
 from bench.formulas import Formula
+from bench.functions import STEPS
 from bench.peers import Peer, peers_of
 from bench.workloads import Workload
 
@@ -32,7 +33,8 @@ def _step(
 
 
 def _error(result: Tensor, exact: Tensor) -> float:
-    return float((result.detach().to_dense() - exact).norm() / exact.norm())
+    error = (result.detach().to_dense() - exact).norm()
+    return float(error / exact.norm()) if error else 0.0
 
 
 def _fault(results: list[Tensor], exact: list[Tensor], slack: list[float]) -> str | None:
@@ -82,7 +84,12 @@ def measure(
     wide = torch.float32 if grad.dtype.itemsize == 2 else torch.float64
     exact = _step(Peer(workload.stock, lambda t: t.to(wide)), operands, grad, workload.chain)()
     slack = [0.0] * len(exact)
-    if isinstance(workload, Formula) or workload.chain > 1:
+    if (
+        isinstance(workload, Formula)
+        or workload.chain > 1
+        or workload.other_dtype
+        or workload.act in STEPS
+    ):
         # These may amplify roundings. Eager's error shows how much.
         slack = [4 * error for error in map(_error, steps["eager"](), exact)]
     for name in peers:

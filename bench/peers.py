@@ -25,6 +25,8 @@ class Peer(NamedTuple):
 def _libraries(workload: Workload, device: str) -> dict[str, Peer]:
     if workload.bias or workload.residual or workload.offset or workload.chain > 1:
         return {}
+    if workload.packed or workload.other_dtype or workload.dtype == torch.float64:
+        return {}
     if workload.gated:
         if device != "cuda" or workload.act != "silu" or not HAS_LIGER:
             return {}

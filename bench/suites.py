@@ -5,7 +5,8 @@ from dataclasses import replace
 from torch import bfloat16, float32, float64
 
 from bench.formulas import Formula, clamped_swiglu, film, gelu_tanh, snake, xielu
-from bench.workloads import OTHERS, Workload
+from bench.functions import OTHERS, STOCK
+from bench.workloads import Workload
 
 MATRIX, IMAGES, AUDIO = (16384, 4096), (64, 256, 56, 56), (32, 512, 4096)
 SQUARE, LARGE_SQUARE = (1024, 1024), (4096, 4096)
@@ -56,6 +57,31 @@ NEAR = [
     *(Formula(snake, shape, ((shape[1], 1),)) for shape in ((32, 64, 4099), (64, 3, 44100))),
 ]
 
+_CATALOGUE = [act for act in STOCK if act != "prelu"]
+FUNCTIONS = [
+    *(Workload(act, MATRIX) for act in _CATALOGUE),
+    *(Workload(act, MATRIX, bias=False, gated=True) for act in _CATALOGUE),
+]
+# The second half starts 0, 8, 4 and 2 bytes past a multiple of 16.
+PACKED = [
+    Workload(act, (2**26 // width, width), dtype, bias=False, gated=True, packed=True)
+    for act, dtype, widths in (
+        ("silu", bfloat16, (4096, 4100, 2730, 1365, 341, 11009)),
+        ("gelu", bfloat16, (2731,)),
+        ("silu", float32, (2731,)),
+    )
+    for width in widths
+]
+DTYPES = [
+    *(Workload(act, LARGE_SQUARE, float64) for act in ("relu", "gelu", "gelu_tanh", "tanh")),
+    *(Workload(act, LARGE_SQUARE, float64, bias=False) for act in ("relu", "gelu", "silu")),
+    Workload("relu", (16, 256, 56, 56), float64),
+    Workload("silu", LARGE_SQUARE, float64, bias=False, gated=True),
+    Workload("relu", MATRIX, bias=False, residual=True, other_dtype=float32),
+    Workload("gelu", MATRIX, residual=True, other_dtype=float32),
+    Workload("silu", MATRIX, bias=False, gated=True, other_dtype=float32),
+]
+
 SMALL = [
     Workload("gelu", (64, 256), float32, chain=20),
     Workload("relu", (64, 256), float32, chain=20),
@@ -75,11 +101,11 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
         "main": [*GPU_ROWS, *AWKWARD],
         "near": NEAR,
         "small": SMALL,
+        "functions": FUNCTIONS,
+        "packed": PACKED,
+        "dtypes": DTYPES,
         "more": [
             Workload("relu", (64, 16, 56, 56, 16), blocked=True),
-            Workload("sigmoid", MATRIX, bias=False, gated=True),
-            Workload("tanh", MATRIX),
-            Workload("gelu", LARGE_SQUARE, float64),
             *(Workload(act, MATRIX, bias=False) for act in OTHERS.split()),
         ],
         "formulas": [
@@ -128,5 +154,5 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
         ),
     },
 }
-# Their targets are against eager PyTorch alone, and a compilation for each row would take long.
-WITHOUT_COMPILE = ("near", "lone")
+# No target of theirs is against torch.compile, and a compilation for each row would take long.
+WITHOUT_COMPILE = ("near", "lone", "functions")

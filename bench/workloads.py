@@ -6,22 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import torchops
-
-# The rest of torch.nn's activations.
-OTHERS = (
-    "sigmoid tanh relu6 hardtanh hardsigmoid hardswish elu selu celu softplus logsigmoid softsign "
-    "tanhshrink hardshrink softshrink"
-)
-STOCK: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(F, name) for name in f"relu prelu gelu silu mish {OTHERS}".split()},
-    "identity": lambda x: x,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
-MASKED = ("relu", "relu6", "hardtanh", "hardsigmoid", "hardshrink", "softshrink")
+from bench.functions import DOMAINS, MASKED, PARAMS, PASSES, STOCK
 
 
 @dataclass(frozen=True)
@@ -34,6 +22,8 @@ class Workload:
     bias: bool = True
     residual: bool = False
     gated: bool = False
+    packed: bool = False  # x and up are the halves of one tensor, and `shape` is that of each
+    other_dtype: torch.dtype | None = None  # of the residual or of up, and so of the result
     channels_last: bool = False
     blocked: bool = False  # the channels are on axes 1 and 4
     offset: int = 0
@@ -50,11 +40,12 @@ class Workload:
         )
         terms += ["gate"] * self.gated
         words = [
-            "add_bias" if self.act == "identity" else "+".join(terms),
+            "add_bias" if self.act == "identity" and self.bias else "+".join(terms),
             "x".join(map(str, self.shape)),
-            str(self.dtype).removeprefix("torch."),
+            "+".join(str(d).removeprefix("torch.") for d in (self.dtype, self.other_dtype) if d),
         ]
         extras = {
+            "packed": self.packed,
             "channels_last": self.channels_last,
             "blocked": self.blocked,
             "offset": self.offset,
@@ -64,45 +55,57 @@ class Workload:
 
     @property
     def fewest_bytes(self) -> float:
-        size = self.dtype.itemsize
-        mask = 1 / 8 / size
-        passes = 3 if self.act == "identity" else 5 + self.residual
-        passes = 8 if self.gated else 4 + 2 * mask if self.act in MASKED else passes
-        return (passes + self.residual) * math.prod(self.shape) * size
+        own, other = self.dtype.itemsize, (self.other_dtype or self.dtype).itemsize
+        if self.gated:  # each operand is read twice and has a gradient; the result has one too
+            return (3 * own + 5 * other) * math.prod(self.shape)
+        passes = PASSES.get(self.act, 5)
+        size = passes * own + (self.act in MASKED) / 4
+        if self.residual:  # it shares the gradient of x, unless their dtypes differ
+            size += 2 * (other - own) + other * (1 + (passes == 5) + (own != other))
+        return size * math.prod(self.shape)
 
     def inputs(self, device: str) -> tuple[dict[str, Tensor], Tensor]:
         """The operands by name, and the incoming gradient."""
 
-        def full(offset: int = 0) -> Tensor:
-            values = torch.randn(offset + math.prod(self.shape), dtype=self.dtype, device=device)
+        def full(
+            dtype: torch.dtype, offset: int = 0, shape: tuple[int, ...] = self.shape
+        ) -> Tensor:
+            values = torch.randn(offset + math.prod(shape), dtype=dtype, device=device)
             if self.channels_last:
-                n, c, h, w = self.shape
+                n, c, h, w = shape
                 return values[offset:].view(n, h, w, c).permute(0, 3, 1, 2)
-            return values[offset:].view(self.shape)
+            return values[offset:].view(shape)
 
-        operands = {"x": full(self.offset)}
+        other_dtype = self.other_dtype or self.dtype
+        shape = (*self.shape[:-1], self.shape[-1] * (1 + self.packed))
+        operands = {"x": full(self.dtype, self.offset, shape)}
         side = (1, self.shape[1], 1, 1, self.shape[-1]) if self.blocked else (self.shape[1],)
         for name, present in (("bias", self.bias), ("weight", self.act == "prelu")):
             if present:
                 operands[name] = torch.randn(side, dtype=self.dtype, device=device)
-        for name, present in (("residual", self.residual), ("up", self.gated)):
+        for name, present in (("residual", self.residual), ("up", self.gated and not self.packed)):
             if present:
-                operands[name] = full()
-        return operands, full()
+                operands[name] = full(other_dtype)
+        if self.act in DOMAINS:
+            operands["x"].uniform_(*DOMAINS[self.act])
+            if self.bias:
+                operands["bias"].uniform_(-0.1, 0.1)
+        return operands, full(other_dtype)
 
     @functools.cached_property
     def fused(self) -> Callable[..., Tensor]:
         act, dim = self.act, None if self.blocked else 1
+        params = PARAMS.get(act, ())
         if self.module:
             return getattr(torchops.nn, self.module)()
         if self.gated:
-            return lambda x, up: torchops.gated(x, up, act)
+            return lambda x, up=None: torchops.gated(x, up, act, params)
         if act == "identity":
             return lambda x, bias: torchops.add_bias(x, bias, dim)
         if not self.bias and not self.residual:
             return getattr(torchops, act, None) or (lambda x: torchops.activation(x, act))
         return lambda x, bias=None, residual=None: torchops.bias_act(
-            x, bias, act, dim=dim, residual=residual
+            x, bias, act, params, dim=dim, residual=residual
         )
 
     @functools.cached_property
@@ -110,10 +113,12 @@ class Workload:
         if self.module:
             return getattr(torch.nn, self.module)()
         act = STOCK[self.act]
+        if self.packed:
+            return lambda x: (lambda gate, up: act(gate) * up)(*x.chunk(2, -1))
         if self.gated:
             return lambda x, up: act(x) * up
         if self.residual:
-            return lambda x, residual: act(x + residual)
+            return lambda x, residual, bias=None: act((x if bias is None else x + bias) + residual)
         if self.bias and len(self.shape) == 4:
             return lambda x, bias: act(x + bias[:, None, None])
         return (lambda x, bias: act(x + bias)) if self.bias else act

@@ -1,4 +1,7 @@
-"""Finds the CUDA toolkit that suits this torch, and the architectures to build for."""
+"""Finds the CUDA toolkit that suits this torch, and the architectures to build for.
+
+A toolkit only saves the wait for NVRTC, so one that will not do never stops an install.
+"""
 
 import os
 import re
@@ -9,12 +12,13 @@ from pathlib import Path
 
 import torch
 
-# With no GPU to look at: machine code from Turing to Hopper, and PTX for whatever came later.
-DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
+# With no GPU to look at: Turing to Hopper.
+DEFAULT_ARCHITECTURES = "7.5;8.0;9.0"
+OLDEST_GPU = (7, 0)  # as in torchops/_kernels/gpu.py
 
 
 class NoToolkitError(Exception):
-    """CUDA cannot be built; the message says why."""
+    """No kernel can be built ahead of time. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -26,17 +30,19 @@ class Toolkit:
 
 def find_toolkit() -> Toolkit:
     if torch.version.cuda is None:
-        raise NoToolkitError(f"torch {torch.__version__} has no CUDA support")
+        raise NoToolkitError(f"torch {torch.__version__} is not built for CUDA")
     nvcc = _find_nvcc()
     version = _search(r"release (\d+\.\d+)", nvcc, "--version")
     if version.split(".")[0] != torch.version.cuda.split(".")[0]:
         raise NoToolkitError(
             f"{nvcc} is from CUDA {version}, but torch was built with CUDA {torch.version.cuda}"
         )
+    # As cpp_extension will call it. This fails if nvcc refuses the host's compiler.
+    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
+    _run(nvcc, *host, "-E", "-x", "cu", os.devnull, "-o", os.devnull)
     # nvcc may be a wrapper script anywhere; a dry run says where the real one is.
-    here = _search(r"_HERE_=(.+)", nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
-    architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or _visible_architectures(nvcc)
-    return Toolkit(Path(here).parent, version, architectures)
+    here = _search(r"_HERE_=(.+)", nvcc, *host, "--dryrun", "-E", "-x", "cu", os.devnull)
+    return Toolkit(Path(here).parent, version, _architectures(nvcc))
 
 
 def _find_nvcc() -> str:
@@ -51,22 +57,31 @@ def _find_nvcc() -> str:
 
 
 def _run(*command: str) -> str:
-    return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode != 0:
+        errors = re.findall(r".*(?:error|fatal).*", result.stdout) or [result.stdout]
+        raise NoToolkitError(f"{command[0]} fails: {errors[0].strip()}")
+    return result.stdout
 
 
 def _search(pattern: str, *command: str) -> str:
-    output = _run(*command)
-    if match := re.search(pattern, output):
+    if match := re.search(pattern, _run(*command)):
         return match[1]
-    raise RuntimeError(f"cannot make sense of what `{' '.join(command)}` printed:\n{output}")
+    raise NoToolkitError(f"`{' '.join(command)}` does not answer as nvcc does")
 
 
-def _visible_architectures(nvcc: str) -> str:
-    """Those of this machine's GPUs; one newer than nvcc gets PTX for the newest it knows."""
+def _architectures(nvcc: str) -> str:
+    """The user's list, or else this machine's GPUs, less those that nvcc cannot build for."""
+    gpus = sorted(set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))))
+    visible = ";".join(f"{major}.{minor}" for major, minor in gpus)
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or visible or DEFAULT_ARCHITECTURES
     codes = re.findall(r"compute_(\d+)", _run(nvcc, "--list-gpu-arch"))
-    newest = max(divmod(int(code), 10) for code in codes)
-    gpus = range(torch.cuda.device_count())
-    found = sorted({min(torch.cuda.get_device_capability(gpu), newest) for gpu in gpus})
-    if not found:
-        return DEFAULT_ARCHITECTURES
-    return ";".join(f"{major}.{minor}" for major, minor in found) + "+PTX"
+    known = {gpu for code in codes if (gpu := divmod(int(code), 10)) >= OLDEST_GPU}
+
+    def can_build(entry: str) -> bool:
+        number = re.match(r"(\d+)\.(\d)", entry)  # cpp_extension also takes names, as "Ampere"
+        return not number or (int(number[1]), int(number[2])) in known
+
+    if chosen := [entry for entry in wanted.replace(";", " ").split() if can_build(entry)]:
+        return ";".join(chosen)
+    raise NoToolkitError(f"{nvcc} cannot build for compute capability {wanted}")

@@ -70,60 +70,6 @@ struct ProgramId {
   bool has_sides = false;  // the function's parameters, or binary's second operand
 };
 
-// Note [Few kernels]
-// A kernel for every function, way of joining, dtype, loop and direction would make thousands. So
-// only hot functions have their own, for their common uses. All else takes a program that chooses
-// the function as it runs: one for each of those uses, and a general one for what is left.
-// visit_own() adds some of the missing kernels, by a function's tier.
-template <template <class, Join, bool> class Program, class Visitor>
-void visit_application(const ProgramId& id, const Visitor& visitor) {
-  bool found = false;
-  const auto offer = [&](auto program, Join join, bool has_sides) {
-    if (found || id.join != join || id.has_sides != has_sides) return;
-    found = true;
-    visitor(program);
-  };
-  Catalogue::visit(id.function, [&](auto function) {
-    using F = typename decltype(function)::type;
-    constexpr bool kForward = std::is_base_of_v<ForwardSlots, Program<Any, Join::kNone, false>>;
-    constexpr bool kHot = F::tier == Tier::kHot;
-    constexpr bool kSmooth = F::form == Derivative::kSmooth;
-    if constexpr (kHot && (kForward || F::form != Derivative::kConstant)) {
-      offer(Tag<Program<Fixed<F>, Join::kNone, false>>{}, Join::kNone, false);
-    }
-    if constexpr (kHot && (kForward || kSmooth)) {
-      offer(Tag<Program<Fixed<F>, Join::kResidual, false>>{}, Join::kResidual, false);
-    }
-    if constexpr (kHot && kSmooth) {
-      offer(Tag<Program<Fixed<F>, Join::kGate, false>>{}, Join::kGate, false);
-    }
-    if constexpr (kHot && kParamCount<F> > 0) {
-      offer(Tag<Program<Fixed<F>, Join::kNone, true>>{}, Join::kNone, true);
-    }
-  });
-  offer(Tag<Program<Any, Join::kNone, false>>{}, Join::kNone, false);
-  offer(Tag<Program<Any, Join::kResidual, false>>{}, Join::kResidual, false);
-  offer(Tag<Program<Any, Join::kGate, false>>{}, Join::kGate, false);
-  offer(Tag<Program<AnyWith<1>, Join::kNone, true>>{}, Join::kNone, true);
-  if (!found) visitor(Tag<Program<Any, Join::kAny, true>>{});
-}
-
-// Where kernels are quick to compile, a function of at least this tier has its own for use with at
-// most a bias. They take the operands of the shared programs that they replace.
-template <Tier kLowest, class Visitor>
-void visit_own(const ProgramId& id, const Visitor& visitor) {
-  if (id.join != Join::kNone || id.has_sides) return;
-  Catalogue::visit(id.function, [&](auto function) {
-    using F = typename decltype(function)::type;
-    if constexpr (F::tier >= kLowest) {
-      if (id.pass == Pass::kForward) visitor(Tag<Forward<Fixed<F>, Join::kNone>>{});
-      if constexpr (F::form == Derivative::kSmooth && F::from_output != FromOutput::kAlways) {
-        if (id.pass == Pass::kBackward) visitor(Tag<Backward<Fixed<F>, Join::kNone>>{});
-      }
-    }
-  });
-}
-
 template <template <class, bool> class Program, class Visitor>
 void visit_binary(const ProgramId& id, const Visitor& visitor) {
   const auto among = [&](auto operations) {
@@ -134,22 +80,11 @@ void visit_binary(const ProgramId& id, const Visitor& visitor) {
   id.function < Arithmetic::kEnd ? among(Arithmetic{}) : among(Power{});
 }
 
-constexpr bool is_backward(Pass pass) {
-  return pass == Pass::kBackward || pass == Pass::kSlopedBackward ||
-         pass == Pass::kOutputBackward || pass == Pass::kBinaryBackward;
-}
-
-// These call visitor(Tag<Program>), and so decide which kernels are compiled. They are two so that
-// their kernels can be compiled in parallel.
+// Calls visitor(Tag<Program>) for a pass that is neither kForward nor kBackward. Those two have a
+// program for each function and use, which a CPU and a GPU choose differently.
 template <class Visitor>
-void visit_forward(const ProgramId& id, const Visitor& visitor) {
-  if (id.pass == Pass::kForward) return visit_application<Forward>(id, visitor);
-  visit_binary<BinaryForward>(id, visitor);
-}
-
-template <class Visitor>
-void visit_backward(const ProgramId& id, const Visitor& visitor) {
-  if (id.pass == Pass::kBackward) return visit_application<Backward>(id, visitor);
+void visit_other_pass(const ProgramId& id, const Visitor& visitor) {
+  if (id.pass == Pass::kBinaryForward) return visit_binary<BinaryForward>(id, visitor);
   if (id.pass == Pass::kBinaryBackward) return visit_binary<BinaryBackward>(id, visitor);
   Catalogue::visit(id.function, [&](auto function) {
     using F = typename decltype(function)::type;
@@ -159,11 +94,6 @@ void visit_backward(const ProgramId& id, const Visitor& visitor) {
       visitor(Tag<OutputBackward<F>>{});
     }
   });
-}
-
-template <class Visitor>
-void visit_program(const ProgramId& id, const Visitor& visitor) {
-  is_backward(id.pass) ? visit_backward(id, visitor) : visit_forward(id, visitor);
 }
 
 }  // namespace torchops

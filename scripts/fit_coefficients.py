@@ -75,6 +75,13 @@ def log2_normal_tail(degree: int, unit: float) -> tuple[list[np.float32], str]:
     return coefficients, f"absolute error {worst * unit:.1e} in max(1, a) * tail"
 
 
+def acos_over_root(degree: int) -> tuple[list[np.float32], str]:
+    x = np.linspace(1e-3, 1 - 1e-6, 2000)
+    unit, y, at_zero = 1e-8, np.arccos(x) / np.sqrt(1 - x), np.float32(np.pi / 2)
+    coefficients, worst = minimax(x, y - float(at_zero), unit * y, degree)
+    return [at_zero, *coefficients], f"relative error {worst * unit:.1e}"
+
+
 def even(
     function: Callable[[Array], Array], end: float, degree: int, *, relative: bool = True
 ) -> tuple[list[np.float32], str]:
@@ -125,6 +132,17 @@ def main() -> None:
         function(
             "erf_over_x", "erf(t) / t at x = t^2, for t up to 1", even(over_x(special.erf), 1, 6)
         ),
+        function(
+            "tan_over_x_coarse",
+            "tan(t) / t at x = t^2, for t up to 0.8",
+            even(over_x(np.tan), 0.8, 4),
+        ),
+        function(
+            "atan_over_x_coarse",
+            "atan(t) / t at x = t^2, for t up to 1",
+            even(over_x(np.arctan), 1, 5),
+        ),
+        function("acos_over_root_coarse", "acos(x) / sqrt(1 - x) on [0, 1]", acos_over_root(5)),
     ):
         print(*lines, sep="\n")
     print("}  // namespace torchops")

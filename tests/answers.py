@@ -286,9 +286,9 @@ def effects(formula, outputs, wanted):
     return [0b011, 0b100]
 
 
-def kernel(formula, outputs, wanted, sides, loop, dtype):
+def kernel(formula, outputs, wanted, sides, kind, dtype):
     assert (outputs, wanted, dtype) == (1, 0, 2)
-    assert {sides, loop} <= {0, 1, 2, 3}
+    assert {sides, kind} <= {0, 1, 2, 3}
 
     def check_address(results):
         assert results[0] > 0

@@ -225,7 +225,7 @@ def of_formula(draw, names, in_place):
     y = draw.tensor(draw.side_shape(x.shape), torch.float32)
     call = {"formula": HANDLE, "inputs": [x, y], "numbers": [draw.choice([0.5, -2.0])] * 2}
     call |= {"saved": [], "grads": [x], "stops": 0}
-    return call | {"outputs": 1, "wanted": 0, "sides": 2, "loop": draw.randrange(4), "dtype": 2}
+    return call | {"outputs": 1, "wanted": 0, "sides": 2, "kind": draw.randrange(4), "dtype": 2}
 
 
 def new_formula(draw, names, in_place):

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -18,6 +19,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Kernels are compiled afresh, and not into the user's cache, unless one is chosen. Some are
+    # compiled during collection. Workers and nested runs inherit the folder.
+    if not os.environ.get("TORCHOPS_CACHE_DIR"):
+        folder = tempfile.TemporaryDirectory(prefix="torchops-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TORCHOPS_CACHE_DIR"] = folder.name
     hypothesis.settings.register_profile(
         "seeded",
         max_examples=config.getoption("examples"),
@@ -43,12 +50,6 @@ def device(request):
 @pytest.fixture(scope="session")
 def stress(pytestconfig):
     return pytestconfig.getoption("stress")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    """Formulas are compiled afresh, and not into the user's cache, unless one is chosen."""
-    os.environ.setdefault("TORCHOPS_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,15 @@
 """Streams, graphs, devices and sizes that only a GPU has."""
 
+import ctypes
+import threading
+
 import pytest
 import torch
 from oracle import assert_same, check_call
 from table import GELU, RELU
 
 import torchops
+from torchops._kernels import gpu, nvrtc
 
 pytestmark = pytest.mark.gpu
 
@@ -62,6 +66,69 @@ def test_a_kernel_that_starts_early_waits_for_the_one_before(rows, captured):
         torch.cuda._sleep(20_000_000)  # so that the launches queue up
         count()
     assert a.unique().tolist() == [150]
+
+
+def launch_early(kernel, *tensors):
+    """On one thread, as a library that uses programmatic dependent launch would."""
+
+    class Config(ctypes.Structure):
+        _fields_ = (
+            ("sizes", ctypes.c_uint * 7),
+            ("stream", ctypes.c_void_p),
+            ("attributes", ctypes.c_void_p),
+            ("count", ctypes.c_uint),
+        )
+
+    early = (ctypes.c_int64 * 9)(6, 1)
+    stream = torch.cuda.current_stream().cuda_stream
+    config = Config((1, 1, 1, 1, 1, 1, 0), stream, ctypes.addressof(early), 1)
+    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+    args = (ctypes.c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
+    gpu._call("cuLaunchKernelEx", ctypes.byref(config), ctypes.c_void_p(kernel), args, None)
+
+
+@pytest.mark.parametrize("loop", ["flat", "rows", "planes", "strided"])
+def test_another_librarys_kernel_that_never_waits_sees_the_result(loop):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("kernels start early from Hopper on")
+    text = "__global__ void peek(volatile float* from, float* to) { *to = *from; }"
+    peek = gpu._compiled(text, "peek", nvrtc.target(torch.cuda.get_device_capability()))
+    x, seen = torch.zeros(4096, 4096, device="cuda"), torch.zeros(200, device="cuda")
+    last, places = x[-1, -1], seen.unbind()
+    with torchops.force(loop):
+        torchops.binary(x, 0, "add", out=x)
+        torch.cuda._sleep(50_000_000)  # so that the launches queue up
+        for place in places:
+            torchops.binary(x, 1, "add", out=x)
+            launch_early(peek, last, place)
+    assert seen.tolist() == list(range(1, 201))
+
+
+def test_a_new_thread_launches_before_it_has_a_context():
+    x, out = torch.tensor([[-1.0, 2], [0, 0]], device="cuda")
+    for act in ("relu", "relu", "abs"):  # found, remembered, and compiled
+        thread = threading.Thread(target=torchops.activation, args=(x, act), kwargs={"out": out})
+        thread.start()
+        thread.join()
+        assert_same(out, getattr(torch, act)(x))
+        out.zero_()
+
+
+def test_a_kernel_is_compiled_during_a_capture():
+    x = torch.zeros(3, 512, device="cuda", dtype=torch.float64)
+    half = x.half()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = torchops.gated(x, half, "logical_not")
+    half.fill_(3)
+    graph.replay()
+    assert out.unique().tolist() == [3]
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float64,) * 2, (torch.bfloat16, torch.float32)], ids=str)
+def test_float64_and_mixed_dtypes_have_vector_kernels(dtypes):
+    x, residual = (torch.ones(64, 1024, device="cuda", dtype=dtype) for dtype in dtypes)
+    (launch,) = torchops.explain(torchops.bias_act, x, x[0], "erf", residual=residual)
+    assert (launch.kernel, launch.vector_width) == ("rows", 16 // residual.itemsize)
 
 
 @pytest.mark.parametrize("propagate_nan", [False, True])

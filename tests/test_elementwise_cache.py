@@ -10,13 +10,13 @@ import torch
 from test_install import python
 
 import torchops
-from torchops._elementwise import cache, host
+from torchops._kernels import cache, host
 
 SCRIPT = """
 import sys, warnings, torch, torchops
 warnings.simplefilter("always")
 if "--no-nvrtc" in sys.argv:
-    torchops._elementwise.nvrtc.compile = None
+    torchops._kernels.nvrtc.compile = None
 op = torchops.elementwise(lambda x: x * x)
 for _ in range(2):
     x = torch.tensor([1.0, 3], device=sys.argv[1], requires_grad=True)
@@ -37,6 +37,7 @@ def compiler(path, body):
     return str(path)
 
 
+@pytest.mark.slow
 def test_eight_processes_at_once_and_then_no_compiler_starts(device, tmp_path):
     folder, log = tmp_path / "new/cache", tmp_path / "log"
     logged = compiler(tmp_path / "c++", f'echo >> {log}; exec {shutil.which("c++")} "$@"')

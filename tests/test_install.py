@@ -35,6 +35,7 @@ def copy_with(folder, **changes):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORDER[: ORDER.index(_native.instruction_set)])
 def test_kernels_on_each_older_instruction_set(name):
     environment = {"ATEN_CPU_CAPABILITY": name.lower()}
@@ -49,7 +50,8 @@ def test_report_names_the_build():
     for fact in (
         torch.__version__,
         f"{_native.instruction_set} in use",
-        *_native.build["cuda"].values(),
+        torchops.__version__,
+        *(_native.build["nvcc"].values() if torch.version.cuda else ()),
     ):
         assert fact in report
 
@@ -72,17 +74,46 @@ print(x.grad.tolist(), "torch._dynamo" in sys.modules)
 
 
 @pytest.mark.gpu
-def test_a_cpu_build_warns_once_and_gives_right_results_on_cuda(tmp_path):
+def test_an_unsupported_gpu_warns_once_and_gives_right_results():
     code = """
 import torch, torchops, warnings
 warnings.simplefilter("always")
+torchops._kernels.gpu.driver_version = lambda: (12, 0)
 for _ in range(2):
     print(torchops.relu(torch.tensor([-1.0, 2], device="cuda")).tolist())
 """
-    result = python("-c", code, cwd=copy_with(tmp_path, cuda={"missing": "there is no nvcc"}))
+    result = python("-c", code)
     assert result.stdout == "[0.0, 2.0]\n" * 2
-    assert result.stderr.count("torchops was built without CUDA") == 1
-    assert "pip install --no-cache-dir" in result.stderr
+    assert result.stderr.count("this one is for 12.0. torchops runs stock PyTorch ops") == 1
+
+
+COMMON_CALLS = """
+import torch, torchops
+def step(op, shape, dtype, *sides):
+    out = op(*(torch.ones(s, device="cuda", dtype=dtype).requires_grad_() for s in (shape, *sides)))
+    out.backward(torch.ones_like(out))
+for dtype in (torch.float32, torch.bfloat16, torch.float16):
+    for act in ("identity", "relu", "gelu", "gelu_tanh"):
+        step(lambda x, b: torchops.bias_act(x, b, act), (4096, 1024), dtype, 1024)
+    step(lambda x, b: torchops.bias_act(x, b, dim=1), (8, 16, 56, 56), dtype, 16)
+    step(lambda x, r: torchops.bias_act(x, residual=r), 4096, dtype, 4096)
+    for op in (torchops.relu, torchops.gelu, torchops.silu, torchops.gated):
+        step(op, (64, 8192), dtype)
+    step(torchops.gated, 4096, dtype, 4096)
+"""
+
+
+@pytest.mark.gpu
+def test_common_calls_are_compiled_once_and_with_a_toolkit_never(tmp_path):
+    def run(before=""):
+        return python("-c", before + COMMON_CALLS, TORCHOPS_CACHE_DIR=str(tmp_path))
+
+    if "{}.{}".format(*torch.cuda.get_device_capability()) not in str(
+        _native.build["nvcc"].get("architectures")
+    ):
+        assert run().returncode == 0
+    result = run("import torchops; torchops._kernels.nvrtc.compile = None")
+    assert result.returncode == 0, result.stderr
 
 
 def test_import_and_a_call_leave_dynamo_and_dtensor_alone():

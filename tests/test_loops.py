@@ -60,14 +60,14 @@ def test_awkward_shapes(device, name, dtype):
 
 @each_awkward
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_awkward_shapes_in_the_shared_kernels(device, name, dtype):
+def test_awkward_shapes_of_uncommon_functions(device, name, dtype):
     x, bias, dim = operands(name, device, dtype)
     check_call(FIRST["hardtanh"], x, bias, dim, grad=torch.randn_like(x))
     check_call(FIRST["selu"], x, bias, dim, grad=torch.randn_like(x), params=[bias, bias.abs()])
 
 
 @each_awkward
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 def test_a_mask_serves_a_backward_of_another_layout(device, name, dtype):
     x, bias, dim = operands(name, device, dtype)
     values = torch.randn(x.shape).to(dtype)
@@ -77,6 +77,23 @@ def test_a_mask_serves_a_backward_of_another_layout(device, name, dtype):
         strided_like(values, device, **{**AWKWARD[name][2], "offset": 1}),
     ):
         check_call(RELU, x, bias, dim, grad=grad)
+
+
+@each_awkward
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        (torch.bfloat16, torch.float32),
+        (torch.float64, torch.float16),
+        (torch.float32, torch.float64),
+    ],
+    ids=str,
+)
+def test_awkward_shapes_of_mixed_dtypes(device, name, dtypes):
+    x, bias, dim = operands(name, device, dtypes[0])
+    other, _, _ = operands(name, device, dtypes[1])
+    check_call(RELU, x, bias, dim, residual=other)
+    check_call(GELU, x, up=other)
 
 
 @each_dtype

@@ -19,10 +19,6 @@ def kernels(function, *args):
     return [launch.kernel for launch in torchops.explain(function, *args)]
 
 
-def loops_for(device, dtype, loops=LOOPS):
-    return ["strided"] if (device, dtype) == ("cuda", torch.float64) else loops
-
-
 def assert_loops_agree(function, inputs, loops):
     """In the result and in the first input's gradient, bit for bit; in sums, closely."""
 
@@ -48,14 +44,13 @@ def assert_loops_agree(function, inputs, loops):
 def test_every_loop_gives_the_same_values(device, row, dtype):
     x, up = (row.sample(3, 4, 70, device=device, dtype=dtype) for _ in "xu")
     sides = [torch.full((4, 1), float(p), device=device) for p in (0.01, *row.params)]
-    loops = loops_for(device, dtype)
     assert_loops_agree(
         lambda x: torchops.activation(x, row.act, row.params),
         [x],
-        loops if row.act != "identity" else [],
+        LOOPS if row.act != "identity" else [],
     )
-    assert_loops_agree(lambda *xs: torchops.gated(*xs, row.act, row.params), [x, up], loops)
-    loops = [loop for loop in loops if loop != "flat"]
+    assert_loops_agree(lambda *xs: torchops.gated(*xs, row.act, row.params), [x, up], LOOPS)
+    loops = [loop for loop in LOOPS if loop != "flat"]
     assert_loops_agree(lambda x, b, *p: torchops.bias_act(x, b, row.act, p), [x, *sides], loops)
 
 
@@ -63,7 +58,7 @@ def test_every_loop_gives_the_same_values(device, row, dtype):
 @pytest.mark.parametrize("op", ["mul", "div", "pow"])
 def test_every_loop_gives_the_same_values_of_binary(device, dtype, op):
     x, y = torch.rand(2, 3, 4, 70).to(device, dtype) + 0.5
-    assert_loops_agree(lambda *xs: torchops.binary(*xs, op), [x, y], loops_for(device, dtype))
+    assert_loops_agree(lambda *xs: torchops.binary(*xs, op), [x, y], LOOPS)
 
 
 @each_awkward
@@ -116,8 +111,6 @@ def test_a_loop_that_does_not_fit(device, forced, layout, message):
 @pytest.mark.gpu
 def test_what_does_not_fit_on_cuda():
     x = torch.ones(4, device="cuda")
-    with torchops.force("flat"), pytest.raises(RuntimeError, match="only strided takes float64"):
-        torchops.relu(x.double())
     for size in (16, 512):
         with (
             torchops.force(block_size=size),

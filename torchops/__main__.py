@@ -1,29 +1,40 @@
 """`python -m torchops` prints what was built and what is in use."""
 
-import importlib.metadata
 import platform
 
 import torch
 
-from torchops._native import REBUILD, build, folder, instruction_set
+import torchops
+from torchops._kernels import gpu, nvrtc
+from torchops._native import build, folder, instruction_set
 
 
 def _cuda() -> str:
-    cuda = build["cuda"]
-    if "missing" in cuda:
-        return f"not built, because {cuda['missing']}. Once that is mended: {REBUILD}"
-    return f"toolkit {cuda['toolkit']}, architectures {cuda['architectures']}"
+    if torch.version.cuda is None:
+        return "none, as this torch is not built for it"
+    nvcc = build["nvcc"]
+    compiler = "NVRTC {}.{} compiles".format(*nvrtc.version())
+    if "missing" in nvcc:
+        return f"{compiler} each kernel at its first use, because {nvcc['missing']}"
+    return (
+        f"toolkit {nvcc['toolkit']} built the common kernels for {nvcc['architectures']}, and "
+        f"{compiler} any other at its first use"
+    )
+
+
+def _gpu(device: int) -> str:
+    facts = torch.cuda.get_device_properties(device)
+    return gpu.why_unsupported(device) or f"{facts.name} ({facts.major}.{facts.minor})"
 
 
 def main() -> None:
-    gpus = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
     lines = {
-        "torchops": f"{importlib.metadata.version('torchops')} in {folder}",
-        "torch": build["torch"],
+        "torchops": f"{torchops.__version__} in {folder}",
+        "torch": build["torch"] + (f" ({build['notice']})" if build["notice"] else ""),
         "Python": platform.python_version(),
         "CPU": f"{instruction_set} in use; built: {', '.join(build['instruction_sets'])}",
         "CUDA": _cuda(),
-        "GPUs": ", ".join(f"{gpu.name} ({gpu.major}.{gpu.minor})" for gpu in gpus) or "none",
+        "GPUs": "; ".join(map(_gpu, range(torch.cuda.device_count()))) or "none",
     }
     for label, text in lines.items():
         print(f"{label:<9}{text}")

@@ -1,25 +1,26 @@
 """Loads the compiled libraries, after checking that they were built for this torch."""
 
 import ctypes
+import functools
 import json
 import sys
 from pathlib import Path
 
 import torch
 
-REBUILD = "pip install --no-cache-dir --force-reinstall --no-deps <torchops source>"
+_REINSTALL = "install --no-cache-dir --force-reinstall --no-deps <torchops source>"
 
 
 def _find_build() -> Path:
     for folder in sys.modules["torchops"].__path__:
         if Path(folder, "build.json").exists():
             return Path(folder)
-    raise ImportError(f"torchops has not been built. Run: {REBUILD}")
+    raise ImportError(f"torchops has not been built. Run: pip {_REINSTALL}")
 
 
-def _backend(name: str) -> ctypes.c_void_p:
-    library = ctypes.CDLL(str(folder / f"libtorchops_{name}.so"))
-    return ctypes.cast(library.torchops_backend, ctypes.c_void_p)
+@functools.cache
+def library(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(folder / f"libtorchops_{name}.so"))
 
 
 folder = _find_build()
@@ -27,7 +28,7 @@ build = json.loads((folder / "build.json").read_text())
 if build["torch"] != str(torch.__version__):
     raise ImportError(
         f"torchops was built for torch {build['torch']}, but torch {torch.__version__} is "
-        f"installed. Rebuild it: {REBUILD}"
+        f"installed. Rebuild it: {build['installer']} {_REINSTALL}"
     )
 
 # PyTorch's own choice, which ATEN_CPU_CAPABILITY overrides.
@@ -35,9 +36,6 @@ instruction_set = torch.backends.cpu.get_cpu_capability()
 if instruction_set not in build["instruction_sets"]:
     instruction_set = "DEFAULT"
 
-core = ctypes.CDLL(str(folder / "libtorchops_core.so"))
-core.torchops_attach(
-    _backend(f"cpu_{instruction_set.lower()}"),
-    None if "missing" in build["cuda"] else _backend("cuda"),
-)
+core = library("core")
+core.torchops_attach(library(f"cpu_{instruction_set.lower()}").torchops_backend)
 ops = torch.ops.torchops

@@ -3,6 +3,7 @@
 #include "ops/allocation.cpp"
 #include "ops/binary_kernels.cpp"
 #include "ops/checks.cpp"
+#include "ops/cuda_backend.cpp"
 #include "ops/formula.cpp"
 #include "ops/formula_passes.cpp"
 #include "ops/inspection.cpp"

@@ -19,8 +19,8 @@ Value exp2_fraction(Value x) {
 template <class Unit, bool kCoarse, class Value>
 Value exp2_by_shifting(Value x) {
   // The low bits get n with the exponent's bias, so n = -127 makes the scale zero.
-  const Value shifter(kShifter + 127);
-  x = Unit::at_least(x, Value(-127));
+  constexpr float shifter = kShifter + 127;
+  x = Unit::at_least(x, Unit::broadcast(-127));
   const Value shifted = x + shifter;
   return exp2_fraction<Unit, kCoarse>(x - (shifted - shifter)) *
          Unit::low_bits_to_exponent(shifted);

@@ -1,32 +1,34 @@
-// Between registers of floats and the 16-bit types. On x86, bfloat16 gives at::vec's bits in fewer
-// instructions.
+// Between AVX2 or AVX-512 registers of floats and the 16-bit types. A store rounds two registers
+// into one, unless kExact says that the values fit already.
 #pragma once
 
-#include <ATen/cpu/vec/functional.h>
-#include <ATen/cpu/vec/vec.h>
+#include <immintrin.h>
+
+#include "cpu/dtypes.h"
 
 namespace torchops::cpu {
 
-using Floats = at::vec::Vectorized<float>;
+#ifdef CPU_CAPABILITY_AVX512
 
-template <class Stored>
-Floats load_halves(const Stored* from) {
-  Floats value;
-  at::vec::load_to_float(from, value);
-  return value;
+inline __m512 load_halves(const Half* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
 
-// Rounds two registers into one. kExact values need no rounding.
-template <bool kExact, class Stored>
-void store_halves(Stored* to, Floats low, Floats high) {
-  at::vec::convert_from_float<Stored>(low, high).store(to);
+template <bool kExact>
+void store_halves(Half* to, __m512 low, __m512 high) {
+  auto* const halves = reinterpret_cast<__m256i*>(to);
+  _mm256_storeu_si256(halves, _mm512_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+  _mm256_storeu_si256(halves + 1, _mm512_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT));
 }
 
-#if defined(CPU_CAPABILITY_AVX512)
+inline __m512 load_halves(const BFloat16* from) {
+  const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+}
 
 // A carry rounds each float's upper half, to even on a tie, and one shuffle collects these halves.
 template <bool kExact>
-void store_halves(at::BFloat16* to, Floats low, Floats high) {
+void store_halves(BFloat16* to, __m512 low, __m512 high) {
   const auto rounded = [](__m512 value) {
     const __m512i bits = _mm512_castps_si512(value);
     if (kExact) return bits;
@@ -42,10 +44,21 @@ void store_halves(at::BFloat16* to, Floats low, Floats high) {
   _mm512_storeu_si512(to, _mm512_permutex2var_epi16(rounded(low), upper_halves, rounded(high)));
 }
 
-#elif defined(CPU_CAPABILITY_AVX2)
+#else
+
+inline __m256 load_halves(const Half* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+template <bool kExact>
+void store_halves(Half* to, __m256 low, __m256 high) {
+  auto* const halves = reinterpret_cast<__m128i*>(to);
+  _mm_storeu_si128(halves, _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT));
+}
 
 // The load itself fills both halves of the register, so one shuffle within each half is enough.
-inline Floats load_halves(const at::BFloat16* from) {
+inline __m256 load_halves(const BFloat16* from) {
   const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
   const __m256i to_upper_halves =
       _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7, -1, -1, 8, 9, -1, -1,
@@ -55,7 +68,7 @@ inline Floats load_halves(const at::BFloat16* from) {
 }
 
 template <bool kExact>
-void store_halves(at::BFloat16* to, Floats low, Floats high) {
+void store_halves(BFloat16* to, __m256 low, __m256 high) {
   const auto rounded = [](__m256 value) {
     const __m256i bits = _mm256_castps_si256(value), upper = _mm256_srli_epi32(bits, 16);
     if (kExact) return upper;

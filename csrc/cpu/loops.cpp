@@ -1,10 +1,9 @@
 // The outer loops, and the entry to the library of one instruction set.
-#include <ATen/Parallel.h>
-
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
+#include "cpu/parallel.h"
 #include "cpu/programs.h"
 #include "cpu/runner.h"
 #include "cpu/total.h"
@@ -41,7 +40,7 @@ template <class C, class Body>
 void for_tasks(const Call& call, const Plan& plan, Run run, Index tasks, Index elements, Index room,
                Index side_room, const Body& body) {
   const bool streams = is_worth_streaming(call, plan);
-  at::parallel_for(0, tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
+  parallel_for(tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
     const Runner runner(call, plan, run, room, streams);
     for (int i = 0; i < call.slots; ++i) {
       if (call.operands[i].role == Role::kSide && !call.operands[i].data) {
@@ -142,7 +141,7 @@ void sum(const Call& call, const Plan& plan) {
   const Index stride = line.stride[Sum::kTerms], tiles = ceil_div(line.size, plan.across);
 
   const Index grain = std::max<Index>(1, 4 * kGrain / (plan.across * plan.chunk));
-  at::parallel_for(0, extent(plan.held) / line.size * tiles, grain, [&](Index begin, Index end) {
+  parallel_for(extent(plan.held) / line.size * tiles, grain, [&](Index begin, Index end) {
     for (Index task = begin; task < end; ++task) {
       const Index within = task % tiles * plan.across, first = task / tiles * line.size + within;
       const Index count = std::min(plan.across, line.size - within);
@@ -167,8 +166,8 @@ void launch_program(const Call& call, const Plan& plan) {
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
   const auto built_in = size_of(call.dtype) == 2 ? narrow_run : wide_run;
-  const Run run =
-      call.kernel ? reinterpret_cast<Run>(call.kernel) : built_in(call.program, call.dtype);
+  const Run run = call.kernel ? reinterpret_cast<Run>(const_cast<void*>(call.kernel))
+                              : built_in(call.program, call.dtype);
   plan.held_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
 }
 
@@ -183,9 +182,14 @@ Geometry launch(const Call& call, const Plan& plan) {
                                        : launch_as<float>(call, plan);
 }
 
+void assign_slots(Call& call) {
+  visit_program(call.program,
+                [&](auto tag) { call.take_slots_of<typename decltype(tag)::type>(); });
+}
+
 }  // namespace
 
 extern "C" __attribute__((visibility("default")))
-const Backend torchops_backend = {plan_cpu, launch};
+const Backend torchops_backend = {assign_slots, plan_cpu, launch};
 
 }  // namespace torchops::cpu

@@ -3,7 +3,7 @@
 namespace torchops::cpu {
 
 Run narrow_run(const ProgramId& program, DType dtype) {
-  return dtype == DType::kFloat16 ? run_for<c10::Half>(program) : run_for<c10::BFloat16>(program);
+  return dtype == DType::kFloat16 ? run_for<Half>(program) : run_for<BFloat16>(program);
 }
 
 }  // namespace torchops::cpu

@@ -1,8 +1,8 @@
 // The inner loop, and the only CPU code that is compiled once per program.
 #pragma once
 
-#include <cstdint>
-#include <cstring>
+#include <stdint.h>
+#include <string.h>
 
 #include "cpu/step.h"
 #include "cpu/streaming.h"
@@ -67,7 +67,7 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     }
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
       uint64_t bits = 0;
-      std::memcpy(&bits, static_cast<char*>(at[slot]) + i / 8, S::kLanes / 8);
+      memcpy(&bits, static_cast<char*>(at[slot]) + i / 8, S::kLanes / 8);
       frame.mask = V::from_bits(bits);
     });
 
@@ -93,7 +93,7 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     for_slots<Program, Role::kMaskOut>([&](auto slot) {
       if (!at[slot]) return;
       const uint64_t bits = V::template to_bits<uint64_t>(frame.mask);
-      std::memcpy(static_cast<char*>(at[slot]) + i / 8, &bits, S::kLanes / 8);
+      memcpy(static_cast<char*>(at[slot]) + i / 8, &bits, S::kLanes / 8);
     });
   }
 }

@@ -55,7 +55,7 @@ Runner::Runner(const Call& call, const Plan& plan, Run run, Index room, bool str
       run_(run),
       shares_mask_bytes_(plan.shares_mask_bytes),
       buffers_all_(plan.buffers_all),
-      has_mask_(call.has(Role::kMaskIn) || call.has(Role::kMaskOut)),
+      has_mask_(call.has_mask()),
       streams_(streams),
       slot_bytes_(round_up(room, kRunMultiple) * size_of(compute_type(call.dtype))),
       start_(scratch(call.slots * slot_bytes_)),

@@ -3,13 +3,20 @@
 
 #include <type_traits>
 
-#if defined(CPU_CAPABILITY_DEFAULT) && !defined(__aarch64__)
+#ifdef CPU_CAPABILITY_DEFAULT
 #include "cpu/portable.h"
 #else
-#include "cpu/vector.h"
+#include "cpu/x86.h"
 #endif
 
 namespace torchops::cpu {
+
+template <class T>
+#ifdef CPU_CAPABILITY_DEFAULT
+using Vector = Portable<T>;
+#else
+using Vector = X86<T>;
+#endif
 
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -32,7 +39,7 @@ struct Step {
     return values;
   }
 
-  // In pairs, since two registers round into one of a 16-bit type. kExact values fit it already.
+  // kExact values need no rounding.
   template <bool kExact = false, class Stored>
   static void store(Stored* to, const V& values) {
     TORCHOPS_UNROLL

@@ -1,13 +1,10 @@
 #include "cpu/view.h"
 
-#include <ATen/cpu/vec/vec.h>
-#include <c10/util/bit_cast.h>
-
 #include <algorithm>
 #include <cstring>
 #include <limits>
 
-#include "cpu/dtypes.h"
+#include "cpu/step.h"
 #include "functions/polynomial.h"
 
 namespace torchops::cpu {
@@ -18,11 +15,11 @@ template <class To, class From>
 To converted(From value) {
   if constexpr (std::is_integral_v<To>) {
     constexpr float kLowest = std::numeric_limits<To>::min(),
-                    kMost = std::numeric_limits<To>::max();
+                    kMost = static_cast<float>(std::numeric_limits<To>::max());
     const float held = std::min(std::max(value == value ? value : 0, kLowest), kMost);
-    return static_cast<To>(c10::bit_cast<uint32_t>(held + kShifter));
+    return static_cast<To>(bit_cast<uint32_t>(held + kShifter));
   } else {
-    return c10::convert<To>(value);
+    return static_cast<To>(value);
   }
 }
 
@@ -34,10 +31,16 @@ void copy(const From* from, Index from_stride, To* to, Index to_stride, Index co
     for (Index i = 0; i < count; ++i) to[i * to_stride] = converted<To>(from[i * from_stride]);
   } else if constexpr (std::is_same_v<From, To>) {
     std::copy_n(from, count, to);
-  } else if constexpr (std::is_integral_v<From> || std::is_integral_v<To>) {
-    std::transform(from, from + count, to, converted<To, From>);
   } else {
-    at::vec::convert(from, to, count);
+    Index done = 0;
+    // The compiler vectorises the other conversions by itself.
+    if constexpr (sizeof(From) + sizeof(To) == 6 && !std::is_integral_v<From>) {
+      using Unit = Vector<float>;
+      for (; done + 2 * Unit::kWidth <= count; done += 2 * Unit::kWidth) {
+        Unit::store(to + done, Unit::load(from + done), Unit::load(from + done + Unit::kWidth));
+      }
+    }
+    std::transform(from + done, from + count, to + done, converted<To, From>);
   }
 }
 

@@ -37,6 +37,7 @@ struct Arguments {
   bool shares_mask_bytes;
   bool steps_are_aligned;  // every packet of a thread is contiguous, and aligned if its first is
   bool writes;             // some full-size output is present
+  bool sum_follows;        // see Note [Early start]
   int walked_rank, rank;   // the walked axes come first
   Divisor axes[kAxes];
   // In the compute type, since a kernel that is short of registers would convert them at each use.
@@ -46,6 +47,9 @@ struct Arguments {
   };
   Argument<kAxes> operands[kSlots];
 };
+
+template <class Program>
+using VectorArguments = Arguments<Program::kSlots, kVectorAxes>;
 
 // All that the flat kernel reads. Each cache line of arguments delays a kernel's first warps.
 template <int kSlots>
@@ -106,6 +110,16 @@ TORCHOPS_INLINE void for_used_slots(const Body& body) {
   for_slots<Program, Role::kInput, Role::kOutput>(body);
   for_slots<Program, Role::kMaskIn, Role::kMaskOut>(body);
   for_slots<Program, Role::kSide, Role::kReduced>(body);
+}
+
+// Sets each operand's offset, in elements, of the held position `index`.
+template <class Program, class Args>
+TORCHOPS_INLINE void find_held(const Args& args, Index index, Index (&offsets)[Program::kSlots]) {
+  for_used_slots<Program>([&](auto slot) { offsets[slot] = 0; });
+  for_held_axes(args, index, [&](int axis, Index coordinate) {
+    for_used_slots<Program>(
+        [&](auto slot) { offsets[slot] += coordinate * args.operands[slot].stride[axis]; });
+  });
 }
 
 #endif

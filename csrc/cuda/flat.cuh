@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kBlock, Program::kCrowded ? 2 : 4)
   F flat(args, begin + threadIdx.x * F::kLanes);
   // The first blocks may have to wait, and guarded packets are loaded one after another.
   if (!regular || blockIdx.x < args.early_blocks) flat.prefetch_all();
-  await_earlier_kernels();
+  await_earlier_kernels(/*sum_follows=*/false);
   regular ? flat.stream() : flat.guarded();
 }
 

@@ -1,13 +1,12 @@
+// From a call and its plan to a kernel's arguments and grid.
 #pragma once
-
-#include <cuda_runtime_api.h>
 
 #include "plan/plan.h"
 
 namespace torchops::cuda {
 
-// Both work on the current device, and throw std::runtime_error when CUDA refuses.
-int multiprocessors();
-Geometry launch(const Call& call, const Plan& plan, cudaStream_t stream);
+// `kernel` is a CUkernel of the kind that kernel_for() names, and `stream` is a CUstream. Throws
+// std::runtime_error if the call is too large, or if the driver refuses.
+Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* stream);
 
 }  // namespace torchops::cuda

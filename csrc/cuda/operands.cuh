@@ -11,7 +11,7 @@ class Operands {
  public:
   static constexpr int kSlots = Program::kSlots;
   static constexpr int kLanes = kPacketBytes / size_of(kType);
-  using V = Lanes<Thread<float>, kLanes, kType != DType::kFloat32 && Program::kApproximates>;
+  using V = LanesOf<Program, kType, kLanes>;
 
  protected:
   TORCHOPS_INLINE explicit Operands(const Args& args) : args_(args) {}
@@ -33,7 +33,7 @@ class Operands {
   TORCHOPS_INLINE void decode(const Packet (&packets)[kSlots], FrameOf<Program, V>& frame) const {
     for_slots<Program, Role::kInput>([&](auto slot) {
       if (is_absent(slot)) {
-        frame[slot] = -0.0f;
+        frame[slot] = V(-0.0);
       } else {
         format(slot).decode(packets[slot], frame[slot]);
       }

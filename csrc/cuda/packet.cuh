@@ -9,16 +9,16 @@ struct Packet {
   unsigned word[4];
 };
 
-// Packets of kLanes elements of kType. With the four lanes of a float32 call, 16-bit operands fill
-// only two words, and bytes one.
+// Packets of kLanes elements of kType. The call's dtype fills all four words, and a narrower
+// operand fewer.
 template <DType kType, int kLanes>
 struct Format {
   static constexpr int kSize = size_of(kType);
-  static constexpr int kPerWord = 4 / kSize;
-  static constexpr int kWords = kLanes / kPerWord;
+  static constexpr int kWords = kLanes * kSize / 4;
 
-  // Of a lane's bits within their word.
-  static TORCHOPS_INLINE int shift(int lane) { return lane % kPerWord * kSize * 8; }
+  // The word in which a lane's bits start, and their place in it.
+  static TORCHOPS_INLINE int word_of(int lane) { return lane * kSize / 4; }
+  static TORCHOPS_INLINE int shift(int lane) { return lane * kSize % 4 * 8; }
 
   static TORCHOPS_INLINE bool is_aligned(const char* address) {
     return reinterpret_cast<unsigned long long>(address) % (4 * kWords) == 0;
@@ -49,17 +49,17 @@ struct Format {
   // The first `lanes` elements, at any alignment. A stride of 0 repeats one.
   static TORCHOPS_INLINE Packet load(const char* from, int lanes, int stride) {
     if (lanes == kLanes && stride == 1 && is_aligned(from)) return load(from);
-    unsigned element[kLanes] = {};
+    Element elements[kLanes] = {};
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      if (i >= lanes) continue;
-      element[i] = kSize == 4   ? reinterpret_cast<const unsigned*>(from)[i * stride]
-                   : kSize == 2 ? reinterpret_cast<const unsigned short*>(from)[i * stride]
-                                : reinterpret_cast<const unsigned char*>(from)[i * stride];
+      if (i < lanes) elements[i] = Element::fetch<true>(from, kType, i * stride);
     }
     Packet packet = {};
     TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) packet.word[i / kPerWord] |= element[i] << shift(i);
+    for (int i = 0; i < kLanes; ++i) {
+      packet.word[word_of(i)] |= elements[i].low << shift(i);
+      if constexpr (kSize == 8) packet.word[word_of(i) + 1] = elements[i].high;
+    }
     return packet;
   }
   static TORCHOPS_INLINE void store(char* to, const Packet& packet, int lanes) {
@@ -67,7 +67,9 @@ struct Format {
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if (i >= lanes) continue;
-      const unsigned element = packet.word[i / kPerWord] >> shift(i);
+      const unsigned element = packet.word[word_of(i)] >> shift(i);
+      if constexpr (kSize == 8)
+        reinterpret_cast<uint2*>(to)[i] = {element, packet.word[word_of(i) + 1]};
       if constexpr (kSize == 4) reinterpret_cast<unsigned*>(to)[i] = element;
       if constexpr (kSize == 2) reinterpret_cast<unsigned short*>(to)[i] = element;
       if constexpr (kSize == 1) reinterpret_cast<unsigned char*>(to)[i] = element;
@@ -78,7 +80,9 @@ struct Format {
   static TORCHOPS_INLINE void decode(const Packet& packet, V& values) {
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      if constexpr (kSize == 4) {
+      if constexpr (kSize == 8) {
+        values.part[i] = __hiloint2double(packet.word[2 * i + 1], packet.word[2 * i]);
+      } else if constexpr (kSize == 4) {
         values.part[i] = __uint_as_float(packet.word[i]);
       } else if constexpr (kSize == 2) {
         values.part[i] = widen<kType>(packet.word[i / 2], i % 2);
@@ -93,7 +97,10 @@ struct Format {
     Packet packet;
     TORCHOPS_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      if constexpr (kSize == 4) {
+      if constexpr (kSize == 8) {
+        packet.word[i] =
+            i % 2 ? __double2hiint(values.part[i / 2]) : __double2loint(values.part[i / 2]);
+      } else if constexpr (kSize == 4) {
         packet.word[i] = __float_as_uint(values.part[i]);
       } else if constexpr (kSize == 2) {
         packet.word[i] = narrow<kType>(values.part[2 * i], values.part[2 * i + 1]);
@@ -116,13 +123,14 @@ TORCHOPS_INLINE int lanes_of(Index left) {
 }
 
 // Stores a packet's bits of a mask, which start at `bit` of `byte`. Called by the whole warp: with
-// four lanes, two threads fill a byte.
+// fewer than eight lanes, neighbouring threads fill a byte together.
 template <int kLanes>
 TORCHOPS_INLINE void store_byte(unsigned char* byte, int bit, unsigned bits, bool exists) {
-  if constexpr (kLanes == 4) {
-    bits |= __shfl_down_sync(kWholeWarp, bits, 1) << 4;
-    exists &= bit == 0;
+  TORCHOPS_UNROLL
+  for (int filled = kLanes; filled < 8; filled *= 2) {
+    bits |= __shfl_down_sync(kWholeWarp, bits, filled / kLanes) << filled;
   }
+  if constexpr (kLanes < 8) exists &= bit == 0;
   if (exists) *byte = static_cast<unsigned char>(bits);
 }
 

@@ -10,6 +10,7 @@ template <class Program, DType kType>
 __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     planes_kernel(const __grid_constant__ VectorArguments<Program> args) {
   using S = Sweep<Program, kType>;
+  using T = Compute<kType>;
   constexpr int kLanes = S::kLanes;
   constexpr int kWidth = kWarp * kLanes;
 
@@ -17,11 +18,8 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   const Index plane = divide(split, args.tasks_per_row);
   if (plane >= args.held) return;
 
-  Index origin[Program::kSlots] = {};
-  for_held_axes(args, plane, [&](int axis, Index coordinate) {
-    for_used_slots<Program>(
-        [&](auto slot) { origin[slot] += coordinate * args.operands[slot].stride[axis]; });
-  });
+  Index origin[Program::kSlots];
+  find_held<Program>(args, plane, origin);
 
   S sweep(args);
   const int in_warp = threadIdx.x * kLanes;
@@ -32,12 +30,12 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   });
 
   sweep.prefetch_batch(0, (length - in_warp + kWidth - 1) / kWidth);
-  await_earlier_kernels();
+  await_earlier_kernels(args.sum_follows);
 
   for_slots<Program, Role::kSide>([&](auto slot) {
     const auto& side = args.operands[slot];
     sweep.frame[slot] =
-        side.data ? load_side<Program>(side, origin[slot]) : static_cast<float>(side.number);
+        side.data ? load_side<Program, T>(side, origin[slot]) : static_cast<T>(side.number);
   });
   Program::prepare(sweep.frame);
 
@@ -55,7 +53,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];
     if (!output.data) return;
-    float sum = 0;
+    T sum = 0;
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) sum += sweep.sums[slot].part[i];
     TORCHOPS_UNROLL

@@ -10,11 +10,12 @@ template <class Program, DType kType>
 __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     rows_kernel(const __grid_constant__ VectorArguments<Program> args) {
   using S = Sweep<Program, kType>;
+  using T = Compute<kType>;
   constexpr int kLanes = S::kLanes;
   using F = Format<kType, kLanes>;
   constexpr bool kIntegers = Program::kTakesIntegers;
   // One value per column passes through here, so that finding its address is done once per block.
-  __shared__ __align__(16) float exchange[kBlock * kLanes];
+  __shared__ __align__(16) T exchange[kBlock * kLanes];
 
   Index tile = blockIdx.x;
   const Index split = divide(tile, args.tasks_per_row);
@@ -54,11 +55,11 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     return fits && operand.stride[1] == 1 && F::is_aligned(own) ? own + threadIdx.x * kPacketBytes
                                                                 : nullptr;
   };
-  await_earlier_kernels();
+  await_earlier_kernels(args.sum_follows);
 
   for_slots<Program, Role::kSide>([&](auto slot) {
     const auto& side = args.operands[slot];
-    sweep.frame[slot] = static_cast<float>(side.number);
+    sweep.frame[slot] = static_cast<T>(side.number);
     if (!side.data) return;
     if (alone) {
       const Index start = held_offset(args, slot, first);
@@ -75,13 +76,14 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
       }
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        sweep.frame[slot].part[i] = elements[i].template decode<float, kIntegers>(side.dtype);
+        sweep.frame[slot].part[i] = elements[i].template decode<T, kIntegers>(side.dtype);
       }
       return;
     }
 #pragma unroll 1
     for (int i = thread; i < args.across; i += threads) {
-      exchange[i] = i < columns ? load_side<Program>(side, held_offset(args, slot, first + i)) : 0;
+      exchange[i] =
+          i < columns ? load_side<Program, T>(side, held_offset(args, slot, first + i)) : 0;
     }
     __syncthreads();
     TORCHOPS_UNROLL
@@ -106,7 +108,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     __syncthreads();
 #pragma unroll 1
     for (int i = thread; i < columns; i += threads) {
-      float sum = 0.0f + exchange[i];
+      T sum = T(0) + exchange[i];
       if (down > 1) {
         TORCHOPS_UNROLL
         for (int y = 1; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;

@@ -21,14 +21,16 @@ struct CompensatedSum {
   TORCHOPS_INLINE T total() const { return error == error ? sum + error : sum; }
 };
 
-// T is the compute type; see Lanes for kCoarse.
-template <class Program, class T, bool kCoarse>
+// kType sets the precision of the arithmetic alone. Each operand's dtype is read as the kernel
+// runs.
+template <class Program, DType kType>
 __global__ void __launch_bounds__(kBlock)
     strided_kernel(const __grid_constant__ Arguments<Program::kSlots, kStridedAxes> args) {
   constexpr int kLanes = kStridedLanes;
   constexpr int kSlots = Program::kSlots;
-  using V = Lanes<Thread<T>, kLanes, kCoarse>;
-  constexpr bool kIntegers = Program::kTakesIntegers && !V::kDouble && !kCoarse;
+  using T = Compute<kType>;
+  using V = LanesOf<Program, kType, kLanes>;
+  constexpr bool kIntegers = Program::kTakesIntegers && kType == DType::kFloat32;
 
   // Both sides of the block are powers of two. Neighbouring threads differ along the faster one.
   const int along = blockDim.x / args.across;
@@ -40,13 +42,10 @@ __global__ void __launch_bounds__(kBlock)
   const Index held = args.held_is_fastest ? minor * args.across + near : major * args.across + far;
   const int walker = args.held_is_fastest ? far : near;
 
-  Index origin[kSlots] = {};
-  for_held_axes(args, held, [&](int axis, Index coordinate) {
-    for_used_slots<Program>(
-        [&](auto slot) { origin[slot] += coordinate * args.operands[slot].stride[axis]; });
-  });
+  Index origin[kSlots];
+  find_held<Program>(args, held, origin);
 
-  await_earlier_kernels();
+  await_earlier_kernels(args.sum_follows);
   FrameOf<Program, V> frame(params_of<T>(args));
   CompensatedSum<T> sums[kSlots];
   const Index begin = split * args.chunk;

@@ -6,20 +6,16 @@
 namespace torchops::cuda {
 
 template <class Program>
-using VectorArguments = Arguments<Program::kSlots, kVectorAxes>;
-
-template <class Program>
 struct SweepShape {
   static constexpr int inputs = kSlotCount<Program, Role::kInput>;
-  // A call leaves room for two packets.
-  static constexpr int room = Program::kLong ? 1 : Program::kCalls ? 2 : kPacketsInFlight;
+  static constexpr int room = Program::kLong ? 1 : kPacketsInFlight;
   static constexpr int batch = packets_in_batch(inputs, room);
   // Resident blocks to ask for, which caps the registers where the compiler need not spill.
   static constexpr int sums = kSlotCount<Program, Role::kReduced>;
   static constexpr int held = kSlotCount<Program, Role::kSide> + Program::kHeld + sums;
-  static constexpr int blocks = Program::kCrowded || Program::kCalls || inputs > 3 || held > 4 ? 2
-                                : sums > 0 || inputs > 2 || held > 2                           ? 3
-                                                                                               : 4;
+  static constexpr int blocks = Program::kCrowded || inputs > 3 || held > 4 ? 2
+                                : sums > 0 || inputs > 2 || held > 2        ? 3
+                                                                            : 4;
 };
 
 // A kernel sets the side operands in `frame` and prepares it, seeks each streamed operand, calls
@@ -37,7 +33,7 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   V sums[kSlots];
 
   TORCHOPS_INLINE explicit Sweep(const VectorArguments<Program>& args)
-      : Base(args), frame(params_of<float>(args)) {
+      : Base(args), frame(params_of<Compute<kType>>(args)) {
     for_slots<Program, Role::kReduced>([&](auto slot) { sums[slot] = V(0); });
   }
 
@@ -202,11 +198,11 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   int first_bit_;  // of the mask, within its first byte
 };
 
-template <class Program, class Operand>
-TORCHOPS_INLINE float load_side(const Operand& side, Index at) {
+template <class Program, class T, class Operand>
+TORCHOPS_INLINE T load_side(const Operand& side, Index at) {
   constexpr bool kIntegers = Program::kTakesIntegers;
   return Element::fetch<kIntegers>(side.data, side.dtype, at)
-      .template decode<float, kIntegers>(side.dtype);
+      .template decode<T, kIntegers>(side.dtype);
 }
 
 }  // namespace torchops::cuda

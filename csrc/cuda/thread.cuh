@@ -15,12 +15,15 @@ TORCHOPS_INLINE void prefetch(const void* address) {
 
 // Note [Early start]
 // From Hopper on, a kernel may start while the one before it in the stream drains (programmatic
-// dependent launch). It finds its addresses and prefetches, which is safe as all writes go through
-// the L2 cache, and calls this before it loads or stores anything.
-TORCHOPS_INLINE void await_earlier_kernels() {
+// dependent launch). Ours find their addresses and prefetch, which is safe as all writes go through
+// the L2 cache, and call this before they load or store anything.
+//
+// By default the next kernel starts once all our blocks have ended. It is let in sooner only if it
+// is our own sum, because other libraries have kernels that read before they wait.
+TORCHOPS_INLINE void await_earlier_kernels(bool sum_follows) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (sum_follows) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -90,6 +93,7 @@ struct Thread : Library<T> {
   static constexpr bool kFloat = sizeof(T) == 4;
   static constexpr bool kFusesMultiplyAdd = true;
 
+  static TORCHOPS_INLINE T broadcast(T x) { return x; }
   static TORCHOPS_INLINE T fma(T a, T b, T c) { return ::fma(a, b, c); }
   static TORCHOPS_INLINE T fnma(T a, T b, T c) { return ::fma(-a, b, c); }
   static TORCHOPS_INLINE T abs(T x) { return ::fabs(x); }
@@ -122,6 +126,14 @@ struct Thread : Library<T> {
     }
   }
   static TORCHOPS_INLINE T rsqrt(T x) { return ::rsqrt(x); }
+  static TORCHOPS_INLINE float rough_sqrt(float x) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  static TORCHOPS_INLINE float rough_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
   template <bool>
   static TORCHOPS_INLINE T exp2(T x) {
     if constexpr (kFloat) {
@@ -159,6 +171,19 @@ struct Thread : Library<T> {
   static TORCHOPS_INLINE bool from_bits(unsigned bits, int first) { return bits >> first & 1; }
   static TORCHOPS_INLINE unsigned to_bits(bool mask) { return mask; }
 };
+
+template <bool kDouble>
+struct ComputeType : Tag<float> {};
+template <>
+struct ComputeType<true> : Tag<double> {};
+// The type of the arithmetic in a call of dtype kType.
+template <DType kType>
+using Compute = typename ComputeType<kType == DType::kFloat64>::type;
+
+// A thread's kLanes values in a call of dtype kType.
+template <class Program, DType kType, int kLanes>
+using LanesOf =
+    Lanes<Thread<Compute<kType>>, kLanes, size_of(kType) == 2 && Program::kApproximates>;
 
 // Elements whose dtype is known only at run time. Fetching is apart from decoding so that a thread
 // can issue all its loads before it waits for the first. Only with kIntegers may they be integers.

@@ -15,9 +15,9 @@ TORCHOPS_INLINE V tail_size(V x) {
 
 // x * P(X < x), for X of a symmetric distribution. Symmetry gives f(x) = x + f(-x) and
 // f'(x) = 1 - f'(-x), so only the side that decays to zero is computed.
-template <class Distribution, Tier kTier = Tier::kHot>
+template <class Distribution, bool kIsHot = true>
 struct SelfGated : Smooth {
-  static constexpr Tier tier = kTier;
+  static constexpr bool kHot = kIsHot;
   TORCHOPS_FORMULA V value(V x) {
     const V a = tail_size(x);
     return fnma(a, Distribution::at(a).mass, at_least(x, V(0)));
@@ -64,7 +64,7 @@ struct GeluTanh : SelfGated<TanhNormal> {
 TORCHOPS_REGISTER(GeluTanh);
 
 // x * sigmoid(1.702 * x)
-struct QuickGelu : SelfGated<LogisticNormal, Tier::kCommon> {
+struct QuickGelu : SelfGated<LogisticNormal, /*kIsHot=*/false> {
   static constexpr auto name = "quick_gelu";
 };
 TORCHOPS_REGISTER(QuickGelu);
@@ -78,7 +78,6 @@ TORCHOPS_REGISTER(Silu);
 // 1 / (1 + exp(-x))
 struct Sigmoid : Smooth {
   static constexpr auto name = "sigmoid";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr FromOutput from_output = FromOutput::kAlways;
   TORCHOPS_FORMULA V value(V x) {
     const V mass = Logistic::at(abs(x)).mass;
@@ -108,7 +107,6 @@ TORCHOPS_REGISTER(Swish);
 // log(sigmoid(x))
 struct Logsigmoid : Smooth {
   static constexpr auto name = "logsigmoid";
-  static constexpr Tier tier = Tier::kCommon;
   TORCHOPS_FORMULA V value(V x) { return at_most(x, V(0)) - Logistic::minus_log_cdf(abs(x)); }
   TORCHOPS_FORMULA V derivative(V x) { return Sigmoid::value(-x); }
 };
@@ -117,7 +115,6 @@ TORCHOPS_REGISTER(Logsigmoid);
 // x where beta * x > threshold, else log(1 + exp(beta * x)) / beta
 struct Softplus : Smooth {
   static constexpr auto name = "softplus";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Param params[2] = {{"beta", 1}, {"threshold", 20}};
   TORCHOPS_FORMULA V value(V x, V beta, V threshold) {
     const V z = beta * x;
@@ -140,7 +137,7 @@ TORCHOPS_REGISTER(Softplus);
 // With e = exp(x) and n = e * (e + 2), that tanh is n / (n + 2), so one exponential serves.
 struct Mish : Smooth {
   static constexpr auto name = "mish";
-  static constexpr Tier tier = Tier::kHot;
+  static constexpr bool kHot = true;
   // By 40 the function is x, and n is still finite.
   TORCHOPS_FORMULA V held(V x) { return at_most(at_least(x, V(-1000)), V(40)); }
   TORCHOPS_FORMULA V value(V x) {
@@ -159,7 +156,6 @@ TORCHOPS_REGISTER(Mish);
 // (exp(x) - exp(-x)) / (exp(x) + exp(-x))
 struct Tanh : Smooth {
   static constexpr auto name = "tanh";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr FromOutput from_output = FromOutput::kAlways;
   TORCHOPS_FORMULA V value(V x) { return elementary::tanh(x); }
   TORCHOPS_FORMULA V derivative(V x) { return V(4) * Sigmoid::derivative(x + x); }
@@ -170,7 +166,6 @@ TORCHOPS_REGISTER(Tanh);
 // x - tanh(x)
 struct Tanhshrink : Smooth {
   static constexpr auto name = "tanhshrink";
-  static constexpr Tier tier = Tier::kCommon;
   // The difference cancels, so a coarse tanh will not do.
   TORCHOPS_FORMULA V value(V x) { return x - V(elementary::tanh(typename V::Fine(x))); }
   TORCHOPS_FORMULA V derivative(V x) {
@@ -183,7 +178,6 @@ TORCHOPS_REGISTER(Tanhshrink);
 // x / (1 + abs(x))
 struct Softsign : Smooth {
   static constexpr auto name = "softsign";
-  static constexpr Tier tier = Tier::kCommon;
   TORCHOPS_FORMULA V value(V x) {
     x = at_most(at_least(x, V(-0x1p60)), V(0x1p60));
     return x * reciprocal(V(1) + abs(x));
@@ -198,7 +192,6 @@ TORCHOPS_REGISTER(Softsign);
 // max(x, 0)^2
 struct Relu2 : Smooth {
   static constexpr auto name = "relu2";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr bool kHasFlat = true;
   TORCHOPS_FORMULA V value(V x) { return at_least(x, V(0)) * at_least(x, V(0)); }
   TORCHOPS_FORMULA V derivative(V x) { return V(2) * at_least(x, V(0)); }
@@ -208,7 +201,6 @@ TORCHOPS_REGISTER(Relu2);
 // x * relu6(x + 3) / 6
 struct Hardswish : Smooth {
   static constexpr auto name = "hardswish";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr bool kHasFlat = true;
   TORCHOPS_FORMULA V value(V x) {
     x = at_least(x, V(-3));
@@ -223,7 +215,6 @@ TORCHOPS_REGISTER(Hardswish);
 // x where x > 0, else alpha * (exp(x) - 1)
 struct Elu : Smooth {
   static constexpr auto name = "elu";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr FromOutput from_output = FromOutput::kIfAsked;
   static constexpr Param params[2] = {{"alpha", 1}};
   TORCHOPS_FORMULA V value(V x, V alpha) { return select(x > V(0), x, alpha * by_first(x, alpha)); }
@@ -241,7 +232,6 @@ TORCHOPS_REGISTER(Elu);
 // scale * elu(x, alpha)
 struct Selu : Smooth {
   static constexpr auto name = "selu";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr FromOutput from_output = FromOutput::kIfAsked;
   static constexpr Param params[2] = {{"alpha", 1.6732632423543772}, {"scale", 1.0507009873554805}};
   TORCHOPS_FORMULA V value(V x, V alpha, V scale) {
@@ -259,7 +249,6 @@ TORCHOPS_REGISTER(Selu);
 // x where x > 0, else alpha * (exp(x / alpha) - 1)
 struct Celu : Smooth {
   static constexpr auto name = "celu";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr FromOutput from_output = FromOutput::kIfAsked;
   static constexpr Param params[2] = {{"alpha", 1}};
   static constexpr const char* refuses(const double* p) {

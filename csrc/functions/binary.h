@@ -1,7 +1,7 @@
 // The functions of two operands, and their programs.
 #pragma once
 
-#include "functions/any.h"
+#include "functions/fixed.h"
 #include "functions/frame.h"
 
 namespace torchops {
@@ -92,6 +92,18 @@ struct BinaryEntry<7> : Operation<kReadsBoth, kReadsBoth> {
 };
 
 constexpr int kOperations = 8;
+
+// Returns body(Slot<index>), by bisection. Every lane takes the same branch.
+template <int kBegin, int kEnd, class Body>
+TORCHOPS_INLINE auto choose(int index, const Body& body) {
+  if constexpr (kEnd - kBegin == 1) {
+    return body(Slot<kBegin>{});
+  } else {
+    constexpr int kMiddle = (kBegin + kEnd) / 2;
+    if (index < kMiddle) return choose<kBegin, kMiddle>(index, body);
+    return choose<kMiddle, kEnd>(index, body);
+  }
+}
 
 // Operations that share kernels. pow has its own, as it would take the others' registers.
 template <int kFirst, int kPast, bool kIsLong>

@@ -82,4 +82,23 @@ TORCHOPS_INLINE V erf_over_x(V x) {
                     -0.00111453375, 0.000181596275);
 }
 
+// tan(t) / t at x = t^2, for t up to 0.8; relative error 4.4e-06.
+template <class V>
+TORCHOPS_INLINE V tan_over_x_coarse(V x) {
+  return polynomial(x, 1, 0.33311978, 0.13647075, 0.0400869288, 0.0443395674);
+}
+
+// atan(t) / t at x = t^2, for t up to 1; relative error 5.0e-06.
+template <class V>
+TORCHOPS_INLINE V atan_over_x_coarse(V x) {
+  return polynomial(x, 1, -0.333088994, 0.196183026, -0.122514799, 0.0587700047, -0.0139550027);
+}
+
+// acos(x) / sqrt(1 - x) on [0, 1]; relative error 8.6e-07.
+template <class V>
+TORCHOPS_INLINE V acos_over_root_coarse(V x) {
+  return polynomial(x, 1.57079637, -0.214536339, 0.0880106539, -0.0452641249, 0.0196529478,
+                    -0.00444715936);
+}
+
 }  // namespace torchops

@@ -6,7 +6,7 @@
 
 namespace torchops {
 
-constexpr double kLog2e = 1.4426950408889634;
+constexpr double kLog2e = 1.4426950408889634, kLn2 = 0.6931471805599453;
 
 template <class V>
 struct Tail {

@@ -4,7 +4,6 @@
 #pragma once
 
 #ifndef __CUDACC__
-#include <math.h>
 #include <string.h>
 #endif
 
@@ -86,7 +85,7 @@ TORCHOPS_INLINE V tanh(V x) {
 
 template <class V>
 TORCHOPS_INLINE V erf(V x) {
-  // at::vec's own has no relative accuracy near zero.
+  // On a CPU, this is faster than the library's.
   if constexpr (!V::kDouble && V::Unit::kWidth > 1) {
     const V a = at_most(abs(x), V(5));
     const V tail = exp2(log2_normal_tail_fine(a * V(1.4142135623730951)));
@@ -96,26 +95,38 @@ TORCHOPS_INLINE V erf(V x) {
   }
 }
 
+// x less the nearest whole number. A CPU does without <math.h>, which is slow to compile.
+TORCHOPS_INLINE double less_whole(double x) {
+#ifdef __CUDACC__
+  return x - ::rint(x);
+#else
+  return x - __builtin_rint(x);
+#endif
+}
+
 // x less a whole number of turns, for any x. 1 / (2 pi) is in pieces of 29 bits, so that each
 // product is exact, and can drop its whole part.
-static TORCHOPS_OUTLINE float less_turns(float x) {
+inline TORCHOPS_OUTLINE float less_turns(float x) {
   constexpr double kPieces[] = {0x145f306dp-31,  0x19391054p-60,  0x14fe13abp-89,
                                 0x1d1f534dp-118, 0x1b81b6c5p-147, 0x5664f10p-176};
   double turns = 0;
   TORCHOPS_UNROLL
-  for (const double piece : kPieces) turns += x * piece - ::rint(x * piece);
-  return static_cast<float>((turns - ::rint(turns)) * 6.283185307179586);
+  for (const double piece : kPieces) turns += less_whole(x * piece);
+  return static_cast<float>(less_whole(turns) * 6.283185307179586);
 }
+
+// The largest angle that less_half_turns() reduces accurately.
+constexpr float kLargestAngle = 100000;
 
 // An angle with the same sine and cosine as x, which is small enough for sin() and cos() below.
 template <class V>
 TORCHOPS_INLINE V small_angle(V x) {
   if constexpr (kInline<V>) {
-    constexpr float kLargest = 100000;
-    if (__builtin_expect(any(abs(x) > V(kLargest)), 0)) {
+    if (__builtin_expect(any(abs(x) > V(kLargestAngle)), 0)) {
       float lanes[sizeof(x) / sizeof(float)];
       memcpy(lanes, &x, sizeof(x));
-      for (float& lane : lanes) lane = ::fabsf(lane) > kLargest ? less_turns(lane) : lane;
+      for (float& lane : lanes)
+        lane = lane > kLargestAngle || lane < -kLargestAngle ? less_turns(lane) : lane;
       memcpy(static_cast<void*>(&x), lanes, sizeof(x));
     }
   }

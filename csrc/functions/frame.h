@@ -30,8 +30,6 @@ struct ProgramDefaults {
   static constexpr bool kLong = false;
   // Whether many values are alive at once, as in a derived backward, and need a GPU's registers.
   static constexpr bool kCrowded = false;
-  // Whether apply() calls a function, which needs registers of its own.
-  static constexpr bool kCalls = false;
   // Whether each output is an input, its negative or zero, and so needs no rounding.
   static constexpr bool kOnlySelects = false;
   // The inputs that may be absent, one bit per slot.
@@ -51,6 +49,14 @@ struct ProgramDefaults {
 
 template <class Program, class V>
 using FrameOf = Frame<V, Program::kSlots + Program::kHeld>;
+
+// The same program for full-size operands of several dtypes, which are listed by slot.
+template <class Program, DType... kTypes>
+struct Mixed : Program {
+  static constexpr DType dtypes[] = {kTypes...};
+  template <int kSlot, DType>
+  static constexpr DType kStored = dtypes[kSlot];
+};
 
 // The same program with one copy of its code, which is called for each register in turn. It is
 // for formulas that would take minutes to compile if unrolled.

@@ -35,9 +35,6 @@ enum class Tells : int { kNever, kUnlessRounded, kUnlessUnderflown };
 // FromOutput says when a smooth function's backward uses derivative_from_output(y, params...).
 enum class FromOutput : int { kNever, kIfAsked, kAlways };
 
-// How many kernels a function has to itself: see Note [Few kernels].
-enum class Tier : int { kRare, kCommon, kHot };
-
 constexpr int kMaxFunctionParams = 2;
 constexpr double kRequired = -1e308;
 
@@ -50,7 +47,8 @@ struct Param {
 // by_second(), the derivative in that one, unless this is zero.
 struct Function {
   static constexpr Param params[kMaxFunctionParams] = {};
-  static constexpr Tier tier = Tier::kRare;
+  // Whether a CPU has loops of this function alone for every common use: see Note [Shared loops].
+  static constexpr bool kHot = false;
   static constexpr Slope on = Slope::kOne, off = Slope::kZero;
   static constexpr FromOutput from_output = FromOutput::kNever;
 
@@ -93,8 +91,8 @@ struct Constant : Function {
 template <class F>
 constexpr int kParamCount = (F::params[0].name != nullptr) + (F::params[1].name != nullptr);
 
-// The catalogue, in the order of registration. functions/any.h includes all of it.
-#ifdef __CUDACC_RTC__  // NVRTC has no __COUNTER__, and a formula needs no list
+// The catalogue, in the order of registration. functions/fixed.h includes all of it.
+#ifdef __CUDACC_RTC__  // NVRTC has no __COUNTER__, and finds a function by its type
 #define TORCHOPS_REGISTER(F) struct F
 #else
 template <int kIndex>

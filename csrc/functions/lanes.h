@@ -60,7 +60,7 @@ struct Lanes {
   Lanes() = default;
   TORCHOPS_INLINE Lanes(Scalar value) {
     TORCHOPS_UNROLL
-    for (int i = 0; i < N; ++i) part[i] = value;
+    for (int i = 0; i < N; ++i) part[i] = Unit::broadcast(value);
   }
 
   using In = const Lanes&;
@@ -96,6 +96,11 @@ struct Lanes {
     TORCHOPS_LANEWISE(Lanes, Unit::reciprocal(x.part[i])) }
   friend TORCHOPS_INLINE Lanes rsqrt(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::rsqrt(x.part[i])) }
+  // A GPU's quick approximations, in float32. A subnormal x counts as zero.
+  friend TORCHOPS_INLINE Lanes rough_sqrt(In x) {
+    TORCHOPS_LANEWISE(Lanes, Unit::rough_sqrt(x.part[i])) }
+  friend TORCHOPS_INLINE Lanes rough_log2(In x) {
+    TORCHOPS_LANEWISE(Lanes, Unit::rough_log2(x.part[i])) }
   // For x up to 127, or any x on a GPU. A subnormal result may be flushed to zero.
   friend TORCHOPS_INLINE Lanes exp2(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::template exp2<kCoarse>(x.part[i])) }

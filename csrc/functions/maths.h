@@ -3,10 +3,18 @@
 #pragma once
 
 #include "functions/activations.h"
+#include "functions/rough.h"
 
 namespace torchops {
 
-constexpr double kLn2 = 0.6931471805599453;
+// Returns the first expression where functions/rough.h suits V, and otherwise the second.
+#define TORCHOPS_RETURN_ROUGH_OR(roughly, finely) \
+  if constexpr (rough::kSuits<V>) {               \
+    return rough::roughly;                        \
+  } else {                                        \
+    return finely;                                \
+  }
+
 // Past this, 1 is lost beside x in any precision, and x * x is about to overflow float32.
 constexpr double kHuge = 0x1p60;
 
@@ -58,8 +66,9 @@ struct Pow : Smooth {
       result = select(root, select(p > V(0), library_sqrt(x), rsqrt(x)), result);
       known = known | root;
     }
-    return any(~known) ? select(known, result, library_pow(x, p)) : result;
+    return any(~known) ? select(known, result, any_power(x, p)) : result;
   }
+  TORCHOPS_FORMULA V any_power(V x, V p){TORCHOPS_RETURN_ROUGH_OR(pow(x, p), library_pow(x, p))}
   // Below 1, p - 1 may be rounded, which a large log(x) magnifies. So there x^p is divided by x.
   TORCHOPS_FORMULA V derivative(V x, V p) {
     const auto divide = (V(1) > p) & (abs(x) > V(0)) & (finite(x) == x);
@@ -84,24 +93,31 @@ TORCHOPS_REGISTER(Exp);
 // the logarithm to base e
 struct Log : Smooth {
   static constexpr auto name = "log";
-  TORCHOPS_FORMULA V value(V x) { return library_log(x); }
-  TORCHOPS_FORMULA V derivative(V x) { return V(1) / x; }
+  TORCHOPS_FORMULA V value(V x){TORCHOPS_RETURN_ROUGH_OR(log(x), library_log(x))} TORCHOPS_FORMULA V
+      derivative(V x) {
+    return V(1) / x;
+  }
 };
 TORCHOPS_REGISTER(Log);
 
 // the logarithm to base 2
 struct Log2 : Smooth {
   static constexpr auto name = "log2";
-  TORCHOPS_FORMULA V value(V x) { return library_log2(x); }
-  TORCHOPS_FORMULA V derivative(V x) { return V(kLog2e) / x; }
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(log(x, kLog2e), library_log2(x))} TORCHOPS_FORMULA V
+      derivative(V x) {
+    return V(kLog2e) / x;
+  }
 };
 TORCHOPS_REGISTER(Log2);
 
 // the integral of 2 / sqrt(pi) * exp(-t^2) from 0 to x
 struct Erf : Smooth {
   static constexpr auto name = "erf";
-  TORCHOPS_FORMULA V value(V x) { return elementary::erf(x); }
-  TORCHOPS_FORMULA V derivative(V x) { return V(1.1283791670955126) * exp2(x * x * V(-kLog2e)); }
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(erf(x), elementary::erf(x))} TORCHOPS_FORMULA V derivative(V x) {
+    return V(1.1283791670955126) * exp2(x * x * V(-kLog2e));
+  }
 };
 TORCHOPS_REGISTER(Erf);
 
@@ -124,9 +140,9 @@ TORCHOPS_REGISTER(Cos);
 // sin(x) / cos(x)
 struct Tan : Smooth {
   static constexpr auto name = "tan";
-  TORCHOPS_FORMULA V value(V x) { return library_tan(x); }
-  TORCHOPS_FORMULA V derivative(V x) {
-    const V t = library_tan(x);
+  TORCHOPS_FORMULA V value(V x){TORCHOPS_RETURN_ROUGH_OR(tan(x), library_tan(x))} TORCHOPS_FORMULA V
+      derivative(V x) {
+    const V t = value(x);
     return fma(t, t, V(1));
   }
 };
@@ -141,24 +157,30 @@ TORCHOPS_INLINE V one_less_square(V x) {
 // the inverse of sin, in [-pi/2, pi/2]
 struct Asin : Smooth {
   static constexpr auto name = "asin";
-  TORCHOPS_FORMULA V value(V x) { return library_asin(x); }
-  TORCHOPS_FORMULA V derivative(V x) { return rsqrt(one_less_square(x)); }
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(asin(x), library_asin(x))} TORCHOPS_FORMULA V derivative(V x) {
+    return rsqrt(one_less_square(x));
+  }
 };
 TORCHOPS_REGISTER(Asin);
 
 // the inverse of cos, in [0, pi]
 struct Acos : Smooth {
   static constexpr auto name = "acos";
-  TORCHOPS_FORMULA V value(V x) { return library_acos(x); }
-  TORCHOPS_FORMULA V derivative(V x) { return -Asin::derivative(x); }
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(acos(x), library_acos(x))} TORCHOPS_FORMULA V derivative(V x) {
+    return -Asin::derivative(x);
+  }
 };
 TORCHOPS_REGISTER(Acos);
 
 // the inverse of tan, in [-pi/2, pi/2]
 struct Atan : Smooth {
   static constexpr auto name = "atan";
-  TORCHOPS_FORMULA V value(V x) { return library_atan(x); }
-  TORCHOPS_FORMULA V derivative(V x) { return reciprocal(fma(x, x, V(1))); }
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(atan(x), library_atan(x))} TORCHOPS_FORMULA V derivative(V x) {
+    return reciprocal(fma(x, x, V(1)));
+  }
 };
 TORCHOPS_REGISTER(Atan);
 
@@ -202,7 +224,8 @@ TORCHOPS_INLINE V log_of_area(V a, V excess) {
 // log(x + sqrt(x^2 + 1))
 struct Asinh : Smooth {
   static constexpr auto name = "asinh";
-  TORCHOPS_FORMULA V value(V x) {
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(asinh(x), fine_value(x))} TORCHOPS_FORMULA V fine_value(V x) {
     const V a = abs(x), root = library_sqrt(fma(a, a, V(1)));
     return copysign(log_of_area(a, fma(a * a, reciprocal(V(1) + root), a)), x);
   }
@@ -215,7 +238,8 @@ TORCHOPS_REGISTER(Asinh);
 // log(x + sqrt(x^2 - 1))
 struct Acosh : Smooth {
   static constexpr auto name = "acosh";
-  TORCHOPS_FORMULA V value(V x) {
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(acosh(x), fine_value(x))} TORCHOPS_FORMULA V fine_value(V x) {
     const V t = x - V(1);
     // Below 1 the root is of a negative number, even where x^2 - 1 is not.
     return log_of_area(x, t + library_sqrt(t * (abs(x) + V(1))));
@@ -229,9 +253,13 @@ TORCHOPS_REGISTER(Acosh);
 // log((1 + x) / (1 - x)) / 2
 struct Atanh : Smooth {
   static constexpr auto name = "atanh";
-  TORCHOPS_FORMULA V value(V x) { return library_atanh(x); }
-  TORCHOPS_FORMULA V derivative(V x) { return reciprocal(one_less_square(x)); }
+  TORCHOPS_FORMULA V value(V x){
+      TORCHOPS_RETURN_ROUGH_OR(atanh(x), library_atanh(x))} TORCHOPS_FORMULA V derivative(V x) {
+    return reciprocal(one_less_square(x));
+  }
 };
 TORCHOPS_REGISTER(Atanh);
+
+#undef TORCHOPS_RETURN_ROUGH_OR
 
 }  // namespace torchops

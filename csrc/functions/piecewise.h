@@ -9,7 +9,7 @@ namespace torchops {
 // x
 struct Identity : Constant<Slope::kOne> {
   static constexpr auto name = "identity";
-  static constexpr Tier tier = Tier::kHot;
+  static constexpr bool kHot = true;
   TORCHOPS_FORMULA V value(V x) { return x; }
 };
 TORCHOPS_REGISTER(Identity);
@@ -17,7 +17,7 @@ TORCHOPS_REGISTER(Identity);
 // max(x, 0)
 struct Relu : TwoValued<> {
   static constexpr auto name = "relu";
-  static constexpr Tier tier = Tier::kHot;
+  static constexpr bool kHot = true;
   static constexpr Tells output_tells(const double*) { return Tells::kUnlessUnderflown; }
   TORCHOPS_FORMULA auto passes(V x) { return greater_or_nan(x, V(0)); }
   TORCHOPS_FORMULA V value(V x) { return select(passes(x), x, V(0)); }
@@ -27,7 +27,6 @@ TORCHOPS_REGISTER(Relu);
 // max(x, 0), and 0 for a NaN
 struct ReluDroppingNan : TwoValued<> {
   static constexpr auto name = "_relu_dropping_nan";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Tells output_tells(const double*) { return Tells::kUnlessUnderflown; }
   TORCHOPS_FORMULA auto passes(V x) { return x > V(0); }
   TORCHOPS_FORMULA V value(V x) { return select(passes(x), x, V(0)); }
@@ -37,7 +36,6 @@ TORCHOPS_REGISTER(ReluDroppingNan);
 // x held to [0, 6]
 struct Relu6 : TwoValued<> {
   static constexpr auto name = "relu6";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Tells output_tells(const double*) { return Tells::kUnlessRounded; }
   TORCHOPS_FORMULA auto passes(V x) { return greater_or_nan(x, V(0)) & greater_or_nan(V(6), x); }
   TORCHOPS_FORMULA V value(V x) { return at_most(at_least(x, V(0)), V(6)); }
@@ -48,7 +46,7 @@ TORCHOPS_REGISTER(Relu6);
 struct LeakyRelu : TwoValued<Slope::kOne, Slope::kFirstParam> {
   static constexpr auto name = "leaky_relu";
   static constexpr Param params[2] = {{"slope", 0.01}};
-  static constexpr Tier tier = Tier::kHot;
+  static constexpr bool kHot = true;
   static constexpr Tells output_tells(const double* p) {
     return p[0] >= 0 ? Tells::kUnlessUnderflown : Tells::kNever;
   }
@@ -76,7 +74,6 @@ TORCHOPS_REGISTER(Clamp);
 // x held to [low, high]; the derivative at either is 0
 struct Hardtanh : TwoValued<> {
   static constexpr auto name = "hardtanh";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Param params[2] = {{"low", -1}, {"high", 1}};
   static constexpr const char* refuses(const double* p) {
     return p[0] > p[1] ? "low must not be above high" : nullptr;
@@ -98,7 +95,6 @@ TORCHOPS_REGISTER(Hardtanh);
 // a * x + b held to [0, 1]
 struct Hardsigmoid : TwoValued<Slope::kFirstParam> {
   static constexpr auto name = "hardsigmoid";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Param params[2] = {{"a", 1.0 / 6}, {"b", 0.5}};
   // The product is rounded by itself, which puts the kinks for a = 1/6 at exactly -3 and 3.
   TORCHOPS_FORMULA auto passes(V x, V a, V b) {
@@ -116,7 +112,6 @@ TORCHOPS_REGISTER(Hardsigmoid);
 // x where x > threshold, else value
 struct Threshold : TwoValued<> {
   static constexpr auto name = "threshold";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Param params[2] = {{"threshold", kRequired}, {"value", kRequired}};
   static constexpr Tells output_tells(const double* p) {
     return p[1] <= p[0] ? Tells::kUnlessRounded : Tells::kNever;
@@ -130,7 +125,6 @@ TORCHOPS_REGISTER(Threshold);
 // x where abs(x) > lambd, else 0
 struct Hardshrink : TwoValued<> {
   static constexpr auto name = "hardshrink";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Param params[2] = {{"lambd", 0.5}};
   static constexpr Tells output_tells(const double*) { return Tells::kUnlessRounded; }
   TORCHOPS_FORMULA auto passes(V x, V lambd) { return greater_or_nan(abs(x), lambd); }
@@ -141,7 +135,6 @@ TORCHOPS_REGISTER(Hardshrink);
 // x - sign(x) * lambd where abs(x) > lambd, else 0
 struct Softshrink : TwoValued<> {
   static constexpr auto name = "softshrink";
-  static constexpr Tier tier = Tier::kCommon;
   static constexpr Param params[2] = {{"lambd", 0.5}};
   static constexpr const char* refuses(const double* p) {
     return p[0] >= 0 ? nullptr : "lambd must be 0 or more";

@@ -1,7 +1,7 @@
 // The programs that apply a function of the catalogue. A backward is one more program.
 #pragma once
 
-#include "functions/any.h"
+#include "functions/fixed.h"
 #include "functions/frame.h"
 
 namespace torchops {
@@ -17,13 +17,12 @@ enum class Join : int {
 // Where a call's choices lie among its params, after the function's own.
 enum : int { kWhichFunction = kMaxFunctionParams, kIsGated };
 
-// What a forward and its backward share. F is a Fixed or Any. With kSideParams, its parameters are
-// side operands, and otherwise numbers.
+// What a forward and its backward share. F is a Fixed, or cpu::Any. With kSideParams, its
+// parameters are side operands, and otherwise numbers.
 template <class F, Join kJoin, bool kSideParams>
 struct Applying : ProgramDefaults {
   static constexpr bool kGeneral = kJoin == Join::kAny;
   static constexpr bool kApproximates = F::kMayBeSmooth;
-  static constexpr bool kCalls = F::kCalls;
 
  protected:
   static constexpr bool kBiased = kJoin != Join::kGate, kJoined = kJoin != Join::kNone;
@@ -126,7 +125,7 @@ struct BackwardSlots {
 template <class F, Join kJoin, bool kSideParams = false>
 struct Backward : BackwardSlots, Applying<F, kJoin, kSideParams> {
   using Base = Applying<F, kJoin, kSideParams>;
-  static constexpr int kSlots = kSideParams || F::kCalls ? kAllSlots : kFewSlots;
+  static constexpr int kSlots = kSideParams ? kAllSlots : kFewSlots;
   static constexpr bool kCrowded = kSideParams;
   static constexpr unsigned kOptional = Base::kGeneral ? 1 << kOther : 0;
   static constexpr Role roles[kAllSlots] = {
@@ -167,15 +166,17 @@ struct SlopedBackward : BackwardSlots, ProgramDefaults {
   static constexpr bool kOnlySelects =
       Slopes::on != Slope::kFirstParam && Slopes::off != Slope::kFirstParam;
   static constexpr int kSlots = kFewSlots;
+  static constexpr bool kIsZero = Slopes::on == Slope::kZero && Slopes::off == Slope::kZero;
   static constexpr Role roles[kSlots] = {
-      Role::kInput,  Role::kUnused, Role::kUnused,  Role::kUnused, only_if(kMasked, Role::kMaskIn),
-      Role::kOutput, Role::kOutput, Role::kReduced,
+      only_if(!kIsZero, Role::kInput), Role::kUnused, Role::kUnused, Role::kUnused,
+      only_if(kMasked, Role::kMaskIn), Role::kOutput, Role::kOutput, Role::kReduced,
   };
 
   template <class V>
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const V first(f.params[0]);
-    V grad = sloped<Slopes::on>(f[kGrad], first);
+    V grad(0);
+    if constexpr (!kIsZero) grad = sloped<Slopes::on>(f[kGrad], first);
     if constexpr (kMasked) grad = select(f.mask, grad, sloped<Slopes::off>(f[kGrad], first));
     f[kGradX] = f[kGradOther] = f[kGradBias] = grad;
   }

@@ -1,8 +1,8 @@
 #include "ops/allocation.h"
 
-#include <ATen/EmptyTensor.h>
+#include "ops/torch_private.h"
+
 #include <ATen/ExpandUtils.h>
-#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_permuted.h>
 #include <c10/core/CPUAllocator.h>
@@ -28,17 +28,14 @@ void advise_huge_pages([[maybe_unused]] const c10::Storage& storage) {
 }  // namespace
 
 c10::Allocator& allocator_of(c10::DeviceType device) {
-  // The hook, unlike c10::GetAllocator, knows of an allocator that the user has plugged in.
-  return *(device == c10::kCUDA ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
-                                : c10::GetCPUAllocator());
+  return *(device == c10::kCUDA ? torch_private::cuda_allocator() : c10::GetCPUAllocator());
 }
 
 Tensor unfilled_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::TensorOptions options) {
   const c10::Device device = options.device();
   const c10::OptionalDeviceGuard guard(to_guard(device));
-  Tensor tensor = at::detail::empty_strided_generic(
-      sizes, strides, &allocator_of(device.type()),
-      c10::DispatchKeySet(options.computeDispatchKey()), options.dtype().toScalarType());
+  Tensor tensor =
+      torch_private::empty_strided(sizes, strides, allocator_of(device.type()), options);
   if (device.is_cpu()) advise_huge_pages(tensor.storage());
   return tensor;
 }

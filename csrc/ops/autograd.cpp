@@ -4,12 +4,12 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/functions/tensor.h>
 
 #include "ops/kernels.h"
 #include "ops/launch.h"
 #include "ops/reference.h"
 #include "ops/saved.h"
+#include "ops/torch_private.h"
 #include "ops/wrappers.h"
 
 namespace torchops {
@@ -185,7 +185,7 @@ Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor
     const Tensor signs = signs_of(kept, grad, record.order);
     // The next derivative is zero, but as with stock ops it must find the inputs in the graph.
     if (at::GradMode::is_enabled() && output.is_valid()) {
-      autograd::impl::set_gradient_edge(signs, std::move(output));
+      torch_private::set_gradient_edge(signs, std::move(output));
     }
     const Activation like = off == 0 ? Activation::find("torchops", Relu::name)
                                      : Activation::find("torchops", LeakyRelu::name, off);
@@ -232,7 +232,7 @@ struct BiasAct : autograd::Function<BiasAct> {
     const bool copies = saved == Saved::kTerms && (in_place || keep == Keep::kCopy);
     // With x's history, the copy lets the next order of derivative reach what x came from.
     const bool links = copies && x.requires_grad();
-    autograd::Edge history = links ? autograd::impl::gradient_edge(x) : autograd::Edge();
+    autograd::Edge history = links ? torch_private::gradient_edge(x) : autograd::Edge();
     const bool keeps = copies || saved == Saved::kMask;
     Tensor out, kept;
     if (in_place) {
@@ -241,7 +241,7 @@ struct BiasAct : autograd::Function<BiasAct> {
     } else {
       std::tie(out, kept) = fused_forward(terms, act, keeps);
     }
-    if (links) autograd::impl::set_gradient_edge(kept, std::move(history));
+    if (links) torch_private::set_gradient_edge(kept, std::move(history));
 
     if (saved == Saved::kMask) ctx->save_for_backward({kept});
     if (saved == Saved::kOutput) save_versioned(*ctx, {out});
@@ -292,10 +292,8 @@ struct BiasAct : autograd::Function<BiasAct> {
 
   // The edge to the node that owns `ctx`; none if someone other than the engine has called it.
   static autograd::Edge output_edge(const autograd::AutogradContext* ctx) {
-    auto node = autograd::get_current_node();
-    if (auto* view = dynamic_cast<autograd::CopySlices*>(node.get())) node = view->fn;
-    const auto* own = dynamic_cast<autograd::CppNode<BiasAct>*>(node.get());
-    return own && &own->ctx_ == ctx ? autograd::Edge(node, 0) : autograd::Edge();
+    const auto node = torch_private::running_node<BiasAct>(ctx);
+    return node ? autograd::Edge(node, 0) : autograd::Edge();
   }
 };
 

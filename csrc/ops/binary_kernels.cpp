@@ -7,6 +7,7 @@
 #include "ops/allocation.h"
 #include "ops/launch.h"
 #include "ops/registration.h"
+#include "ops/torch_private.h"
 
 namespace torchops {
 namespace {
@@ -194,7 +195,7 @@ Tensor fused_binary(const Pair& pair, const Tensor& onto) {
 
 void fused_binary_into(const Tensor& out, const Pair& pair, bool accumulate) {
   launch_forward(pair, accumulate ? out : Tensor(), out);
-  out.unsafeGetTensorImpl()->bump_version();
+  torch_private::bump_version(out);
 }
 
 std::pair<Tensor, Tensor> fused_binary_backward(const Tensor& grad, const Pair& saved, Gradient x,

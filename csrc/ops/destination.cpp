@@ -1,8 +1,6 @@
 #include "ops/destination.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/csrc/autograd/VariableTypeUtils.h>
-
+#include "ops/torch_private.h"
 #include "plan/overlap.h"
 
 namespace torchops {
@@ -74,8 +72,6 @@ void check_apart(const char* op, Named operand, std::optional<int64_t> dim, Name
               "), which is written; pass a clone of ", operand.name);
 }
 
-bool under_a_mode() { return c10::impl::TorchDispatchModeTLS::stack_len() > 0; }
-
 Tensor assign(const Tensor& x, const Tensor& result) {
   // There copy_ becomes aten::copy, which has no derivative. Adding -0.0 changes no value.
   const bool functional = x.key_set().has(c10::DispatchKey::Functionalize) &&
@@ -85,11 +81,11 @@ Tensor assign(const Tensor& x, const Tensor& result) {
 
 void record_in_place(const char* op, const Tensor& x, c10::function_ref<Tensor()> write) {
   try {
-    torch::autograd::check_inplace(x, true);
+    torch_private::check_inplace(x, true);
   } catch (const c10::Error& error) {
     TORCH_CHECK(false, op, ": ", error.what_without_backtrace());
   }
-  torch::autograd::impl::rebase_history(x, {write().grad_fn(), 0});
+  torch_private::rebase_history(x, {write().grad_fn(), 0});
 }
 
 }  // namespace torchops

@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "ops/checks.h"
+#include "ops/torch_private.h"
 
 namespace torchops {
 
@@ -24,7 +25,7 @@ void check_apart(const char* op, Named operand, std::optional<int64_t> dim, Name
 // Note [Writes under a mode]
 // A dispatch mode may answer an op without running it, as selective checkpointing does from its
 // cache. A write of ours could then be lost unnoticed, whereas modes know what to do with copy_.
-bool under_a_mode();
+using torch_private::under_a_mode;
 
 // x.copy_(result), but differentiable under torch.func.functionalize too.
 Tensor assign(const Tensor& x, const Tensor& result);

@@ -1,15 +1,14 @@
 // The op behind @torchops.elementwise, and its autograd node.
 #include <ATen/ops/zeros.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "ops/formula_passes.h"
 #include "ops/inspection.h"
 #include "ops/reference.h"
 #include "ops/registration.h"
 #include "ops/saved.h"
+#include "ops/torch_private.h"
 #include "ops/wrappers.h"
 
 namespace torchops {
@@ -20,8 +19,7 @@ namespace autograd = torch::autograd;
 bool can_fuse(at::TensorList tensors) {
   c10::SmallVector<const Tensor*, kMaxInputs> pointers;
   for (const Tensor& tensor : tensors) pointers.push_back(&tensor);
-  return !c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE) &&
-         !needs_reference(pointers);
+  return !torch_private::under_fake_mode() && !needs_reference(pointers);
 }
 
 void check_operand(const Formula& formula, const Tensor& tensor, at::ScalarType dtype) {
@@ -85,14 +83,6 @@ std::vector<Tensor> backward_by_plain(const FormulaCall& call, at::TensorList gr
 bool has_links(const Formula& formula) {
   return std::any_of(formula.outputs.begin(), formula.outputs.end(),
                      [](const Formula::Output& output) { return output.made_from != 0; });
-}
-
-// Whether anyone looks at the gradients that reach `node`: a hook, retain_grad or autograd.grad.
-bool is_watched(autograd::Node& node) {
-  const auto* tasks = autograd::get_current_graph_task_exec_info();
-  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-         !node.pre_hooks().empty() || !node.post_hooks().empty() ||
-         (tasks && tasks->count(&node) && tasks->at(&node).captures_);
 }
 
 }  // namespace
@@ -182,7 +172,8 @@ struct Elementwise : autograd::Function<Elementwise> {
     }
     if (results.empty()) results = backward_by_plain(call, grads, wanted);
     results.resize(returned);
-    if (has_links(formula) && !running_node(ctx)) fill_in_zeros(call, wanted, parents, results);
+    if (has_links(formula) && !torch_private::running_node<Elementwise>(ctx))
+      fill_in_zeros(call, wanted, parents, results);
     return results;
   }
 
@@ -201,13 +192,6 @@ struct Elementwise : autograd::Function<Elementwise> {
         outputs[i] = apply(at::TensorList(edges), call, &alias, int64_t(i))[0];
       }
     }
-  }
-
-  // The node that owns `ctx`, or null if it was not the engine that called it.
-  static const autograd::Node* running_node(const autograd::AutogradContext* ctx) {
-    const auto* node =
-        dynamic_cast<autograd::CppNode<Elementwise>*>(autograd::get_current_node().get());
-    return node && &node->ctx_ == ctx ? node : nullptr;
   }
 
   // Compiled autograd adds up what a link and the first node send along an edge, and cannot add a
@@ -231,11 +215,11 @@ struct Elementwise : autograd::Function<Elementwise> {
   // For the link that owns `ctx`, whose edges from `first` on lead to its parents. They count as
   // watched under compiled autograd, which does not say.
   static bool are_parents_watched(const autograd::AutogradContext* ctx, size_t first) {
-    const autograd::Node* link = running_node(ctx);
+    const autograd::Node* link = torch_private::running_node<Elementwise>(ctx).get();
     if (!link) return true;
     const autograd::edge_list& edges = link->next_edges();
     return std::any_of(edges.begin() + first, edges.end(), [](const autograd::Edge& edge) {
-      return edge.is_valid() && is_watched(*edge.function);
+      return edge.is_valid() && torch_private::is_watched(*edge.function);
     });
   }
 

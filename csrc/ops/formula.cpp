@@ -1,6 +1,7 @@
 #include "ops/formula.h"
 
 #include "ops/registration.h"
+#include "ops/torch_private.h"
 
 namespace torchops {
 namespace {
@@ -8,7 +9,7 @@ namespace {
 // The handles that are alive, by serial. Never destroyed, as a handle may outlast the statics.
 struct Handles {
   std::mutex mutex;
-  std::map<int64_t, c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> alive;
+  std::map<int64_t, torch_private::WeakTensor> alive;
   int64_t made = 0;
 }& handles = *new Handles;
 
@@ -16,18 +17,6 @@ void destroy(void* pointer) {
   const std::unique_ptr<Formula> formula(static_cast<Formula*>(pointer));
   const std::lock_guard lock(handles.mutex);
   handles.alive.erase(formula->serial);
-}
-
-// Two threads may both compute an entry; the first to finish is kept.
-template <class Map, class Compute>
-auto remembered(std::mutex& mutex, Map& map, const typename Map::key_type& key,
-                const Compute& compute) {
-  std::unique_lock lock(mutex);
-  if (const auto found = map.find(key); found != map.end()) return found->second;
-  lock.unlock();
-  const auto value = compute();
-  lock.lock();
-  return map.emplace(key, value).first->second;
 }
 
 Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList outputs,
@@ -72,9 +61,7 @@ Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList 
   formula->params = params;
 
   c10::Storage storage({}, 0, c10::DataPtr(nullptr, formula.release(), destroy, c10::kCPU));
-  const Tensor handle = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      caffe2::TypeMeta::Make<uint8_t>());
+  const Tensor handle = torch_private::owner_of(std::move(storage));
   const std::lock_guard lock(handles.mutex);
   handles.alive.emplace(Formula::of(handle).serial = handles.made++, handle.getIntrusivePtr());
   return handle;
@@ -97,7 +84,7 @@ Tensor Formula::handle_of(int64_t serial) {
 }
 
 Effects Formula::effects(const Tensor& handle, Request request) {
-  return remembered(mutex_, effects_, {request.outputs, request.wanted}, [&] {
+  return effects_.get({request.outputs, request.wanted}, [&] {
     const std::vector<int64_t> sets =
         call_python("torchops::_formula_effects", handle, request.outputs, request.wanted)
             .toIntVector();
@@ -105,12 +92,12 @@ Effects Formula::effects(const Tensor& handle, Request request) {
   });
 }
 
-const void* Formula::kernel(const Tensor& handle, Request request, Set sides, Loop loop,
+const void* Formula::kernel(const Tensor& handle, Request request, Set sides, Kernel kind,
                             DType dtype) {
-  return remembered(mutex_, kernels_, {request.outputs, request.wanted, sides, int64_t(loop)}, [&] {
+  return kernels_.get({request.outputs, request.wanted, sides, int64_t(kind)}, [&] {
     return reinterpret_cast<const void*>(call_python("torchops::_formula_kernel", handle,
                                                      request.outputs, request.wanted, sides,
-                                                     int64_t(loop), int64_t(dtype))
+                                                     int64_t(kind), int64_t(dtype))
                                              .toInt());
   });
 }

@@ -4,10 +4,8 @@
 
 #include <ATen/core/DimVector.h>
 
-#include <map>
-#include <mutex>
-
 #include "ops/checks.h"
+#include "ops/memo.h"
 #include "plan/plan.h"
 
 namespace torchops {
@@ -63,12 +61,11 @@ class Formula {
 
   Effects effects(const Tensor& handle, Request request);
   // Null if it cannot be compiled. `sides` are the inputs that are broadcast.
-  const void* kernel(const Tensor& handle, Request request, Set sides, Loop loop, DType dtype);
+  const void* kernel(const Tensor& handle, Request request, Set sides, Kernel kind, DType dtype);
 
  private:
-  std::mutex mutex_;  // never held while Python runs
-  std::map<std::array<int64_t, 2>, Effects> effects_;
-  std::map<std::array<int64_t, 4>, const void*> kernels_;
+  Memo<std::array<int64_t, 2>, Effects> effects_;
+  Memo<std::array<int64_t, 4>, const void*> kernels_;
 };
 
 }  // namespace torchops

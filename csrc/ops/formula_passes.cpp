@@ -93,8 +93,8 @@ class FormulaLaunch {
       const bool side = roles[slot] == Role::kSide || roles[slot] == Role::kReduced;
       side ? launch.side(slot, tensors_[slot], std::nullopt) : launch.full(slot, tensors_[slot]);
     }
-    return launch.run([&](Loop loop, DType dtype) {
-      return call_.formula.kernel(call_.handle, request_, sides_, loop, dtype);
+    return launch.run([&](Kernel kind, DType dtype) {
+      return call_.formula.kernel(call_.handle, request_, sides_, kind, dtype);
     });
   }
 

@@ -5,6 +5,7 @@
 #include "ops/allocation.h"
 #include "ops/launch.h"
 #include "ops/registration.h"
+#include "ops/torch_private.h"
 
 namespace torchops {
 namespace {
@@ -36,7 +37,7 @@ Tensor empty_mask(const Tensor& x) {
   if (x.is_meta()) return at::empty_symint({mask_bytes(x)}, options);
   const int64_t bytes = mask_bytes(x).expect_int();
   Tensor mask = unfilled_strided({(bytes + 3) / 4 * 4}, {1}, options);
-  mask.unsafeGetTensorImpl()->set_sizes_contiguous({bytes});
+  torch_private::truncate(mask, bytes);
   return mask;
 }
 
@@ -271,7 +272,7 @@ Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activatio
                           bool accumulate, bool keep) {
   const Tensor kept = keep ? empty_kept(terms, act) : Tensor();
   launch_forward(terms, act, accumulate ? out : Tensor(), out, kept);
-  out.unsafeGetTensorImpl()->bump_version();
+  torch_private::bump_version(out);
   return kept;
 }
 

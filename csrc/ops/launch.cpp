@@ -8,15 +8,19 @@
 #include <numeric>
 
 #include "ops/allocation.h"
+#include "ops/cuda_backend.h"
 
 namespace torchops {
 namespace {
 
 const Backend* cpu_backend = nullptr;
-const Backend* cuda_backend = nullptr;
 
-const Backend* backend_for(c10::DeviceType device) {
-  return device == c10::kCPU ? cpu_backend : device == c10::kCUDA ? cuda_backend : nullptr;
+const Backend& backend_for(c10::Device device) {
+  if (device.is_cpu()) return *cpu_backend;
+  TORCH_CHECK(device.is_cuda(), "torchops: there are no kernels for ", device.type());
+  const std::string& reason = why_unsupported(device.index());
+  TORCH_CHECK(reason.empty(), reason);
+  return cuda_backend;
 }
 
 DType dtype_of(at::ScalarType type) {
@@ -66,6 +70,7 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
     Call sum = divert_sums(call, plan, slot, scratch.get());
     sums.emplace_back(std::move(sum), std::move(scratch));
   }
+  call.sum_follows = !sums.empty();
   Geometry geometry;
   {
     RECORD_FUNCTION(std::string("torchops::") +
@@ -84,15 +89,10 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
 
 }  // namespace
 
-// torchops/_native.py loads the devices' libraries, and hands over their Backends. `cuda` may be
-// null.
-extern "C" __attribute__((visibility("default"))) void torchops_attach(const Backend* cpu,
-                                                                       const Backend* cuda) {
+// torchops/_native.py loads the library for this CPU's instruction set, and hands over its Backend.
+extern "C" __attribute__((visibility("default"))) void torchops_attach(const Backend* cpu) {
   cpu_backend = cpu;
-  cuda_backend = cuda;
 }
-
-bool has_backend(c10::DeviceType device) { return backend_for(device) != nullptr; }
 
 at::DimVector axis_order(const Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
@@ -109,19 +109,19 @@ Launch::Launch(const Label& label, const ProgramId& program, c10::ArrayRef<doubl
     : Launch(label, {}, params, is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(),
              like.device(), like.sizes(), order) {
   call_.program = program;
-  visit_program(program, [&](auto tag) {
-    using Program = typename decltype(tag)::type;
-    call_.slots = Program::kSlots;
-    call_.is_shared = Program::kCalls;
-    for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = Program::roles[i];
-  });
+  backend_.assign_slots(call_);
 }
 
 Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,
                at::ScalarType narrowest, c10::Device device, at::IntArrayRef shape,
                at::IntArrayRef order)
-    : label_(label), device_(device), order_(order), dtype_(narrowest) {
+    : backend_(backend_for(device)),
+      label_(label),
+      device_(device),
+      order_(order),
+      dtype_(narrowest) {
   call_.program = {Pass::kGenerated};
+  call_.device = device.index();
   std::copy(params.begin(), params.end(), call_.params.begin());
   call_.slots = static_cast<int>(roles.size());
   for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = roles[i];
@@ -174,14 +174,12 @@ Launch& Launch::mask(int slot, const Tensor& tensor) {
 }
 
 bool Launch::run(FindKernel find) {
-  const Backend* backend = backend_for(device_.type());
-  TORCH_CHECK(backend, "torchops: this build has no kernels for ", device_.type());
   call_.dtype = dtype_of(dtype_);
   const c10::OptionalDeviceGuard guard(to_guard(device_));
   collapse(call_);
-  Plan plan = plan_for(*backend, call_, label_);
-  if (find && !(call_.kernel = find(kernel_loop(call_, plan), call_.dtype))) return false;
-  const auto [geometry, sums] = execute(*backend, device_.type(), call_, plan);
+  Plan plan = plan_for(backend_, call_, label_);
+  if (find && !(call_.kernel = find(kernel_for(call_, plan), call_.dtype))) return false;
+  const auto [geometry, sums] = execute(backend_, device_.type(), call_, plan);
   report(label_, kLoopNames[int(plan.loop)], geometry, sums);
   return true;
 }

@@ -9,9 +9,6 @@
 
 namespace torchops {
 
-// Whether this build has kernels for the device.
-bool has_backend(c10::DeviceType device);
-
 inline bool has_work(const Tensor& tensor) { return !tensor.is_meta() && tensor.numel() > 0; }
 
 // A tensor's axes from the slowest to the fastest.
@@ -35,13 +32,14 @@ class Launch {
   Launch& side(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number = -0.0);
   Launch& mask(int slot, const Tensor& tensor);
   // Finds the kernel of a generated program. If there is none, run() does nothing and says so.
-  using FindKernel = c10::function_ref<const void*(Loop, DType)>;
+  using FindKernel = c10::function_ref<const void*(Kernel, DType)>;
   bool run(FindKernel find = {});
 
  private:
   bool attach(int slot, const Tensor& tensor);
   int64_t axis(size_t fastest_first) const { return order_[order_.size() - 1 - fastest_first]; }
 
+  const Backend& backend_;
   Call call_;
   const Label label_;
   const c10::Device device_;

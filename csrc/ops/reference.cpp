@@ -1,9 +1,9 @@
 #include "ops/reference.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
+#include "ops/cuda_backend.h"
 #include "ops/launch.h"
 #include "ops/registration.h"
+#include "ops/torch_private.h"
 
 namespace torchops {
 namespace {
@@ -16,7 +16,7 @@ bool is_plain(const Tensor& tensor) {
       DispatchKey::CPU,         DispatchKey::CUDA,         DispatchKey::ADInplaceOrView,
       DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutocastCPU,
       DispatchKey::AutocastCUDA};
-  return (tensor.key_set() | kPlain) == kPlain && !tensor._fw_grad(0).defined();
+  return (tensor.key_set() | kPlain) == kPlain && !torch_private::has_tangent(tensor);
 }
 
 }  // namespace
@@ -24,20 +24,15 @@ bool is_plain(const Tensor& tensor) {
 bool needs_reference(c10::ArrayRef<const Tensor*> tensors) {
   if (reference_is_forced()) return true;
   // Inside torch.func, even on tensors that it has not wrapped, a C++ Function cannot run.
-  if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode)) {
-    return true;
-  }
+  if (torch_private::under_torch_func()) return true;
   // make_fx on real tensors: a graph of helper ops could not be differentiated.
-  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY))
-    return true;
+  if (torch_private::under_make_fx()) return true;
   for (const Tensor* tensor : tensors) {
     if (!tensor->defined()) continue;
     if (!is_plain(*tensor)) return true;
-    if (!has_backend(tensor->device().type())) {
-      TORCH_WARN_ONCE(
-          "torchops was built without CUDA, so CUDA tensors take stock PyTorch ops, which are "
-          "slower. `python -m torchops` says why. With an nvcc of torch's CUDA version on PATH, "
-          "rebuild: pip install --no-cache-dir --force-reinstall --no-deps <torchops source>");
+    if (tensor->is_cuda() && !why_unsupported(tensor->get_device()).empty()) {
+      TORCH_WARN_ONCE(why_unsupported(tensor->get_device()),
+                      " torchops runs stock PyTorch ops on this GPU.");
       return true;
     }
   }

@@ -9,6 +9,8 @@
 
 #include <string>
 
+#include "ops/torch_private.h"
+
 namespace torchops {
 
 inline std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
@@ -49,7 +51,7 @@ void define_helper(torch::Library& library, const std::string& schema, Kernel ke
 // Whether no mode, tracer or profiler is active, so that the dispatcher would only call a helper's
 // kernel.
 inline bool is_unobserved() {
-  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  const c10::DispatchKeySet included = torch_private::included_keys();
   return (included | c10::default_included_set) == c10::default_included_set && !at::hasCallbacks();
 }
 

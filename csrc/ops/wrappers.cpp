@@ -1,6 +1,7 @@
 #include "ops/wrappers.h"
 
 #include "ops/registration.h"
+#include "ops/torch_private.h"
 
 namespace torchops {
 namespace {
@@ -11,8 +12,7 @@ Tensor unwrapped(const Tensor& wrapper, const Tensor& inside) {
   TORCH_CHECK_TYPE(wrapper.defined() && inside.defined(),
                    "torchops._unwrapped: expected two tensors");
   if (wrapper.is_inference() || inside.is_inference()) return inside.variable_data();
-  return Tensor(inside.unsafeGetTensorImpl()->shallow_copy_and_detach(
-      wrapper.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));
+  return torch_private::alias_with(inside, torch_private::version_counter(wrapper));
 }
 
 }  // namespace

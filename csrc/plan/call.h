@@ -49,8 +49,15 @@ struct Call {
   std::array<Operand, kMaxSlots> operands;
   std::array<double, kMaxParams> params{};
   Axes axes;
-  bool is_shared = false;        // by many functions: see Note [Few kernels]
+  int device = 0;                // a GPU's index
   const void* kernel = nullptr;  // of a generated program, for the loop that was chosen
+  bool sum_follows = false;      // the next launch adds up partial sums
+
+  template <class Program>
+  void take_slots_of() {
+    slots = Program::kSlots;
+    for (int i = 0; i < slots; ++i) operands[i].role = Program::roles[i];
+  }
 
   bool has(Role role) const {
     for (int i = 0; i < slots; ++i) {
@@ -58,6 +65,8 @@ struct Call {
     }
     return false;
   }
+  bool has_sides() const { return has(Role::kSide) || has(Role::kReduced); }
+  bool has_mask() const { return has(Role::kMaskIn) || has(Role::kMaskOut); }
 };
 
 }  // namespace torchops

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <climits>
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -23,14 +24,22 @@ Index ceil_pow2(Index n) {
   return power;
 }
 
-// No vector kernel is for float64, and the built-in ones are for one dtype throughout.
-bool has_vector_kernels(const Call& call) {
-  if (call.dtype == DType::kFloat64 || call.program.pass == Pass::kSum) return false;
-  for (int i = 0; i < call.slots && call.program.pass != Pass::kGenerated; ++i) {
+// Whether the call is for cuda/interleaved.cuh: some row of a full-size operand starts inside a
+// packet, and nothing ties an element to a thread. With no sum, a plan may depend on addresses.
+bool has_unaligned_rows(const Call& call, Index lanes) {
+  if (call.axes.size() < 2 || call.axes.size() > kVectorAxes) return false;
+  if (call.has_sides() || call.has_mask()) return false;
+  bool unaligned = false;
+  for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
-    if (operand.is_full() && operand.dtype != call.dtype && !is_byte(operand.dtype)) return false;
+    if (!operand.is_full()) continue;
+    if (call.axes[0].stride[i] != 1) return false;
+    unaligned |= reinterpret_cast<uintptr_t>(operand.data) / size_of(operand.dtype) % lanes != 0;
+    for (size_t axis = 1; axis < call.axes.size(); ++axis) {
+      unaligned |= call.axes[axis].stride[i] % lanes != 0;
+    }
   }
-  return true;
+  return unaligned;
 }
 
 class Selector {
@@ -47,7 +56,12 @@ class Selector {
 
   Plan select() const {
     const int contiguous = contiguous_axes(call_);
-    if (contiguous == 0 || !has_vector_kernels(call_)) return strided();
+    if (contiguous == 0 || call_.program.pass == Pass::kSum) return strided();
+    if (call_.axes[0].size >= warp_width_ / 4 && has_unaligned_rows(call_, lanes_)) {
+      Plan plan = planes();
+      plan.interleaves = true;
+      return plan;
+    }
 
     const Index plane = constant_axes(call_) > 0 && rank_ <= kVectorAxes ? call_.axes[0].size : 0;
     if (plane == extent(call_.axes)) return planes();
@@ -63,9 +77,6 @@ class Selector {
   Plan insist(Loop loop) const {
     if (loop == Loop::kStrided) return strided();
     check_fit(call_, loop);
-    if (!has_vector_kernels(call_)) {
-      throw Unfit("on CUDA only strided takes float64 and mixed dtypes");
-    }
     std::optional<Plan> plan;
     if (loop == Loop::kRows) {
       plan = rows(contiguous_axes(call_), 1);
@@ -84,9 +95,6 @@ class Selector {
   Index steps(Index unreduced) const {
     const Index spread =
         ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * block_ * lanes_);
-    // A shared kernel has few resident blocks. Beside the arithmetic of narrow elements they cannot
-    // hide one another's starts, so they are made longer.
-    if (call_.is_shared && size_of(call_.operands[0].dtype) < 4) unreduced *= 4;
     return std::min(spread, reduces_ ? most_steps() : unreduced);
   }
   Index most_steps() const { return 4 * lanes_; }

@@ -39,6 +39,7 @@ Call divert_sums(Call& call, Plan& plan, int slot, void* scratch) {
   Call sum;
   sum.program = {Pass::kSum};
   sum.dtype = compute_type(call.dtype);
+  sum.device = call.device;
   sum.slots = Sum::kSlots;
   sum.operands[Sum::kTerms] = {scratch, sum.dtype, Role::kInput};
   sum.operands[Sum::kTotal] = {output.data, output.dtype, Role::kReduced};

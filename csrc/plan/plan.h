@@ -42,6 +42,7 @@ struct Plan {
   Index chunk;       // walked positions per task
   bool shares_mask_bytes = false;  // tasks meet inside bytes of a mask, which must start out zero
   int block = 0;                   // threads in a GPU's block
+  bool interleaves = false;        // a GPU's planes take the kernel in cuda/interleaved.cuh
   bool buffers_all = false;        // a CPU copies even operands that it could use where they lie
 
   Index splits() const { return ceil_div(extent(walked), chunk); }
@@ -51,11 +52,16 @@ struct Plan {
 Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
-// The loop whose GPU kernel runs a plan. The flat one takes no tensor as a side operand, so such a
-// call runs as a single plane.
-inline Loop kernel_loop(const Call& call, const Plan& plan) {
-  const bool has_sides = call.has(Role::kSide) || call.has(Role::kReduced);
-  return plan.loop == Loop::kFlat && has_sides ? Loop::kPlanes : plan.loop;
+// A GPU's kernels, each in cuda/<name>.cuh. The first four are named after their loops.
+enum class Kernel { kFlat, kRows, kPlanes, kStrided, kInterleaved };
+
+// The flat kernel takes no tensor as a side operand, and has its numbers in float32. Any other
+// flat call runs as a single plane.
+inline Kernel kernel_for(const Call& call, const Plan& plan) {
+  if (plan.interleaves) return Kernel::kInterleaved;
+  const bool as_plane =
+      plan.loop == Loop::kFlat && (call.has_sides() || call.dtype == DType::kFloat64);
+  return as_plane ? Kernel::kPlanes : static_cast<Kernel>(plan.loop);
 }
 
 // Drops axes of size 1 and merges neighbours that every operand crosses evenly. Leaves at least
@@ -76,8 +82,9 @@ struct Geometry {
   int block_x = 0, block_y = 0;
 };
 
-// What a device's library gives the core.
+// What the core needs of a kind of device.
 struct Backend {
+  void (*assign_slots)(Call&);  // their number and roles, for the call's built-in program
   Plan (*plan)(const Call&, const Forced&);
   Geometry (*launch)(const Call&, const Plan&);
 };

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._elementwise import emit, graph, host, nvrtc, plain
+from torchops._elementwise import emit, graph, plain
 from torchops._elementwise.arguments import Caller
-from torchops._elementwise.cache import CompileError
 from torchops._elementwise.emit import Program, Request
 from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.results import as_list
 from torchops._elementwise.threads import in_new_thread
 from torchops._elementwise.trace import Trace, autocast_like_now
+from torchops._kernels import gpu, host
+from torchops._kernels.cache import CompileError
 from torchops._native import ops
 
 _warned: set[str] = set()  # kinds of device
@@ -74,18 +75,18 @@ class Formula:
         written = emit.results(self.trace, self._request(outputs, wanted))
         return [emit.reads(written), _union(written)]
 
-    def kernel(self, outputs: int, wanted: int, sides: int, loop: int, dtype: int) -> int:
+    def kernel(self, outputs: int, wanted: int, sides: int, kind: int, dtype: int) -> int:
         """Its address, or 0 after a warning."""
-        if sides >> len(self.trace.inputs) or loop not in range(len(nvrtc.LOOPS)):
-            raise ValueError(f"{self.name}: there is no kernel for sides={sides} and loop={loop}")
+        if sides >> len(self.trace.inputs) or kind not in range(len(gpu.KINDS)):
+            raise ValueError(f"{self.name}: there is no kernel for sides={sides} and kind={kind}")
         program = self._program(outputs, wanted, sides)
         assert program.dtype == FLOATS[dtype]
         # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it
         # will find so for itself.
         backward = None if wanted else self._likely_backward(outputs, sides)
         try:
-            with in_new_thread(lambda: backward and self._load(backward, loop)):
-                return self._load(program, loop)
+            with in_new_thread(lambda: backward and self._load(backward, kind)):
+                return self._load(program, kind)
         except CompileError as error:
             if self._device.type not in _warned:
                 _warned.add(self._device.type)
@@ -112,11 +113,11 @@ class Formula:
         on_gpu = self._device.type == "cuda"
         return Program(self.trace, self._request(outputs, wanted), sides, on_gpu=on_gpu)
 
-    def _load(self, program: Program, loop: int) -> int:
+    def _load(self, program: Program, kind: int) -> int:
+        dtype = FLOATS.index(program.dtype)
         if self._device.type == "cpu":
-            return host.load(host.source(program))
-        architecture = nvrtc.target(torch.cuda.get_device_capability(self._device))
-        return nvrtc.load(*nvrtc.source(program, nvrtc.LOOPS[loop]), architecture)
+            return host.load(host.source(program.source, dtype))
+        return gpu.load(self._device.index, kind, program.source, "Program", dtype)
 
     def gradients(
         self,
@@ -155,7 +156,7 @@ def _answer(method: Callable[..., Any], signature: str) -> None:
 
 
 _answer(Formula.effects, "int outputs, int wanted) -> int[]")
-_answer(Formula.kernel, "int outputs, int wanted, int sides, int loop, int dtype) -> int")
+_answer(Formula.kernel, "int outputs, int wanted, int sides, int kind, int dtype) -> int")
 _answer(
     Formula.gradients,
     "Tensor[] inputs, float[] numbers, Tensor?[] saved, Tensor?[] grads, int wanted, int stops)"

@@ -9,31 +9,30 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import torch
-
 from torchops import _native
-from torchops._elementwise import cache
-from torchops._elementwise.emit import DTYPES, Program
-from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.threads import once
+from torchops._kernels import cache
 
-_TORCH = Path(torch.__file__).parent
 _FLAGS = [
     *_native.build["instruction_sets"][_native.instruction_set],
-    "-std=c++17" if torch.__version__ < "2.12" else "-std=c++20",
+    "-std=c++17",
     "-shared",
     "-fPIC",
     "-s",
 ]
+# A kernel calls Sleef, PyTorch's vector maths library. It finds that through our library for the
+# instruction set, which is loaded already, and links in a fraction of the time of PyTorch's own.
+_LIBRARY = _native.folder / f"libtorchops_cpu_{_native.instruction_set.lower()}.so"
 _SECONDS = 600
 _REMEDY = "Install g++ or clang++, or set CXX to one"
 
 
-def source(program: Program) -> str:
+def source(definitions: str, dtype: int) -> str:
+    """The text to compile. `definitions` is C++ that defines `Program`."""
     return f"""#include "cpu/run.h"
-{program.source}
+{definitions}
 extern "C" __attribute__((visibility("default"))) const cpu::Run torchops_kernel =
-    cpu::run<Program, cpu::TypeOf<{DTYPES[FLOATS.index(program.dtype)]}>>;
+    cpu::run<Program, cpu::TypeOf<DType({dtype:d})>>;
 """
 
 
@@ -49,11 +48,10 @@ def _compiler() -> list[str]:
 def _compile(compiler: list[str], text: str) -> bytes:
     if not compiler:
         raise cache.CompileError(f"no C++ compiler was found. {_REMEDY}")
-    paths = [f"-I{cache.INCLUDE}", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
     with tempfile.TemporaryDirectory(prefix="torchops-") as folder:
         Path(folder, "kernel.cpp").write_text(text)
-        # libtorch_cpu has the vector maths library.
-        command = [*compiler, *_FLAGS, *paths, "kernel.cpp", "-ltorch_cpu", "-lc10", "-okernel.so"]
+        command = [*compiler, *_FLAGS, f"-I{cache.INCLUDE}", "kernel.cpp", "-okernel.so"]
+        command += ["-Wl,--no-as-needed", str(_LIBRARY)]
         with Path(folder, "log").open("w+", errors="replace") as log:
             try:
                 subprocess.run(
@@ -81,7 +79,7 @@ def load(text: str) -> int:
     # Asking for its version would start it.
     status = Path(compiler[0]).stat() if compiler else None
     identity = (compiler, status and (status.st_size, status.st_mtime_ns))
-    key = (text, _FLAGS, torch.__version__, platform.machine(), platform.libc_ver())
+    key = (text, _FLAGS, platform.machine(), platform.libc_ver())
     try:
         library = cache.fetch(key, identity, lambda: _compile(compiler, text))
         # From a copy, which no later damage to the cache can reach.

@@ -1,0 +1,83 @@
+// The kernels that nvcc compiles with the library, so that common calls never wait for NVRTC. They
+// are the same kernels: torchops/_kernels/gpu.py only looks here first.
+#include <map>
+#include <string>
+#include <tuple>
+
+#include "cuda/flat.cuh"
+#include "cuda/planes.cuh"
+#include "cuda/programs.h"
+#include "cuda/rows.cuh"
+#include "cuda/strided.cuh"
+#include "plan/plan.h"
+
+namespace torchops::cuda {
+namespace {
+
+// The host's stub of each kernel, by its kind, its program's name and its dtype.
+class CommonKernels : public std::map<std::tuple<Kernel, std::string, DType>, const void*> {
+ public:
+  CommonKernels() {
+    add<Sum, DType::kFloat32, Kernel::kStrided>();
+    add_all<DType::kFloat32>();
+    add_all<DType::kBFloat16>();
+    add_all<DType::kFloat16>();
+  }
+
+ private:
+  template <DType kType>
+  void add_all() {
+    constexpr Kernel kFlat = Kernel::kFlat, kRows = Kernel::kRows, kPlanes = Kernel::kPlanes;
+    add<Forward<Fixed<Identity>, Join::kNone>, kType, kRows, kPlanes>();
+    add<SlopedBackward<Identity::Slopes>, kType, kRows, kPlanes>();
+    add<Forward<Fixed<Relu>, Join::kNone>, kType, kFlat, kRows, kPlanes>();
+    add<Forward<Fixed<Relu>, Join::kResidual>, kType, kFlat>();
+    add<SlopedBackward<Relu::Slopes>, kType, kFlat, kRows, kPlanes>();
+    add_both_passes<Gelu, Join::kNone, kType, kFlat, kRows>();
+    add_both_passes<GeluTanh, Join::kNone, kType, kFlat, kRows>();
+    add_both_passes<Silu, Join::kNone, kType, kFlat>();
+    add_both_passes<Silu, Join::kGate, kType, kFlat, kPlanes>();
+  }
+
+  template <class F, Join kJoin, DType kType, Kernel... kKinds>
+  void add_both_passes() {
+    add<Forward<Fixed<F>, kJoin>, kType, kKinds...>();
+    add<Backward<Fixed<F>, kJoin>, kType, kKinds...>();
+  }
+
+  template <class Program, DType kType, Kernel... kKinds>
+  void add() {
+    (emplace(std::tuple(kKinds, name_of(typeid(Program)), kType),
+             reinterpret_cast<const void*>(stub<Program, kType, kKinds>())),
+     ...);
+  }
+
+  template <class Program, DType kType, Kernel kKind>
+  static auto stub() {
+    if constexpr (kKind == Kernel::kFlat) return flat_kernel<Program, kType>;
+    if constexpr (kKind == Kernel::kRows) return rows_kernel<Program, kType>;
+    if constexpr (kKind == Kernel::kPlanes) return planes_kernel<Program, kType>;
+    if constexpr (kKind == Kernel::kStrided) return strided_kernel<Program, kType>;
+  }
+};
+
+}  // namespace
+
+// A CUkernel for the current device, whose major compute capability is `major`; or null. Code that
+// was compiled for an older generation is passed over, as it may not wait: see Note [Early start].
+extern "C" __attribute__((visibility("default"))) const void* torchops_common_kernel(
+    Kernel kind, const char* program, DType dtype, int major) {
+  static const CommonKernels kernels;
+  const auto found = kernels.find({kind, program, dtype});
+  if (found == kernels.end()) return nullptr;
+  cudaFuncAttributes code;
+  cudaKernel_t kernel;
+  if (cudaFuncGetAttributes(&code, found->second) != cudaSuccess ||
+      cudaGetKernel(&kernel, found->second) != cudaSuccess) {
+    cudaGetLastError();  // left in place, the error would be blamed on whoever checks next
+    return nullptr;
+  }
+  return code.ptxVersion / 10 == major ? kernel : nullptr;
+}
+
+}  // namespace torchops::cuda

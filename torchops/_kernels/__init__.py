@@ -1,0 +1,1 @@
+"""Kernels that are compiled at run time, and their cache on disk."""
