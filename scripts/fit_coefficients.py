@@ -3,15 +3,18 @@
     python scripts/fit_coefficients.py | clang-format > csrc/functions/coefficients.h
 
 Each is a weighted minimax fit, solved as a linear program over a dense grid. Needs SciPy.
+Those for float64 are beyond its solver, and are least-squares fits in mpmath at Chebyshev nodes.
 """
 
 from collections.abc import Callable, Iterator
 
+import mpmath
 import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize, special
 
 Array = NDArray[np.float64]
+Real = mpmath.mpf
 
 
 def minimax(x: Array, y: Array, tolerance: Array, degree: int) -> tuple[list[np.float32], float]:
@@ -95,15 +98,59 @@ def even(
     return [at_zero, *coefficients], f"{kind} error {worst * unit:.1e}"
 
 
+def least_squares(
+    function: Callable[[Real], Real],
+    weight: Callable[[Real], Real],
+    ends: tuple[float, float],
+    degree: int,
+) -> tuple[list[float], float]:
+    """Returns the coefficients, lowest first, and the worst weighted error with them in float64."""
+    with mpmath.workdps(80):
+        middle, half = mpmath.mpf(sum(ends)) / 2, mpmath.mpf(ends[1] - ends[0]) / 2
+        nodes = [middle + half * mpmath.cospi((i + 0.5) / 200) for i in range(200)]
+        basis = mpmath.matrix(
+            [[weight(x) * x**power for power in range(degree + 1)] for x in nodes]
+        )
+        wanted = mpmath.matrix([weight(x) * function(x) for x in nodes])
+        coefficients = [float(c) for c in mpmath.lu_solve(basis, wanted)]
+        return coefficients, float(mpmath.norm(basis * mpmath.matrix(coefficients) - wanted, "inf"))
+
+
+def exp2m1_over_x_double(degree: int) -> tuple[list[float], str]:
+    coefficients, worst = least_squares(
+        lambda x: mpmath.powm1(2, x) / x, lambda x: 1, (-0.5, 0.5), degree
+    )
+    return coefficients, f"absolute error {worst:.1e}"
+
+
+def mills_ratio_double(degree: int) -> tuple[list[float], str]:
+    """The error that counts is absolute, as in log2_normal_tail."""
+
+    def a(x: Real) -> Real:
+        return 4 / (x + 0.75) - 4
+
+    def ratio(x: Real) -> Real:
+        return mpmath.ncdf(-a(x)) / mpmath.npdf(a(x)) * (a(x) + 4)
+
+    def weight(x: Real) -> Real:
+        return max(mpmath.npdf(a(x)) * max(1, a(x)) / (a(x) + 4), 1e-8)
+
+    coefficients, worst = least_squares(ratio, weight, (-0.75, 0.25), degree)
+    return coefficients, f"absolute error {worst:.1e} in max(1, a) * tail"
+
+
 def over_x(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x) / x
 
 
-def function(name: str, what: str, fit: tuple[list[np.float32], str]) -> Iterator[str]:
+def function(
+    name: str, what: str, fit: tuple[list[np.float32] | list[float], str]
+) -> Iterator[str]:
     coefficients, error = fit
     yield f"// {what}; {error}."
     yield f"template <class V> TORCHOPS_INLINE V {name}(V x) {{"
-    yield f"return polynomial(x, {', '.join(f'{float(c):.9g}' for c in coefficients)});"
+    digits = 9 if isinstance(coefficients[0], np.float32) else 17
+    yield f"return polynomial(x, {', '.join(f'{float(c):.{digits}g}' for c in coefficients)});"
     yield "}\n"
 
 
@@ -143,6 +190,12 @@ def main() -> None:
             even(over_x(np.arctan), 1, 5),
         ),
         function("acos_over_root_coarse", "acos(x) / sqrt(1 - x) on [0, 1]", acos_over_root(5)),
+        function("exp2m1_over_x_double", "(2^x - 1) / x on [-1/2, 1/2]", exp2m1_over_x_double(10)),
+        function(
+            "mills_ratio_double",
+            "(a + 4) * tail / density of N(0, 1), at x = 4 / (a + 4) - 3/4",
+            mills_ratio_double(16),
+        ),
     ):
         print(*lines, sep="\n")
     print("}  // namespace torchops")

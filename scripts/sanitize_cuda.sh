@@ -21,8 +21,8 @@ for tool in "${tools[@]}"; do
   # initcheck must see PyTorch's kernels too, or all that they write would count as never written.
   filter=(--kernel-name kns=torchops)
   [[ $tool != initcheck ]] || filter=()
-  # As cuda.bindings loads, it asks the driver for functions that it may lack, and each refusal would
-  # count as an error. torchops checks the status of its own calls.
+  # A new thread asks the driver for a context that it may lack, and the refusal would count as an
+  # error. torchops checks the status of its own calls.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all --report-api-errors no \
     "${filter[@]}" python -m pytest -q -p no:cacheprovider -m gpu --no-guards --examples 40 --calls 1000 \
     tests/test_{properties,random_calls,loops,elementwise,integers}.py -k "$chosen" "$@" || status=1

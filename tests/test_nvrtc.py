@@ -67,7 +67,7 @@ def mixed(program, *dtypes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", gpu.KINDS[1:])
+@pytest.mark.parametrize("kind", gpu.KINDS)
 @pytest.mark.parametrize(
     ("program", "dtype"),
     [

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 from oracle import assert_same, check_call, strided_like
-from table import FIRST, GELU, RELU, each_dtype, each_function
+from table import DTYPES, FIRST, GELU, KINDS, RELU, ROWS, each_dtype, each_function
 from test_loops import AWKWARD, each_awkward, operands
 
 import torchops
@@ -39,9 +39,18 @@ def assert_loops_agree(function, inputs, loops):
                 torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.stress
 @each_function
 @each_dtype
-def test_every_loop_gives_the_same_values(device, row, dtype):
+def test_every_loop_gives_the_same_values(device, row, dtype, stress):
+    # On a GPU each case compiles 22 kernels, so most functions take one dtype in turn.
+    if (
+        device == "cuda"
+        and not stress
+        and row not in KINDS
+        and dtype != DTYPES[ROWS.index(row) % len(DTYPES)]
+    ):
+        pytest.skip("runs with --stress")
     x, up = (row.sample(3, 4, 70, device=device, dtype=dtype) for _ in "xu")
     sides = [torch.full((4, 1), float(p), device=device) for p in (0.01, *row.params)]
     assert_loops_agree(

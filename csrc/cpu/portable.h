@@ -32,6 +32,7 @@ struct Portable {
   using Bits = Register<Int>;
   using Mask = Bits;  // each lane is all ones or all zeros
   static constexpr int kWidth = kRegisterBytes / sizeof(T);
+  static constexpr bool kLimitPassesNan = false;
 #ifdef __aarch64__
   static constexpr bool kFusesMultiplyAdd = true;
 #else

@@ -51,16 +51,17 @@ struct Arguments {
 template <class Program>
 using VectorArguments = Arguments<Program::kSlots, kVectorAxes>;
 
-// All that the flat kernel reads. Each cache line of arguments delays a kernel's first warps.
-template <int kSlots>
+// All that the flat kernel reads, with numbers in the compute type. Each cache line of arguments
+// delays a kernel's first warps.
+template <int kSlots, class T>
 struct FlatArguments {
   Index numel;
   Index aligned;  // numel if all full-size operands are contiguous and aligned to packets, else 0
   unsigned early_blocks;  // about as many as may start early: see Note [Early start]
-  float params[kMaxParams];
+  T params[kMaxParams];
   struct {
     void* data;
-    float number;
+    T number;
     int lane_stride;
   } operands[kSlots];
 };

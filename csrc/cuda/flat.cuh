@@ -8,8 +8,8 @@
 namespace torchops::cuda {
 
 template <class Program, DType kType>
-class Flat : Operands<Program, kType, FlatArguments<Program::kSlots>> {
-  using Base = Operands<Program, kType, FlatArguments<Program::kSlots>>;
+class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kType>>> {
+  using Base = Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kType>>>;
   using Base::args_, Base::decode, Base::for_present_inputs, Base::format, Base::kSlots;
   using typename Base::V;
 
@@ -19,7 +19,7 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots>> {
   static constexpr int kSteps = packets_in_batch(kSlotCount<Program, Role::kInput>);
 
   // `first` is this thread's first element.
-  TORCHOPS_INLINE Flat(const FlatArguments<kSlots>& args, Index first)
+  TORCHOPS_INLINE Flat(const FlatArguments<kSlots, Compute<kType>>& args, Index first)
       : Base(args), first_(first), frame_(args.params) {
     for_slots<Program, Role::kSide>([&](auto slot) { frame_[slot] = args.operands[slot].number; });
     Program::prepare(frame_);
@@ -125,7 +125,7 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots>> {
 
 template <class Program, DType kType>
 __global__ void __launch_bounds__(kBlock, Program::kCrowded ? 2 : 4)
-    flat_kernel(const __grid_constant__ FlatArguments<Program::kSlots> args) {
+    flat_kernel(const __grid_constant__ FlatArguments<Program::kSlots, Compute<kType>> args) {
   using F = Flat<Program, kType>;
   constexpr int kElements = F::kSteps * F::kWidth;
   const Index begin = (static_cast<Index>(blockIdx.x) * blockDim.y + threadIdx.y) * kElements;

@@ -5,101 +5,114 @@
 // warp's are adjacent, so they coalesce at any alignment. There are no side tensors and no masks.
 #pragma once
 
-#include "cuda/arguments.h"
-#include "cuda/thread.cuh"
-
-#ifndef X_AHEAD
-#define X_AHEAD 1
-#endif
-#ifndef X_LEAD
-#define X_LEAD 1
-#endif
-#ifndef X_BLOCKS
-#define X_BLOCKS 4
-#endif
+#include "cuda/operands.cuh"
 
 namespace torchops::cuda {
 
+// One warp's chunk of a row. Positions count from the chunk's nominal start.
 template <class Program, DType kType>
-__global__ void __launch_bounds__(kBlock, Program::kCrowded ? 2 : X_BLOCKS)
-    interleaved_kernel(const __grid_constant__ VectorArguments<Program> args) {
-  constexpr int kLanes = kPacketBytes / size_of(kType), kWidth = kWarp * kLanes;
-  constexpr int kSlots = Program::kSlots;
+class Interleaved : Operands<Program, kType, VectorArguments<Program>> {
+  using Base = Operands<Program, kType, VectorArguments<Program>>;
+  using Base::args_, Base::for_present_inputs, Base::kLanes, Base::kSlots;
   using T = Compute<kType>;
-  const auto dtype = [](auto slot) {
-    return Program::template kStored<decltype(slot)::value, kType>;
-  };
+  static constexpr int kWidth = kWarp * kLanes;
+  static constexpr int kSectorBytes = 32;  // the unit in which the L2 cache is written
 
-  Index split = static_cast<Index>(blockIdx.x) * blockDim.y + threadIdx.y;
-  const Index row = divide(split, args.tasks_per_row);
-  if (row >= args.held) return;
-  Index origin[kSlots];
-  find_held<Program>(args, row, origin);
-  const Index begin = split * args.chunk;
-  char* start[kSlots];
-  int lead = 0;
-  for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) {
-    start[slot] = static_cast<char*>(args.operands[slot].data) +
-                  (origin[slot] + begin) * size_of(dtype(slot));
-  });
-  for_slots<Program, Role::kOutput>([&](auto slot) {
-    if (X_LEAD && args.operands[slot].data)
-      lead = reinterpret_cast<unsigned long long>(start[slot]) % 32 / size_of(dtype(slot));
-  });
-  const int lowest = split == 0 ? 0 : -lead;
-  const int end = args.walked - begin <= args.chunk ? args.walked - begin : args.chunk - lead;
-
-  const auto for_present_inputs = [&](const auto& body) {
-    for_slots<Program, Role::kInput>([&](auto slot) {
-      if (!(Program::kOptional >> slot & 1) || args.operands[slot].data) body(slot);
+ public:
+  TORCHOPS_INLINE Interleaved(const VectorArguments<Program>& args, Index row, Index split)
+      : Base(args), frame_(params_of<T>(args)) {
+    Index origin[kSlots];
+    find_held<Program>(args, row, origin);
+    const Index begin = split * args.chunk;
+    for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) {
+      start_[slot] = static_cast<char*>(args.operands[slot].data) +
+                     (origin[slot] + begin) * size_of(dtype(slot));
     });
-  };
-  const auto prefetch_step = [&](int first) {
-    const int at = max(first + static_cast<int>(threadIdx.x) * kLanes, lowest);
-    if (at >= end) return;
-    for_present_inputs([&](auto slot) { prefetch(start[slot] + at * size_of(dtype(slot))); });
-  };
-  for (int i = 0; i < X_AHEAD; ++i) prefetch_step(i * kWidth - lead);
-  await_earlier_kernels(/*sum_follows=*/false);
 
-  FrameOf<Program, LanesOf<Program, kType, kLanes>> frame(params_of<T>(args));
-  for_slots<Program, Role::kSide>(
-      [&](auto slot) { frame[slot] = static_cast<T>(args.operands[slot].number); });
-  Program::prepare(frame);
-
-#pragma unroll 1
-  for (int first = -lead; first < end; first += kWidth) {
-    const int at = first + threadIdx.x;
-    const auto exists = [&](int lane) {
-      return (lane > 0 || at >= lowest) && lane * kWarp < end - at;
-    };
-    Element elements[kSlots][kLanes] = {};
-    for_present_inputs([&](auto slot) {
-      const char* from = start[slot] + at * size_of(dtype(slot));
-      TORCHOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        if (exists(i)) elements[slot][i] = Element::fetch<true>(from, dtype(slot), i * kWarp);
-      }
-    });
-    if (X_AHEAD) prefetch_step(first + X_AHEAD * kWidth);
-
-    for_slots<Program, Role::kInput>([&](auto slot) { frame[slot] = T(-0.0); });
-    for_present_inputs([&](auto slot) {
-      TORCHOPS_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        frame[slot].part[i] = elements[slot][i].template decode<T, true>(dtype(slot));
-      }
-    });
-    Program::apply(frame);
+    // All chunks of a row move back by the same few elements, so that one output is written in
+    // whole sectors. The row's own ends stay where they are.
     for_slots<Program, Role::kOutput>([&](auto slot) {
       if (!args.operands[slot].data) return;
-      char* to = start[slot] + at * size_of(dtype(slot));
+      const int past = reinterpret_cast<unsigned long long>(start_[slot]) % kSectorBytes;
+      first_ = -past / size_of(dtype(slot));
+    });
+    begin_ = split == 0 ? 0 : first_;
+    end_ = args.walked - begin <= args.chunk ? args.walked - begin : args.chunk + first_;
+
+    for_slots<Program, Role::kSide>(
+        [&](auto slot) { frame_[slot] = static_cast<T>(args.operands[slot].number); });
+    Program::prepare(frame_);
+  }
+
+  TORCHOPS_INLINE void run() {
+    prefetch_step(first_);
+    await_earlier_kernels(/*sum_follows=*/false);
+#pragma unroll 1
+    for (int first = first_; first < end_; first += kWidth) step(first);
+  }
+
+ private:
+  template <int kSlot>
+  static TORCHOPS_INLINE constexpr DType dtype(Slot<kSlot>) {
+    return Program::template kStored<kSlot, kType>;
+  }
+  template <int kSlot>
+  TORCHOPS_INLINE char* at(Slot<kSlot> slot, int position) const {
+    return start_[kSlot] + position * size_of(dtype(slot));
+  }
+
+  TORCHOPS_INLINE void prefetch_step(int first) const {
+    const int position = max(first + static_cast<int>(threadIdx.x) * kLanes, begin_);
+    if (position < end_) for_present_inputs([&](auto slot) { prefetch(at(slot, position)); });
+  }
+
+  // The kWidth elements from `first`.
+  TORCHOPS_INLINE void step(int first) {
+    const int own = first + threadIdx.x;
+    const auto for_lanes = [&](const auto& body) {
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        if (exists(i)) Element::store<true>(to, dtype(slot), i * kWarp, frame[slot].part[i]);
+        if ((i > 0 || own >= begin_) && i * kWarp < end_ - own) body(i);
+      }
+    };
+
+    Element elements[kSlots][kLanes] = {};
+    for_present_inputs([&](auto slot) {
+      const char* from = at(slot, own);
+      for_lanes(
+          [&](int i) { elements[slot][i] = Element::fetch<true>(from, dtype(slot), i * kWarp); });
+    });
+    prefetch_step(first + kWidth);
+
+    for_slots<Program, Role::kInput>([&](auto slot) { frame_[slot] = T(-0.0); });
+    for_present_inputs([&](auto slot) {
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        frame_[slot].part[i] = elements[slot][i].template decode<T, true>(dtype(slot));
       }
     });
+    Program::apply(frame_);
+
+    for_slots<Program, Role::kOutput>([&](auto slot) {
+      if (!args_.operands[slot].data) return;
+      char* to = at(slot, own);
+      for_lanes(
+          [&](int i) { Element::store<true>(to, dtype(slot), i * kWarp, frame_[slot].part[i]); });
+    });
   }
+
+  FrameOf<Program, typename Base::V> frame_;
+  char* start_[kSlots];
+  int first_ = 0;    // where the first step starts
+  int begin_, end_;  // the elements that are this warp's
+};
+
+template <class Program, DType kType>
+__global__ void __launch_bounds__(kBlock, Program::kCrowded ? 2 : 4)
+    interleaved_kernel(const __grid_constant__ VectorArguments<Program> args) {
+  Index split = static_cast<Index>(blockIdx.x) * blockDim.y + threadIdx.y;
+  const Index row = divide(split, args.tasks_per_row);
+  if (row < args.held) Interleaved<Program, kType>(args, row, split).run();
 }
 
 }  // namespace torchops::cuda

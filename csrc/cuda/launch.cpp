@@ -80,7 +80,8 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
 }
 
 // Returns the elements that a warp takes.
-Index describe(FlatArguments<kMaxSlots>& args, const Call& call, const Plan& plan) {
+template <class T>
+Index describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& plan) {
   const int lanes = kPacketBytes / size_of(call.dtype);
   args.numel = args.aligned = plan.numel;
   args.early_blocks = 2 * Gpu::at(call.device).multiprocessors() * kBlock / plan.block;
@@ -89,7 +90,7 @@ Index describe(FlatArguments<kMaxSlots>& args, const Call& call, const Plan& pla
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
     const int stride = static_cast<int>(plan.walked[0].stride[i]);
-    args.operands[i] = {operand.data, static_cast<float>(operand.number), stride};
+    args.operands[i] = {operand.data, static_cast<T>(operand.number), stride};
     inputs += operand.role == Role::kInput;
     const auto address = reinterpret_cast<uintptr_t>(operand.data);
     if (operand.is_full() && (stride != 1 || address % (lanes * size_of(operand.dtype)) != 0)) {
@@ -116,9 +117,12 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   };
 
   const int warps = plan.block / kWarp;
-  if (kind == Kernel::kFlat) {
-    FlatArguments<kMaxSlots> args;
+  const auto start_flat = [&](auto compute) {
+    FlatArguments<kMaxSlots, typename decltype(compute)::type> args;
     return start(&args, ceil_div(plan.numel, describe(args, call, plan) * warps), kWarp);
+  };
+  if (kind == Kernel::kFlat) {
+    return call.dtype == DType::kFloat64 ? start_flat(Tag<double>{}) : start_flat(Tag<float>{});
   }
 
   const Index tasks = ceil_div(extent(plan.held), plan.across) * plan.splits();

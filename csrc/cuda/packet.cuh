@@ -122,6 +122,20 @@ TORCHOPS_INLINE int lanes_of(Index left) {
   return left >= kLanes ? kLanes : left > 0 ? static_cast<int>(left) : 0;
 }
 
+// A packet's bits of a mask. They are summed as floats, which end up in the low bits of 2^23: a
+// function with a mask already crowds the unit that does comparisons and bitwise logic.
+template <class V>
+TORCHOPS_INLINE unsigned bits_of(const typename V::Mask& mask) {
+  float sum = 0x1p23f;
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) {
+    asm("{ .reg .pred set; setp.ne.u32 set, %1, 0; @set add.f32 %0, %0, %2; }"
+        : "+f"(sum)
+        : "r"(unsigned{mask.part[i]}), "f"(float(1 << i)));
+  }
+  return __float_as_uint(sum) & 0xff;
+}
+
 // Stores a packet's bits of a mask, which start at `bit` of `byte`. Called by the whole warp: with
 // fewer than eight lanes, neighbouring threads fill a byte together.
 template <int kLanes>

@@ -125,15 +125,14 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
             frame.mask = V::from_bits(kLanes == 8 ? bytes[i] : bytes[i] >> first_bit_);
           });
           Program::apply(frame);
+          // Even if the mask is absent, as eight predicates cannot be kept across a branch.
+          for_slots<Program, Role::kMaskOut>([&](auto) { bits = bits_of<V>(frame.mask); });
           for_slots<Program, Role::kOutput>([&](auto slot) {
             if (!args_.operands[slot].data) return;
             format(slot).store(packet_at(slot, step), format(slot).encode(frame[slot]));
           });
           for_slots<Program, Role::kReduced>(
               [&](auto slot) { sums[slot] = sums[slot] + frame[slot]; });
-          for_slots<Program, Role::kMaskOut>([&](auto slot) {
-            if (args_.operands[slot].data) bits = V::to_bits(frame.mask);
-          });
         }
         for_slots<Program, Role::kMaskOut>([&](auto slot) {
           if (!args_.operands[slot].data) return;

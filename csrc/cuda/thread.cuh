@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/tuning.h"
+#include "functions/coefficients.h"
 #include "functions/frame.h"
 
 namespace torchops::cuda {
@@ -92,6 +93,11 @@ struct Thread : Library<T> {
   static constexpr int kWidth = 1;
   static constexpr bool kFloat = sizeof(T) == 4;
   static constexpr bool kFusesMultiplyAdd = true;
+#if __CUDA_ARCH__ >= 800
+  static constexpr bool kLimitPassesNan = kFloat;
+#else
+  static constexpr bool kLimitPassesNan = false;
+#endif
 
   static TORCHOPS_INLINE T broadcast(T x) { return x; }
   static TORCHOPS_INLINE T fma(T a, T b, T c) { return ::fma(a, b, c); }
@@ -101,6 +107,7 @@ struct Thread : Library<T> {
   static TORCHOPS_INLINE T negated_if_odd(T x, T bits) {
     return __uint_as_float(__float_as_uint(x) ^ __float_as_uint(bits) << 31);
   }
+  static TORCHOPS_INLINE bool is_odd(T bits) { return __float_as_uint(bits) & 1; }
   static TORCHOPS_INLINE T nearest(T x) { return ::rint(x); }
   template <DType kType>
   static TORCHOPS_INLINE T rounded(T x) {
@@ -122,7 +129,11 @@ struct Thread : Library<T> {
       asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
       return x;
     } else {
-      return 1 / x;
+      // A third-order step from the unit's 20 bits. It makes a NaN of a zero or an infinity.
+      T guess;
+      asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(guess) : "d"(x));
+      const T error = fnma(x, guess, 1), refined = fma(guess, fma(error, error, error), guess);
+      return refined == refined ? refined : guess;
     }
   }
   static TORCHOPS_INLINE T rsqrt(T x) { return ::rsqrt(x); }
@@ -140,27 +151,32 @@ struct Thread : Library<T> {
       asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
       return x;
     } else {
-      return ::exp2(x);
+      // As the library's, but with no branch for the ends of the range, so that lanes overlap. The
+      // low bits of `shifted` get the nearest whole number with the exponent's bias.
+      constexpr double kBiasedShifter = 0x1.8p52 + 1023;
+      x = at_least(x, -1023);
+      const T shifted = x + kBiasedShifter;
+      const Lanes<Thread, 1, false> fraction(x - (shifted - kBiasedShifter));
+      const T power = fma(exp2m1_over_x_double(fraction).part[0], fraction.part[0], 1);
+      return power * __hiloint2double(__double2loint(shifted) << 20, 0);
     }
   }
 
   static TORCHOPS_INLINE T at_most(T x, T limit) {
-#if __CUDA_ARCH__ >= 800
-    if constexpr (kFloat) {
+    if constexpr (kLimitPassesNan) {
       asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
       return x;
+    } else {
+      return x > limit ? limit : x;
     }
-#endif
-    return x > limit ? limit : x;
   }
   static TORCHOPS_INLINE T at_least(T x, T limit) {
-#if __CUDA_ARCH__ >= 800
-    if constexpr (kFloat) {
+    if constexpr (kLimitPassesNan) {
       asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
       return x;
+    } else {
+      return x < limit ? limit : x;
     }
-#endif
-    return x < limit ? limit : x;
   }
 
   static TORCHOPS_INLINE bool greater(T a, T b) { return a > b; }

@@ -273,10 +273,16 @@ TORCHOPS_REGISTER(Celu);
 struct Snake : Smooth {
   static constexpr auto name = "snake";
   static constexpr Param params[2] = {{"a", 1}};
-  TORCHOPS_FORMULA V angle(V x, V a) { return elementary::small_angle(finite(a * finite(x))); }
+  TORCHOPS_FORMULA V angle(V x, V a) {
+    const V z = a * x;
+    const bool is_unusual = any(greater_or_nan(abs(z), V(elementary::kLargestAngle)));
+    return __builtin_expect(is_unusual, 0) ? elementary::small_angle(finite(a * finite(x))) : z;
+  }
   // sin(a * x) / a, which tends to x.
   TORCHOPS_FORMULA V over_a(V sine, V x, V a) {
-    return select(abs(a) > V(V::kDouble ? 0x1p-1022 : 0x1p-126), sine * (V(1) / a), finite(x));
+    const auto divides = abs(a) > V(V::kDouble ? 0x1p-1022 : 0x1p-126);
+    const V ratio = sine * (V(1) / a);
+    return any(~divides) ? select(divides, ratio, finite(x)) : ratio;
   }
   TORCHOPS_FORMULA V value(V x, V a) {
     const V sine = elementary::sin(angle(x, a));

@@ -19,7 +19,11 @@ struct Normal {
   static TORCHOPS_INLINE Tail<V> at(V a) {
     constexpr double kLog2Peak = -1.3257480647361595;  // log2(1 / sqrt(2 pi))
     const V density = exp2(fma(a * a, V(-kLog2e / 2), V(kLog2Peak)));
-    if constexpr (V::kDouble) {
+    if constexpr (V::kDouble && V::Unit::kWidth == 1) {
+      // A GPU's erfc costs twice this, and has an exponential of its own.
+      const V r = reciprocal(a + V(4));
+      return {density * (r * mills_ratio_double(fma(V(4), r, V(-0.75)))), density};
+    } else if constexpr (V::kDouble) {
       return {V(0.5) * library_erfc(a * V(0.7071067811865476)), density};
     } else if constexpr (V::kCoarse) {
       return {exp2(log2_normal_tail_coarse(a)), density};

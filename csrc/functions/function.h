@@ -119,11 +119,11 @@ TORCHOPS_INLINE V finite_beside(V factor, V x) {
 // A NaN in either passes through.
 template <class V>
 TORCHOPS_INLINE V maximum(V a, V b) {
-  return select(b == b, at_least(a, b), b);
+  return V::Unit::kLimitPassesNan ? at_least(a, b) : select(b == b, at_least(a, b), b);
 }
 template <class V>
 TORCHOPS_INLINE V minimum(V a, V b) {
-  return select(b == b, at_most(a, b), b);
+  return V::Unit::kLimitPassesNan ? at_most(a, b) : select(b == b, at_most(a, b), b);
 }
 
 template <class V>

@@ -101,7 +101,7 @@ struct Lanes {
     TORCHOPS_LANEWISE(Lanes, Unit::rough_sqrt(x.part[i])) }
   friend TORCHOPS_INLINE Lanes rough_log2(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::rough_log2(x.part[i])) }
-  // For x up to 127, or any x on a GPU. A subnormal result may be flushed to zero.
+  // For x up to 127, or any float32 x on a GPU. A subnormal result may be flushed to zero.
   friend TORCHOPS_INLINE Lanes exp2(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::template exp2<kCoarse>(x.part[i])) }
   // x * 2^n, for a whole n of at most 250 in size. float32 on a CPU only.
@@ -119,6 +119,9 @@ struct Lanes {
   // -x where the lowest bit of `bits` is set. float32 only.
   friend TORCHOPS_INLINE Lanes negated_if_odd(In x, In bits) {
     TORCHOPS_LANEWISE(Lanes, Unit::negated_if_odd(x.part[i], bits.part[i])) }
+  // Whether the lowest bit is set. float32 on a GPU only.
+  friend TORCHOPS_INLINE Mask is_odd(In bits) {
+    TORCHOPS_LANEWISE(Mask, Unit::is_odd(bits.part[i])) }
   // The nearest whole number, the even one on a tie.
   friend TORCHOPS_INLINE Lanes nearest(In x) {
     TORCHOPS_LANEWISE(Lanes, Unit::nearest(x.part[i])) }
@@ -137,7 +140,7 @@ struct Lanes {
 #undef TORCHOPS_UNARY
 #undef TORCHOPS_BINARY
 
-  // A NaN in x passes through both.
+  // A NaN in x passes through both. So does a NaN in the limit, if Unit::kLimitPassesNan.
   friend TORCHOPS_INLINE Lanes at_most(In x, In limit) {
     TORCHOPS_LANEWISE(Lanes, Unit::at_most(x.part[i], limit.part[i])) }
   friend TORCHOPS_INLINE Lanes at_least(In x, In limit) {

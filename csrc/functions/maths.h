@@ -59,20 +59,34 @@ struct Pow : Smooth {
   static constexpr Param params[2] = {{"exponent", kRequired}};
   // Common exponents skip the library, lane by lane, so that no result depends on a neighbour's.
   TORCHOPS_FORMULA V value(V x, V p) {
-    V result = x * select(p > V(1), x, V(1)) * select(p > V(2), x, V(1));
-    auto known = (p == V(1)) | (p == V(2)) | (p == V(3));
+    if (!any(~is_product(p))) return product(x, p);
+    TORCHOPS_RETURN_ROUGH_OR(or_else(rough::pow(x, p, 0), [&] { return fine_value(x, p); }),
+                             fine_value(x, p))
+  }
+  TORCHOPS_FORMULA V derivative(V x, V p) {
+    if (!any(~((p == V(2)) | (p == V(3))))) return p * product(x, p - V(1));
+    TORCHOPS_RETURN_ROUGH_OR(
+        or_else(p * rough::pow(x, p, 1), [&] { return fine_derivative(x, p); }),
+        fine_derivative(x, p))
+  }
+  TORCHOPS_FORMULA auto is_product(V p) { return (p == V(1)) | (p == V(2)) | (p == V(3)); }
+  TORCHOPS_FORMULA V product(V x, V p) {
+    return x * select(p > V(1), x, V(1)) * select(p > V(2), x, V(1));
+  }
+  TORCHOPS_FORMULA V fine_value(V x, V p) {
+    V result = product(x, p);
+    auto known = is_product(p);
     const auto root = (abs(p) == V(0.5)) & (x > V(0));
     if (any(root)) {
       result = select(root, select(p > V(0), library_sqrt(x), rsqrt(x)), result);
       known = known | root;
     }
-    return any(~known) ? select(known, result, any_power(x, p)) : result;
+    return any(~known) ? select(known, result, library_pow(x, p)) : result;
   }
-  TORCHOPS_FORMULA V any_power(V x, V p){TORCHOPS_RETURN_ROUGH_OR(pow(x, p), library_pow(x, p))}
   // Below 1, p - 1 may be rounded, which a large log(x) magnifies. So there x^p is divided by x.
-  TORCHOPS_FORMULA V derivative(V x, V p) {
+  TORCHOPS_FORMULA V fine_derivative(V x, V p) {
     const auto divide = (V(1) > p) & (abs(x) > V(0)) & (finite(x) == x);
-    const V slope = p * value(x, select(divide, p, p - V(1)));
+    const V slope = p * fine_value(x, select(divide, p, p - V(1)));
     return select(p == V(0), V(0), any(divide) ? select(divide, slope / x, slope) : slope);
   }
   TORCHOPS_FORMULA V by_first(V x, V p) {

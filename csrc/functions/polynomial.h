@@ -9,7 +9,7 @@ constexpr float kShifter = 0x1.8p23f;
 
 // lowest + x * (next + x * (...)), by Horner's rule.
 template <class V, class... Higher>
-TORCHOPS_INLINE V polynomial(V x, float lowest, Higher... higher) {
+TORCHOPS_INLINE V polynomial(V x, typename V::Scalar lowest, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
     return V(lowest);
   } else {

@@ -16,11 +16,11 @@ constexpr bool kSuits = V::kCoarse && V::Unit::kWidth == 1;
 
 constexpr double kHalfPi = 1.5707963267948966;
 
-// log2(x), for a subnormal x too.
+// log2(x), for a subnormal x too. `scale` is 2^24, or a NaN to pass over those and zero.
 template <class V>
-TORCHOPS_INLINE V any_log2(V x) {
+TORCHOPS_INLINE V any_log2(V x, V scale = V(0x1p24)) {
   const auto tiny = V(0x1p-126) > x;
-  return rough_log2(select(tiny, x * V(0x1p24), x)) - select(tiny, V(24), V(0));
+  return rough_log2(select(tiny, x * scale, x)) - select(tiny, V(24), V(0));
 }
 
 // factor * log(x)
@@ -30,25 +30,38 @@ TORCHOPS_INLINE V log(V x, float factor = 1) {
   return select(abs(t) > V(0x1p-5), any_log2(x) * V(factor * kLn2), near);
 }
 
-// x^p. Only the common case is short: a finite x above zero, and a p that cannot magnify the
-// logarithm's error much.
+// x^(p - less), or a NaN in the lanes that this cannot do: a negative x, a large p, which would
+// magnify the logarithm's error, and a p of 0 to 3, which is left to exact products.
 template <class V>
-TORCHOPS_INLINE V pow(V x, V p) {
-  const auto common = (x >= V(0x1p-126)) & (V(elementary::infinity()) > x) & (V(32) >= abs(p));
-  const V power = library_exp2(p * rough_log2(x));
-  return any(~common) ? select(common, power, library_pow(x, p)) : power;
+TORCHOPS_INLINE V pow(V x, V p, float less) {
+  const V nan(0 * elementary::infinity());
+  const auto whole = nearest(p) == p;
+  const auto never = (abs(p) > V(32)) | (whole & (p >= V(0)) & (V(3) >= p));
+  // A whole power may keep the sign of a -0.0.
+  return exp2(select(never, nan, p - V(less)) * any_log2(x, select(whole, nan, V(0x1p24))));
+}
+
+// `quick`, with the lanes of slow() in place of its NaNs. One sum shows whether there are any,
+// and is cheaper than a comparison of each lane.
+template <class V, class Slow>
+TORCHOPS_INLINE V or_else(V quick, const Slow& slow) {
+  float sum = 0;
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) sum += abs(quick).part[i];
+  if (sum == sum) return quick;
+  const V rest = slow();
+  return select(quick == quick, quick, rest);
 }
 
 template <class V>
 TORCHOPS_INLINE V tan(V x) {
   // r is x less the nearest multiple of pi / 2. Past an odd one, tan(x) is -1 / tan(r).
-  const V shifted = fma(x, V(2 * elementary::kPerPi), V(kShifter));
+  const V shifted = fma(x, V(elementary::kPerPi), V(kShifter / 2));
   using Fine = typename V::Fine;  // near a pole, the result is as accurate as r is
-  const V r(elementary::less_half_turns(Fine(x), Fine(V(0.5) * (shifted - V(kShifter)))));
-  const V t = r * tan_over_x_coarse(r * r);
-  const V near = select(V(0) > negated_if_odd(V(1), shifted), -reciprocal(t), t);
+  const V r(elementary::less_half_turns(Fine(x), Fine(shifted - V(kShifter / 2))));
+  const V t = r * tan_over_x_coarse(r * r), result = select(is_odd(shifted), reciprocal(-t), t);
   const auto large = abs(x) > V(elementary::kLargestAngle);
-  return any(large) ? select(large, library_tan(x), near) : near;
+  return __builtin_expect(any(large), 0) ? select(large, library_tan(x), result) : result;
 }
 
 // acos(abs(x))

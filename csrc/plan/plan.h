@@ -55,13 +55,11 @@ Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 // A GPU's kernels, each in cuda/<name>.cuh. The first four are named after their loops.
 enum class Kernel { kFlat, kRows, kPlanes, kStrided, kInterleaved };
 
-// The flat kernel takes no tensor as a side operand, and has its numbers in float32. Any other
-// flat call runs as a single plane.
+// The flat kernel takes no tensor as a side operand, so such a call runs as a single plane.
 inline Kernel kernel_for(const Call& call, const Plan& plan) {
   if (plan.interleaves) return Kernel::kInterleaved;
-  const bool as_plane =
-      plan.loop == Loop::kFlat && (call.has_sides() || call.dtype == DType::kFloat64);
-  return as_plane ? Kernel::kPlanes : static_cast<Kernel>(plan.loop);
+  if (plan.loop == Loop::kFlat && call.has_sides()) return Kernel::kPlanes;
+  return static_cast<Kernel>(plan.loop);
 }
 
 // Drops axes of size 1 and merges neighbours that every operand crosses evenly. Leaves at least
