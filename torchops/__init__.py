@@ -36,6 +36,8 @@ from torchops._fuse.api import fuse, unfuse
 from torchops._inspection import explain, force
 from torchops._routes.tracers import refuse_script as _refuse_script
 
+__version__ = "0.1.0"
+
 __all__ = [
     "activation",
     "add_bias",
