@@ -12,6 +12,7 @@ from torchops._rounding import SHORT_FLOATS, rounded, rounds_limit
 from torchops._routes import route, tracers
 from torchops._routes.ops import ACTIVATION, COPY, ROUNDED_OUTPUT
 from torchops._routes.route import is_ordinary
+from torchops._torch_private import is_any_autocast_enabled
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NUMBERS = frozenset((float, int))
@@ -66,7 +67,7 @@ def _limit(name: str, input: Any, limit: Any) -> Any:
 def _is_autocast(input: Tensor) -> bool:
     """Whether autocast would cast this argument, of an op that it knows."""
     return (
-        torch._C._is_any_autocast_enabled()
+        is_any_autocast_enabled()
         and input.dtype in _FLOATS[:3]
         and not input.is_meta  # which has no autocast to ask
         and torch.is_autocast_enabled(input.device.type)

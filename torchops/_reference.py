@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, _engine_run_backward
+from torch.autograd.graph import GradientEdge
 
 from torchops._formulas import FROM_OUTPUT, FUNCTIONS, OPERATIONS
 from torchops._routes import inductor
+from torchops._torch_private import run_backward
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -92,11 +93,9 @@ def gradients(
 ) -> list[Tensor | None]:
     if not leaves:  # as in y.backward(inputs=[y]), which runs the node of y
         return []
-    # torch.autograd.grad would spend half a second importing sympy.
-    found = _engine_run_backward(
-        (*roots,), (*incoming,), create_graph, create_graph, (*leaves,), True, False
+    return run_backward(
+        roots, incoming, leaves, retain_graph=create_graph, create_graph=create_graph
     )
-    return list(found)
 
 
 _library = torch.library.Library("torchops", "FRAGMENT")

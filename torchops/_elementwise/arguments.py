@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from torchops._elementwise.constants import strings_in
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.outside import Snapshot
+from torchops._torch_private import PARAMETER_MARK
 
 # Calls the formula with these tensors and these numbers.
 Caller = Callable[[list[Tensor], list[Any]], Any]
@@ -73,7 +74,7 @@ def _disguise(args: list[Any], known: Sequence[Identity], snapshot: Snapshot) ->
         elif kind is Parameter and type(arg) is Tensor:
             arg.__class__ = Parameter
         elif kind is Parameter:
-            arg._is_param = True  # by which isinstance knows one among fake tensors
+            setattr(arg, PARAMETER_MARK, True)  # a fake tensor must keep its class
         elif type(arg) is Number and snapshot.asks_type:
             args[i] = arg.pin()
 

@@ -16,6 +16,7 @@ from torchops import _inline
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.recorder import Recorder
 from torchops._formulas import FUNCTIONS, OPERATIONS
+from torchops._torch_private import name_of_op, schema_of
 
 MAX_OPERATIONS = 2000
 
@@ -99,7 +100,7 @@ class Screen(TorchFunctionMode):
         if getattr(function, "__name__", "") == "__set__":
             recorder.refuse(f"it assigns to `{name}` of a tensor")
 
-        if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        if name_of_op(function):
             function = self._op(function)
         elif name == "prelu":
             weight = self._prelu_weight(*args, **kwargs)
@@ -174,7 +175,7 @@ class Screen(TorchFunctionMode):
 
     def _op(self, op: Any) -> Callable[..., Any]:
         """What to run for an op of torch.ops. Ours are traced as their references."""
-        namespace, name = getattr(op, "overloadpacket", op)._qualified_op_name.split("::")
+        namespace, name = name_of_op(op).split("::")
         if namespace == "aten":
             return op  # type: ignore[no-any-return]
         if namespace != "torchops" or name.startswith("_"):
@@ -183,7 +184,7 @@ class Screen(TorchFunctionMode):
             )
 
         def reference(*args: Any, **kwargs: Any) -> Tensor:
-            names = [a.name for a in getattr(op, "default", op)._schema.arguments]
+            names = [a.name for a in schema_of(getattr(op, "default", op)).arguments]
             given = {**dict(zip(names, args, strict=False)), **kwargs}
             if given.get("dim") is not None:
                 self._recorder.refuse(

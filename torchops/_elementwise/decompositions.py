@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from torchops._elementwise.graph import Node
 from torchops._elementwise.lowering import LOWERINGS, Lowering
+from torchops._torch_private import decomposition_table
 
 _ACTIVATIONS = (
     "tanh", "sigmoid", "softplus", "elu", "hardsigmoid", "hardtanh", "hardswish", "threshold",

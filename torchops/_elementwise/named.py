@@ -8,8 +8,17 @@ from typing import Any
 
 import torch
 
-from torchops._elementwise import dynamo
 from torchops._elementwise.results import as_list
+from torchops._torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    destroy_library,
+    guard_recorded_graph,
+    is_dynamo_recording,
+    name_of_op,
+    name_of_packet,
+    schema_of,
+)
 
 _TYPES = {
     "Tensor": "Tensor",
@@ -63,11 +72,8 @@ _retired: list[torch.library.Library] = []
 
 def resolve(value: Any) -> Any:
     """The op that was registered, if `value` is its entry in torch.ops. Otherwise `value`."""
-    if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        packet: Any = getattr(value, "overloadpacket", value)
-        name = packet._qualified_op_name
-        return _registered[name].op if name in _registered else value
-    return value
+    found = _registered.get(name_of_op(value))
+    return found.op if found else value
 
 
 def _literal(default: object) -> str | None:
@@ -151,34 +157,40 @@ def _is_altered(value: object, kind: str) -> bool:
     return type(value) not in _UNALTERED and not hasattr(value, "__torch_function__")
 
 
-class _Packet(torch._ops.OpOverloadPacket):
+class _Packet(OpOverloadPacket):
     """A formula's entry in torch.ops. It goes round the dispatcher if that would alter an argument.
 
     No type of a schema can prevent that: even `Any` turns a dtype into an int.
     """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        found = _registered[self._qualified_op_name]
+        found = _registered[name_of_packet(self)]
         if found.is_altered(args, kwargs, none_is_default=False):
             return found.kernel(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
 
-class _Overload(torch._ops.OpOverload):
+class _Overload(OpOverload):
     """The same for one overload, whose caller may pass the None that stands for a default."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        found = _registered[self._schema.name]
+        found = _registered[schema_of(self).name]
         if found.is_altered(args, kwargs, none_is_default=True):
             return found.dispatched(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
 
 def _guard(name: str, op: Any) -> None:
+    """Keeps torch.compile from reusing its code for a named op whose formula has changed.
+
+    Dynamo records a call of `torch.ops.mylib.snake` by that name alone, so its own guards would
+    miss an edit or a changed constant.
+    """
     op._look_outside()
     watches = op._state[0]
-    dynamo.depend_on(
-        name, lambda: _registered[name].op is op and all(read() is seen for read, seen in watches)
+    guard_recorded_graph(
+        lambda: _registered[name].op is op and all(read() is seen for read, seen in watches),
+        f"the formula of {name} is unchanged",
     )
 
 
@@ -200,7 +212,7 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     schemas = _schemas(short, parameters, outputs)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if dynamo.is_recording():
+        if is_dynamo_recording():
             _guard(name, op)
         result = op(*args, **kwargs)
         results = as_list(result)
@@ -217,7 +229,7 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
         return
     if old:
         _retired.append(_registered.pop(name).library)
-        old.library._destroy()
+        destroy_library(old.library)
     library = torch.library.Library(namespace, "FRAGMENT")
     kinds = {p.name: _argument(p, "Tensor").split()[0].rstrip("?") for p in parameters}
     new = _Registration(schemas, library, op, signature, kinds, kernel)

@@ -21,14 +21,21 @@ from torchops._elementwise.trace import MAX_INPUTS, Input, Trace
 from torchops._inspection import Launch, note
 from torchops._native import ops
 from torchops._routes import local, shards, tracers
+from torchops._torch_private import (
+    function_of,
+    is_any_autocast_enabled,
+    is_jit_tracing,
+    is_pending,
+    is_transformed,
+    local_shard,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 # Each of these is on the path of every call.
-_elementwise = ops._elementwise.default._op
+_elementwise = function_of(ops._elementwise.default)
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
-_is_autocasting, _is_jit_tracing = torch._C._is_any_autocast_enabled, torch._C._is_tracing
 
 _TOO_MANY_TRACES = 64
 
@@ -59,12 +66,12 @@ class ElementwiseOp(Generic[P, R]):
         by_name.offer_to_autoreload(self._fn)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if is_compiling() or _is_jit_tracing():
+        if is_compiling() or is_jit_tracing():
             return self._fn(*args, **kwargs)
         key: list[object] = [
             _is_grad_enabled(),
             _default_dtype(),
-            _is_autocasting() and _autocast(),
+            is_any_autocast_enabled() and _autocast(),
         ]
         values: Sequence[Any] = args
         keywords = kwargs
@@ -91,7 +98,7 @@ class ElementwiseOp(Generic[P, R]):
                 sharded = True
                 tensors.append(value)
                 key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
-            elif local.is_pending(value) and not local.is_transformed():
+            elif is_pending(value) and not is_transformed():
                 plain = {name: local.awaited(value) for name, value in kwargs.items()}
                 return self(*map(local.awaited, args), **plain)
             elif isinstance(value, (torch.SymInt, torch.SymFloat)) or hasattr(
@@ -252,7 +259,9 @@ def _can_fuse(tensors: list[Tensor]) -> bool:
     if any(map(shards.is_distributed, tensors)):
         if not shards.can_take(tensors):
             return False
-        tensors = [getattr(x, "_local_tensor", x).new_empty(0) for x in tensors]
+        tensors = [
+            (local_shard(x) if shards.is_distributed(x) else x).new_empty(0) for x in tensors
+        ]
     return not tensors or bool(ops._can_fuse.default(tensors))
 
 

@@ -19,6 +19,7 @@ import torch
 
 from torchops._elementwise.constants import is_constant, key_of, state_of, strings_in
 from torchops._elementwise.refusal import Place, refusal
+from torchops._torch_private import BUFFER_MARK, OperatorBase, OpOverloadPacket
 
 Function = Callable[..., Any]
 
@@ -118,7 +119,7 @@ class Snapshot:
         words = [(code.co_names, code.co_consts) for code in self._codes]
         self.names = strings_in((*words, *(value for _, value in self.watches)))
         if "Buffer" in self.names:
-            self.names.add("_is_buffer")  # by which isinstance knows one
+            self.names.add(BUFFER_MARK)
         self.asks_type = bool(self._builtins & _ASKS_TYPE)
         # Whether it can tell an argument from another of the same value. See arguments.py.
         self.inspects = bool(self.names & _INSPECTS) or any(map(_tests_identity, self._codes))
@@ -154,7 +155,7 @@ class Snapshot:
         if is_constant(value) or _is_plain_class(value, use):
             self._constants.append(value)
             return value
-        if isinstance(value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+        if isinstance(value, (OperatorBase, OpOverloadPacket)):
             return value
         if isinstance(value, torch.Tensor):
             raise self._refuse(use, "is a captured tensor")

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchops import _inline
 from torchops._elementwise.stored import past_saved
 from torchops._reference import gradients
+from torchops._torch_private import name_of_op
 
 
 class _AsTraced(TorchFunctionMode):
@@ -19,7 +20,7 @@ class _AsTraced(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        op = getattr(getattr(func, "overloadpacket", func), "_qualified_op_name", "")
+        op = name_of_op(func)
         if op.startswith("torchops::"):
             return _inline.call(op.removeprefix("torchops::"), *args, **kwargs or {})
         return func(*args, **kwargs or {})

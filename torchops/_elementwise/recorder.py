@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchops._elementwise.decompositions import DECOMPOSITIONS
 from torchops._elementwise.graph import FLOATS, Graph, Node
@@ -19,6 +18,12 @@ from torchops._elementwise.lowering import LOWERINGS, Lowering
 from torchops._elementwise.refusal import Place, current_place, refusal
 from torchops._elementwise.stored import SATURATING, SATURATING_BACKWARDS
 from torchops._rounding import SHORT_FLOATS, rounds_limit
+from torchops._torch_private import (
+    DisableTorchFunction,
+    EagerDispatchMode,
+    current_autograd_node,
+    schema_of,
+)
 
 _ALIASES = ("detach", "alias", "lift_fresh")
 # Autograd reshapes and sums between a 0-d tensor and the others, which is no change to one element.
@@ -42,7 +47,7 @@ class Value(NamedTuple):
     shaped_by: int  # the inputs whose shapes broadcast to its own, one bit each
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(EagerDispatchMode):
     """`in_float64` says that the kernel will be. Narrower steps then have to round themselves."""
 
     def __init__(
@@ -72,10 +77,6 @@ class Recorder(TorchDispatchMode):
         self._inputs: set[int] = set()
         self._alive: list[Tensor] = []
         self._markers: dict[float, Node] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it, in more time than a compilation takes
 
     def refuse(self, reason: str) -> NoReturn:
         # Kept, in case the formula catches it.
@@ -136,7 +137,7 @@ class Recorder(TorchDispatchMode):
         known = name in _OPS or name in _FILLS or name in _COPIES
         if not known or (name == "sum" and not internal):
             self._refuse_op(op, name)
-        if op._schema.is_mutable and not in_place:
+        if schema_of(op).is_mutable and not in_place:
             self.refuse(f"`{self.call}` is given `out=`, which is not supported")
         if in_place and _storage(args[0]) in self._inputs:
             self.refuse(f"`{self.call}` writes in place to an input")
@@ -242,7 +243,7 @@ class Recorder(TorchDispatchMode):
 
     def _reads_result(self) -> bool:
         """Whether the backward that is running is a saturating op's, or the user's own."""
-        running = torch._C._current_autograd_node()
+        running = current_autograd_node()
         return self.call is not None or bool(running and running.name() in SATURATING_BACKWARDS)
 
     def _converted(self, operand: Any, dtype: torch.dtype) -> Node:
@@ -269,7 +270,7 @@ class Recorder(TorchDispatchMode):
             given = (*args, None, None, None)
             args = tuple(d if a is None else a for a, d in zip(given, defaults, strict=False))
 
-        types = {argument.name: str(argument.type) for argument in op._schema.arguments}
+        types = {argument.name: str(argument.type) for argument in schema_of(op).arguments}
         compares = name in _COMPARISONS
         computed_in = torch.result_type(*args) if compares else dtype
         # These must see the infinity that a 16-bit step overflows to. isfinite is a comparison.
@@ -311,5 +312,6 @@ class Recorder(TorchDispatchMode):
 
 
 def _storage(tensor: Tensor) -> int:
-    with torch._C.DisableTorchFunction():
-        return int(tensor.untyped_storage()._cdata)
+    """Identifies a tensor's memory. A storage keeps one Python object for as long as it lives."""
+    with DisableTorchFunction():
+        return id(tensor.untyped_storage())

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 
 from torchops._elementwise.arguments import Caller
 from torchops._elementwise.calls import Screen
@@ -23,6 +22,7 @@ from torchops._elementwise.results import Results, as_list, made_from
 from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
 from torchops._elementwise.threads import in_new_thread
 from torchops._rounding import SHORT_FLOATS
+from torchops._torch_private import run_backward
 
 MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h
 _MAX_SLOTS = 20  # kMaxSlots in csrc/common.h
@@ -211,11 +211,11 @@ def _gradients(
             output = like(root, 2 * len(inputs) + len(outputs) + j) if saved >> j & 1 else None
             with torch.no_grad(), recorder:
                 starts.append(past_saved(root, grad, output))
-        # torch.autograd.grad would leave the screen, and spend half a second importing sympy.
+        edges, grads = zip(*starts, strict=True)
         with torch.autograd.set_multithreading_enabled(False), recorder, screen:
             try:
-                found = _engine_run_backward(
-                    *zip(*starts, strict=True), True, False, (*leaves.values(),), True, False
+                found = run_backward(
+                    edges, grads, [*leaves.values()], retain_graph=True, create_graph=False
                 )
             except RuntimeError as error:
                 if not recorder.refused and "is not implemented" in str(error):

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchops._functional import activation
 from torchops._fuse import formulas
 from torchops._fuse.kernels import Builtin
 from torchops._fuse.program import Activation, Method, Ref, Step
+from torchops._torch_private import disable_dispatch_modes
 
 # A function's name in the catalogue, and its further arguments with their defaults.
 _STOCK: dict[Callable[..., Any], tuple[str, dict[str, Any]]] = {
@@ -80,7 +80,7 @@ def _is_analytic(step: Step, x: Ref) -> bool:
 
 @functools.cache
 def _identify(formula: Callable[[Tensor], Tensor]) -> str | None:
-    with _disable_current_modes(), torch.no_grad():
+    with disable_dispatch_modes(), torch.no_grad():
         right = torch.logspace(-6, 6, 481, dtype=torch.float64, device="cpu")
         grid = torch.cat([-right, right.new_zeros(1), right])
         values = formula(grid)

@@ -6,6 +6,8 @@ import itertools
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from torchops._torch_private import BASE_ATTRIBUTE
+
 
 class Refusal(Exception):
     """The forward cannot be followed with certainty, so it stays as it is."""
@@ -20,7 +22,7 @@ _UNSEEN = {
     **dict.fromkeys(("BUILD_SET", "SET_ADD"), "it makes a set"),
     "IMPORT_NAME": "it imports",
 }
-_OF_TENSORS = ("grad", "grad_fn", "_base")  # may be None, and are known only at run time
+_OF_TENSORS = ("grad", "grad_fn", BASE_ATTRIBUTE)  # may be None, and are known only at run time
 
 
 class Survey(NamedTuple):

@@ -7,15 +7,15 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from torchops._fuse.emit import STALE
 from torchops._fuse.plans import Programs
 from torchops._fuse.reads import stock_class
-from torchops._routes.tracers import is_tracing
+from torchops._torch_private import is_exporting, is_in_torch_func, is_jit_tracing
 
 _PLANS, _OFF = "_torchops_plans", "_torchops_off"
-_is_transformed = torch._C._are_functorch_transforms_active
 _classes: dict[tuple[type[nn.Module], bool], type[nn.Module]] = {}
 
 
@@ -29,7 +29,8 @@ def _derive(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
     @functools.wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler is shown the stock forward, and fuses it by itself.
-        if is_tracing() or _is_transformed() or type(self).forward is not forward:
+        traced = is_dynamo_compiling() or is_exporting() or is_jit_tracing()
+        if traced or is_in_torch_func() or type(self).forward is not forward:
             return stock.forward(self, *args, **kwargs)
         state = self.__dict__
         for program in state.get(_PLANS, ()):

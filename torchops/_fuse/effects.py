@@ -4,22 +4,11 @@ import functools
 from types import FunctionType, MethodType, ModuleType
 
 from torch import nn
-from torch.nn.modules import module as every
 
 from torchops._fuse.bytecode import Refusal
 from torchops._fuse.program import Ref
 
 _FIXED = (ModuleType, FunctionType, MethodType, functools.partial, type, tuple)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a forward hook may run in a call of the module."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        return True
-    if every._global_forward_hooks or every._global_forward_pre_hooks:
-        return True
-    children = module._modules
-    return bool(children) and any(has_hooks(each) for each in children.values() if each is not None)
 
 
 def check_owner(owner: object, called: list[tuple[Ref, object]]) -> None:

@@ -12,8 +12,8 @@ from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.op import elementwise
 from torchops._functional import Keep, activation, bias_act, gated
 from torchops._fuse.program import Activation, Step
-from torchops._fuse.reads import is_plain
 from torchops._routes import ops
+from torchops._torch_private import base_of, convolution_of, is_cudnn_enabled, runs_only_forward
 
 # These need only a mask or their output for the backward, and not their input.
 TWO_SLOPES = ("relu", "relu6", "leaky_relu", "hardtanh")
@@ -42,7 +42,7 @@ def _are_alike(x: Any, y: Any) -> bool:
 
 def adds_bias_apart(x: Tensor) -> bool:
     """Whether a convolution of `x` spends a pass on its bias. cuDNN's does, oneDNN's does not."""
-    return x.is_cuda and torch._C._get_cudnn_enabled()
+    return x.is_cuda and is_cudnn_enabled()
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class ConvBias(Activated):
         fits = is_dense(x) and is_dense(weight) and is_dense(bias) and bias.dtype == weight.dtype
         if not (fits and adds_bias_apart(x)):
             return self.stock(conv(x))
-        y = conv._conv_forward(x, weight, None)
+        y = convolution_of(conv)(x, weight, None)
         if y.dtype == torch.float16:
             bias = bias.half()  # as autocast does. With a wider bias the op would hold a mask.
         name, params = self.act[:2]
@@ -118,10 +118,10 @@ class Residual(Activated):
 
 def _is_private(x: Tensor, source: nn.Module, others: tuple[Tensor, ...]) -> bool:
     return (
-        x._base is None
+        base_of(x) is None
         and type(x) is Tensor
-        and all(x is not other and x is not other._base for other in others)
-        and all(map(is_plain, source.modules()))
+        and all(x is not other and x is not base_of(other) for other in others)
+        and all(map(runs_only_forward, source.modules()))
     )
 
 

@@ -8,8 +8,9 @@ from torch import nn
 
 from torchops._fuse import classes
 from torchops._fuse.plans import Plan
-from torchops._fuse.reads import is_plain, stock_class
+from torchops._fuse.reads import stock_class
 from torchops._fuse.report import Report, Site
+from torchops._torch_private import runs_only_forward
 
 # A forward that is skipped is worth a line in the report if it names one of these.
 _ACTIVATIONS = {"relu", "relu_", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish"}
@@ -34,7 +35,9 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
         ):
             sites.append((module, Site(name, "forward", plan.refusal)))
         elif not plan.findings and plan.is_activation:
-            reason = "alone, it is one pass already" if is_plain(module) else "it has hooks"
+            reason = (
+                "alone, it is one pass already" if runs_only_forward(module) else "it has hooks"
+            )
             sites.append((module, Site(name, "activation", reason)))
         if not derived:
             wanted = plan.steps and not obstacle

@@ -5,9 +5,9 @@ from types import MethodType
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
-from torch.nn.modules import module as every
 
 from torchops._fuse.program import Ref
+from torchops._torch_private import CHILDREN_ATTRIBUTE
 
 SELF = Ref(0)
 MISSING = object()
@@ -16,24 +16,6 @@ CONSTANTS = (type(None), bool, int, float, str, type(Ellipsis))
 
 def is_constant(value: object) -> bool:
     return type(value) in CONSTANTS or (type(value) is tuple and all(map(is_constant, value)))
-
-
-def is_plain(module: nn.Module) -> bool:
-    """Whether a call of the module is a call of its class's forward, and nothing else."""
-    state = vars(module)
-    return not (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
-        or state.get("_compiled_call_impl")
-        or "forward" in state
-        or type(module).__call__ is not nn.Module.__call__
-    )
 
 
 def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
@@ -56,10 +38,11 @@ class Getter:
 
 
 NAMES = {"MISSING": MISSING, "differs": differs}
+_CHILDREN = "{owner}." + CHILDREN_ATTRIBUTE
 ATTRIBUTE = Getter("getattr({owner}, {key}, MISSING)")
 # The same for a name that was a child's, without the detour through `__getattr__`.
-NAMED_CHILD = Getter("{owner}.__dict__.get({key}, {owner}._modules.get({key}, MISSING))")
-CHILD = Getter("{owner}._modules[{key}]")
+NAMED_CHILD = Getter("{owner}.__dict__.get({key}, " + _CHILDREN + ".get({key}, MISSING))")
+CHILD = Getter(_CHILDREN + "[{key}]")
 ITEM = Getter("{owner}[{key}]")
 GLOBAL = Getter("{owner}.__globals__.get({key}, {owner}.__builtins__.get({key}, MISSING))")
 CELL = Getter("{owner}.__closure__[{key}].cell_contents")

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _autograd
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchops._fuse.kernels import is_dense
+from torchops._torch_private import can_add_saved_tensors_hooks, version_of
 
 
 class _Held:
     """Autograd does not check the version of what a hook packs, so this does."""
 
     def __init__(self, x: Tensor) -> None:
-        self._x, self._version = x.detach(), x._version
+        self._x, self._expected = x.detach(), version_of(x)
 
     def __call__(self) -> Tensor:
-        if self._x._version != self._version:
+        if version_of(self._x) != self._expected:
             raise RuntimeError(
                 "torchops.fuse: one of the variables needed for gradient computation has been "
                 f"modified by an inplace operation: a tensor of shape {list(self._x.shape)} is at "
-                f"version {self._x._version}; expected version {self._version} instead"
+                f"version {version_of(self._x)}; expected version {self._expected} instead"
             )
         return self._x
 
@@ -34,14 +34,14 @@ class Recipe:
     def __init__(self, make: Callable[..., Tensor], output: Tensor, inputs: list[Tensor]) -> None:
         self._make, self._inputs = make, [_Held(x) for x in inputs]
         self._storage = weakref.ref(output.untyped_storage())
-        self._state = (output._version, output.dtype)
+        self._state = (version_of(output), output.dtype)
 
     def gives(self, x: Tensor) -> bool:
         """Whether `x` is the output, or a view of it, and still as it was made."""
         return (
             is_dense(x)
             and x.untyped_storage() is self._storage()
-            and (x._version, x.dtype) == self._state
+            and (version_of(x), x.dtype) == self._state
         )
 
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
@@ -53,11 +53,9 @@ class Recipe:
 
 def remember(make: Callable[..., Tensor], output: Tensor, *inputs: Tensor) -> Recipe | None:
     # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
-    hooks: Any = _autograd
     if (
         all(is_dense(x) and x.dtype == output.dtype and x.requires_grad for x in (output, *inputs))
-        and hooks._saved_tensors_hooks_is_enabled()
-        and hooks._top_saved_tensors_default_hooks(True) is None
+        and can_add_saved_tensors_hooks()
         and torch.is_grad_enabled()
     ):
         return Recipe(make, output, list(inputs))

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchops._elementwise.trace import MAX_INPUTS
-from torchops._fuse import activations, formulas, kernels, reads, recompute
+from torchops._fuse import activations, formulas, kernels, recompute
 from torchops._fuse.program import Activation, Method, Ref, Step, call, unpack
 from torchops._fuse.trace import Tracer
+from torchops._torch_private import parameters_of, runs_only_forward
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ADDS = (operator.add, operator.iadd, torch.add, Method("add"), Method("add_"))
@@ -117,7 +118,7 @@ class Rewrite:
         if not source or not isinstance(conv, _CONVOLUTIONS) or self._ask(source, _lacks_bias):
             return None
         pattern, reason = f"conv bias + {act.name}, on cuDNN", ""
-        if type(conv) not in _CONVOLUTIONS or not self._ask(source, reads.is_plain):
+        if type(conv) not in _CONVOLUTIONS or not self._ask(source, runs_only_forward):
             reason = "the convolution has hooks, or a class of its own"
         elif self._ask(source, _is_depthwise):
             reason = "a depthwise convolution adds its own bias"
@@ -175,7 +176,7 @@ class Rewrite:
             return None
         source = self._source(gate)
         if act.inplace and not (
-            source and type(makers[0]) is nn.Linear and self._ask(source, reads.is_plain)
+            source and type(makers[0]) is nn.Linear and self._ask(source, runs_only_forward)
         ):
             self._note(mul, pattern, act, "the activation writes to a tensor that others may see")
             return None
@@ -237,7 +238,7 @@ class Rewrite:
 
 
 def _lacks_bias(conv: nn.Conv2d) -> bool:
-    return conv._parameters.get("bias", True) is None
+    return parameters_of(conv).get("bias", True) is None
 
 
 def _is_depthwise(conv: nn.Conv2d) -> bool:
@@ -252,7 +253,7 @@ def _is_linear(module: nn.Module | None) -> bool:
     """A Linear, or what stands for one: transformers' Conv1D, an adapter around it."""
     if module is None:
         return False
-    weight = module._parameters.get("weight", vars(module).get("weight"))
+    weight = parameters_of(module).get("weight", vars(module).get("weight"))
     return "in_features" in vars(module) or (isinstance(weight, torch.Tensor) and weight.ndim == 2)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torchops._fuse import reads
 from torchops._fuse.bytecode import Refusal, unpacked_into
 from torchops._fuse.program import Method, Ref, unpack
+from torchops._torch_private import children_of
 
 if TYPE_CHECKING:
     from torchops._fuse.trace import Tracer
@@ -88,7 +89,7 @@ for _name in ("neg", "invert", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "s
 
 
 def _names(container: nn.Module) -> tuple[str, ...]:
-    return tuple(container._modules)
+    return tuple(children_of(container))
 
 
 class Known(StandIn):

@@ -28,6 +28,7 @@ from torchops._fuse.program import (
 )
 from torchops._fuse.reads import MISSING, SELF
 from torchops._fuse.standins import Known, StandIn, Symbol
+from torchops._torch_private import children_of, has_forward_hooks, runs_only_forward
 
 _MAX_PATHS = 16
 _MAX_STEPS = 2000
@@ -125,13 +126,13 @@ class Tracer:
         is_child = (
             getattr(type(value), "__getattr__", None) is nn.Module.__getattr__
             and not hasattr(type(value), name)
-            and value._modules.get(name) is not None
+            and children_of(value).get(name) is not None
         )
         found = self.read(owner, reads.NAMED_CHILD if is_child else reads.ATTRIBUTE, name)
         is_late = isinstance(value, nn.Module) and owner.ref_ not in self._inlining
         if is_late and not isinstance(found, StandIn) and name != "training":
             for ref, callee in self._called:
-                if isinstance(callee, nn.Module) and self.ask(ref, effects.has_hooks):
+                if isinstance(callee, nn.Module) and self.ask(ref, has_forward_hooks):
                     raise Refusal(f"it reads {name} after a hook that may set it")
         if found is MISSING:
             raise AttributeError(name)
@@ -232,7 +233,7 @@ class Tracer:
             len(args) == 1
             and not kwargs
             and _is_stateless(module)
-            and self.ask(callee.ref_, reads.is_plain)
+            and self.ask(callee.ref_, runs_only_forward)
         ):
             forward = self.read(callee, reads.APPLY, _forward_of)
             inlined = self._try(forward, (callee, *args), {}, callee.ref_)

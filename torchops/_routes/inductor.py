@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from torchops._routes.local import is_transformed
+from torchops._torch_private import (
+    FunctionalTensor,
+    is_exporting,
+    is_transformed,
+    stored_by_inductor,
+)
 
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Convolution")
 _VIEWS = ("UnsafeView", "View")
@@ -25,11 +29,8 @@ class _AddToProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        from torch._inductor.inductor_prims import force_stride_order
-
         shape, dtype = ctx.like_bias
-        grad = grad.to(ctx.dtype)
-        stored = force_stride_order(grad, torch.empty_like(grad).stride())
+        stored = stored_by_inductor(grad.to(ctx.dtype))
         return stored, stored.to(dtype).sum_to_size(shape)
 
 
@@ -55,7 +56,7 @@ _op = torch.ops.torchops._add_bias.default
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor | None:
     """None, unless torch.compile is tracing a GPU call whose bias needs a gradient."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler._is_exporting_flag:
+    if not torch.compiler.is_dynamo_compiling() or is_exporting():
         return None
     plain = type(x) is Tensor and type(bias) in (Tensor, torch.nn.Parameter)
     if not plain or not x.is_cuda or not bias.requires_grad or is_transformed():

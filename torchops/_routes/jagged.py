@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._routes.local import is_transformed
 from torchops._routes.ops import SIDES, Op
+from torchops._torch_private import is_transformed, known_row_lengths, ragged_axis
 
 
 def is_jagged(value: object) -> bool:
@@ -17,11 +17,12 @@ def is_jagged(value: object) -> bool:
 
 def _jagged_as(x: Any) -> Callable[[Tensor], Tensor]:
     """Makes values into a jagged tensor with the rows of x, and does not hold x."""
+    shortest, longest = known_row_lengths(x)
     return functools.partial(
         torch.nested.nested_tensor_from_jagged,
         offsets=x.offsets(),
-        min_seqlen=x._maybe_min_seqlen,
-        max_seqlen=x._maybe_max_seqlen,
+        min_seqlen=shortest,
+        max_seqlen=longest,
     )
 
 
@@ -56,7 +57,7 @@ def _values(operand: Tensor, x: Any, *, along_dim: bool) -> Tensor | None:
 def call(op: Op, args: tuple[Any, ...], inplace: bool) -> Tensor | None:
     """None if x is not jagged along axis 1 with no gaps, or an operand varies along the batch."""
     x = args[0]
-    if not is_jagged(x) or x._ragged_idx != 1 or x.lengths() is not None or op.name == "fill":
+    if not is_jagged(x) or ragged_axis(x) != 1 or x.lengths() is not None or op.name == "fill":
         return None
     named = dict(zip(op.arguments, args, strict=False))
     dim = named.get("dim")

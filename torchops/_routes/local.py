@@ -4,27 +4,17 @@ DTensor's own `to_local` and `from_local` are not, and give the two tensors sepa
 counters, so that a backward would not notice a write to what it holds.
 """
 
-import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
 from torchops._native import ops
+from torchops._torch_private import is_pending, is_transformed, is_zero_tensor, local_shard
 
 # (a, b) gives an alias of b that has the version counter of a.
 _counting_with = ops._unwrapped.default.decompose
-
-
-def is_transformed() -> bool:
-    """Whether a derivative may be asked for that the Functions here do not have."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def is_pending(value: object) -> bool:
-    module = sys.modules.get("torch.distributed._functional_collectives")
-    return module is not None and type(value) is module.AsyncCollectiveTensor
 
 
 class _Await(Function):
@@ -70,7 +60,7 @@ class ToLocal(Function):
             # In inference mode, a DTensor that was made outside it cannot be detached or moved.
             with torch.inference_mode(whole.is_inference()):
                 moved = whole.detach().redistribute(spread.mesh, spread.placements)
-        local = moved._local_tensor
+        local = local_shard(moved)
         return _counting_with(whole, local.trigger_wait() if is_pending(local) else local)
 
     @staticmethod
@@ -91,7 +81,7 @@ class FromLocal(Function):
 
         # A DTensor decides by its global strides whether its shard can be viewed, so the shard
         # must agree with them. It must also have memory, which autograd's lazy zeros do not.
-        if local._is_zerotensor() or not local.permute(spread.order).is_contiguous():
+        if is_zero_tensor(local) or not local.permute(spread.order).is_contiguous():
             like = {"dtype": local.dtype, "device": local.device}
             local = torch.empty_permuted(local.shape, spread.order, **like).copy_(local)  # type: ignore[arg-type]
         stride = torch.empty_permuted(spread.shape, spread.order, device="meta").stride()

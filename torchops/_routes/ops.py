@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchops._native import ops
+from torchops._torch_private import function_of, schema_of
 
 
 class Op:
@@ -15,11 +16,12 @@ class Op:
         self, name: str, new: Any, check: Any, in_place: Any = None, out: Any = None
     ) -> None:
         self.name, self.check = name, check
-        self.arguments: tuple[str, ...] = tuple(a.name for a in (new or in_place)._schema.arguments)
-        # `_op` is what an overload calls, and saves a Python frame.
-        self.new: Callable[..., Tensor] = new and new._op
-        self.in_place: Callable[..., Tensor] = in_place and in_place._op
-        self.out: Callable[..., Tensor] = out and out._op
+        self.arguments: tuple[str, ...] = tuple(
+            a.name for a in schema_of(new or in_place).arguments
+        )
+        self.new: Callable[..., Tensor] = new and function_of(new)
+        self.in_place: Callable[..., Tensor] = in_place and function_of(in_place)
+        self.out: Callable[..., Tensor] = out and function_of(out)
 
     def __call__(
         self, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, compiler
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import has_torch_function
@@ -12,19 +11,22 @@ from torch.overrides import has_torch_function
 from torchops._inspection import Launch, note
 from torchops._routes import jagged, shards, tracers
 from torchops._routes.ops import Op
+from torchops._torch_private import disabled_torch_function, is_jit_tracing
 
-_is_jit_tracing = torch._C._is_tracing
-_PASSIVE = (Tensor.__torch_function__.__func__, torch._C._disabled_torch_function_impl)  # type: ignore[attr-defined]
+_PASSIVE = (Tensor.__torch_function__.__func__, disabled_torch_function)  # type: ignore[attr-defined]
 
 
 def is_ordinary(args: tuple[Any, ...]) -> bool:
-    """Whether C++ can have the call as it is. Every call asks, so this is kept short."""
+    """Whether C++ can have the call as it is. Every call asks, so this is kept short.
+
+    torch.export needs no test of its own: it traces with Dynamo, or else under a function mode,
+    which makes `has_torch_function` true.
+    """
     return not (
         is_dynamo_compiling()
         or type(args[0]) is not Tensor
         or has_torch_function(args)
-        or compiler._is_exporting_flag
-        or _is_jit_tracing()
+        or is_jit_tracing()
     )
 
 
@@ -61,10 +63,10 @@ def call(
         raise ValueError(f"torchops.{op.name}: accumulate=True adds to out, but out is None")
     if out is not None and inplace:
         raise ValueError(f"torchops.{op.name}: give inplace=True or out, but not both")
-    if tracers.is_tracing():
-        return tracers.inline(op, args, inplace, out, accumulate)
     if type(out) is Tensor and is_ordinary(args):
         return op(args, inplace, out, accumulate)
+    if tracers.is_tracing():
+        return tracers.inline(op, args, inplace, out, accumulate)
     if has_proxy((*args, out)):
         return tracers.leaf_of_op(op, args, inplace, out, accumulate)
     if _has_own_rules((*args, out)):

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from torchops._formulas import FROM_OUTPUT
-from torchops._routes.local import FromLocal, Spread, ToLocal, is_transformed
+from torchops._routes.local import FromLocal, Spread, ToLocal
 from torchops._routes.ops import ROUNDED_OUTPUT, SIDES, Op
+from torchops._torch_private import is_transformed, is_view
 
 # For each axis of the result that an operand runs along, that axis in the operand.
 Axes = dict[int, int]
@@ -144,7 +145,7 @@ def call(
         # may be written. So those calls write to a copy, and leave the rest to copy_.
         saves_output = named.get("act") in FROM_OUTPUT or named.get("keep") == ROUNDED_OUTPUT
         is_leaf = destination.is_leaf and destination.requires_grad
-        if saves_output or is_leaf or destination._is_view():
+        if saves_output or is_leaf or is_view(destination):
             copies = tuple(x.clone() if isinstance(x, Tensor) else x for x in named.values())
             return destination.copy_(cuts.whole(op(copies, True, None, False), shape))  # type: ignore[no-any-return]
         if named.get("keep"):

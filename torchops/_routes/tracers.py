@@ -6,8 +6,6 @@ the traced module still runs the fused kernel.
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn, cast
 
 import torch
@@ -18,6 +16,14 @@ from torch.fx import Proxy
 from torchops import _inline
 from torchops._drop_in import torch_class
 from torchops._routes.ops import BINARY_NUMBER, FILL_NUMBER, Op
+from torchops._torch_private import (
+    base_of,
+    has_forward_hooks,
+    is_exporting,
+    is_jit_tracing,
+    run_outside_graph,
+    unrecorded,
+)
 
 _WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
 # These both compare a number and select it. Left symbolic, such a number goes stale: AOTAutograd
@@ -26,25 +32,14 @@ _FIXED_WHEN_COMPILED = ("clamp", "threshold")
 
 
 def is_tracing() -> bool:
-    return is_dynamo_compiling() or torch.compiler._is_exporting_flag or torch._C._is_tracing()
-
-
-@contextmanager
-def _unrecorded() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        with torch._C.DisableTorchFunction():
-            yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+    return is_dynamo_compiling() or is_exporting() or is_jit_tracing()
 
 
 def _without_numbers(op: Op, args: tuple[Any, ...]) -> list[Any]:
     """A number that reaches C++ is fixed in the graph, which would then serve no other value."""
     if op is BINARY_NUMBER or op is FILL_NUMBER:
         return [args[0], 1.0, *args[2:]]
-    compiled = is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+    compiled = is_dynamo_compiling() and not is_exporting()
     fixed = _WITH_RULES_FOR_NUMBERS + (_FIXED_WHEN_COMPILED if compiled else ())
     if any(type(arg) is str and arg in fixed for arg in args):
         return list(args)
@@ -55,18 +50,8 @@ def _is_size(arg: object) -> bool:
     return isinstance(arg, Tensor) and arg.dim() == 0 and arg.dtype == torch.int64
 
 
-def _check_while_compiling(context: Any) -> None:
-    """Dynamo runs this, and does not trace it. `context` is the frame of `inline`."""
-    given = [context.get_local(name).as_proxy() for name in ("sample", "inplace", "out")]
-    sample, inplace, out = torch.fx.node.map_arg(
-        torch.fx.node.map_aggregate(given, lambda arg: getattr(arg, "node", arg)),
-        lambda node: node.meta["example_value"],
-    )
-    context.get_local("check").as_python_constant().decompose(*sample, in_place=inplace, into=out)
-
-
 def _refuse_a_slice_for_onnx(op: Op, destination: Tensor | None) -> None:
-    base = None if destination is None else destination._base
+    base = None if destination is None else base_of(destination)
     if base is not None and base.numel() != destination.numel() and torch.onnx.is_in_onnx_export():  # type: ignore[union-attr]
         raise RuntimeError(
             f"torchops.{op.name}: the TorchScript-based ONNX exporter would lose this write to a "
@@ -78,17 +63,17 @@ def inline(
     op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
 ) -> Tensor:
     check, inplace = op.check, bool(inplace)
-    if not is_dynamo_compiling() and torch._C._is_tracing():  # where a size is a 0-d tensor
+    if not is_dynamo_compiling() and is_jit_tracing():  # where a size is a 0-d tensor
         args = (args[0], *(arg.double() if _is_size(arg) else arg for arg in args[1:]))
-        with _unrecorded():
+        with unrecorded():
             _refuse_a_slice_for_onnx(op, args[0] if inplace else out)
     sample = _without_numbers(op, args)
-    if is_dynamo_compiling() and torch.compiler._is_exporting_flag:  # which would keep any node
-        torch._dynamo.comptime.comptime(_check_while_compiling)
+    if is_dynamo_compiling() and is_exporting():  # which would keep any node
+        run_outside_graph(check, *sample, in_place=inplace, into=out)
     elif is_dynamo_compiling():
         check(*sample, in_place=inplace, into=out)  # a node with no result, dropped later
     elif all(isinstance(arg, Tensor) for arg in args if hasattr(arg, "__torch_function__")):
-        with _unrecorded():
+        with unrecorded():
             check.decompose(*sample, in_place=inplace, into=out)
     if op.name == "fill":
         return args[0].fill_(args[1])  # type: ignore[no-any-return]
@@ -118,10 +103,7 @@ def _path_of_drop_in(tracer: Any) -> str:
     if not path or torch_class(kind) is kind:
         return ""
     module = tracer.root.get_submodule(path)
-    every = torch.nn.modules.module
-    hooks = [module._forward_pre_hooks, every._global_forward_pre_hooks]
-    hooks += [module._forward_hooks, every._global_forward_hooks]
-    return "" if any(hooks) or "forward" in vars(module) else path
+    return "" if has_forward_hooks(module) or "forward" in vars(module) else path
 
 
 def leaf_of_op(

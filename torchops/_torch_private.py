@@ -1,0 +1,251 @@
+"""Every private PyTorch API that the Python package uses.
+
+These may change in any release, so this is the file to check against a new one. Each has no public
+twin, or only one that is too slow to call for every op. Whatever an eager call reaches is an alias
+or an `attrgetter`, since neither adds a Python frame.
+
+Dynamo, Inductor and torch.distributed are never imported at the top: that would take seconds.
+"""
+
+# ruff: noqa: ANN401 (these parts of torch have no types to name)
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, compiler, nn
+from torch._C import _autograd
+from torch._decomp import decomposition_table as decomposition_table
+from torch._ops import OperatorBase as OperatorBase
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import _engine_run_backward
+from torch.nn.modules import module as every_module
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+# ---- Global state
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_cudnn_enabled = torch._C._get_cudnn_enabled
+is_jit_tracing = torch._C._is_tracing
+is_in_torch_func = torch._C._are_functorch_transforms_active
+
+
+def is_transformed() -> bool:
+    """Whether a transform of torch.func, or forward-mode autograd, is active."""
+    return is_in_torch_func() or forward_ad._current_level >= 0
+
+
+def _read_exporting_flag() -> bool:
+    return compiler._is_exporting_flag  # type: ignore[attr-defined, no-any-return, unused-ignore]
+
+
+# Whether torch.export is running. In torch 2.11, Dynamo takes the public function to be true under
+# torch.compile as well, so the flag behind it is read in the versions that have one.
+is_exporting = (
+    _read_exporting_flag if hasattr(compiler, "_is_exporting_flag") else compiler.is_exporting
+)
+
+# ---- Modes and tracers
+
+DisableTorchDispatch = torch._C._DisableTorchDispatch
+DisableTorchFunction = torch._C.DisableTorchFunction
+disable_dispatch_modes = _disable_current_modes
+# The `__torch_function__` of a subclass that intercepts nothing, such as Parameter.
+disabled_torch_function = torch._C._disabled_torch_function_impl
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not hide its handler from Dynamo, which would import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hides calls from TorchScript's tracer and from every `__torch_function__`."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with DisableTorchFunction():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+# ---- Autograd
+
+current_autograd_node = torch._C._current_autograd_node
+
+
+def run_backward(
+    roots: Sequence[Any],
+    grads: Sequence[Tensor],
+    leaves: Sequence[Tensor],
+    *,
+    retain_graph: bool,
+    create_graph: bool,
+) -> list[Tensor | None]:
+    """As `torch.autograd.grad` with `allow_unused=True`.
+
+    That function spends half a second importing sympy, and turns off the innermost function mode.
+    """
+    return list(
+        _engine_run_backward(
+            (*roots,), (*grads,), retain_graph, create_graph, (*leaves,), True, False
+        )
+    )
+
+
+def can_add_saved_tensors_hooks() -> bool:
+    """Whether saved-tensor hooks are allowed here, and no others are active."""
+    hooks: Any = _autograd
+    return bool(
+        hooks._saved_tensors_hooks_is_enabled()
+        and hooks._top_saved_tensors_default_hooks(True) is None
+    )
+
+
+# ---- Tensors
+
+BASE_ATTRIBUTE = "_base"
+# The tensor that a view was made from, or None.
+base_of: Callable[[Tensor], Tensor | None] = attrgetter(BASE_ATTRIBUTE)
+# A count of the writes to a tensor and to its views.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+is_view: Callable[[Tensor], bool] = methodcaller("_is_view")
+# Whether it is one of autograd's tensors of zeros, which have no memory.
+is_zero_tensor: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
+
+# Attributes that make `isinstance` take a tensor for a Parameter, or for a Buffer.
+PARAMETER_MARK, BUFFER_MARK = "_is_param", "_is_buffer"
+
+ragged_axis: Callable[[Tensor], int] = attrgetter("_ragged_idx")
+# A jagged tensor's shortest and longest row. Each is None unless it has been computed already.
+known_row_lengths: Callable[[Tensor], tuple[int | None, int | None]] = attrgetter(
+    "_maybe_min_seqlen", "_maybe_max_seqlen"
+)
+
+# This rank's part of a DTensor, with no autograd node between the two.
+local_shard: Callable[[Tensor], Any] = attrgetter("_local_tensor")
+
+
+def is_pending(value: object) -> bool:
+    """Whether it is the result of a collective that may not have finished."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return module is not None and type(value) is module.AsyncCollectiveTensor
+
+
+# ---- Ops
+
+schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
+# The C++ function that an overload calls. Calling it directly saves a Python frame.
+function_of: Callable[[Any], Callable[..., Any]] = attrgetter("_op")
+# As in "aten::add".
+name_of_packet: Callable[[Any], str] = attrgetter("_qualified_op_name")
+# Removes all that a library has registered.
+destroy_library: Callable[[torch.library.Library], None] = methodcaller("_destroy")
+
+
+def name_of_op(function: object) -> str:
+    """The name of an entry of torch.ops, less its overload. Empty for any other function."""
+    packet = function.overloadpacket if isinstance(function, OpOverload) else function
+    return name_of_packet(packet) if isinstance(packet, OpOverloadPacket) else ""
+
+
+# ---- Modules
+
+CHILDREN_ATTRIBUTE = "_modules"
+# A module's own children and parameters by name. The public iterators skip None and repeats.
+children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter(CHILDREN_ATTRIBUTE)
+parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
+# A convolution's forward, as a function of the input, the weight and the bias.
+convolution_of: Callable[[nn.Module], Callable[..., Tensor]] = attrgetter("_conv_forward")
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether a call of the module is a call of its class's forward, and nothing else."""
+    state = vars(module)
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+        or state.get("_compiled_call_impl")
+        or "forward" in state
+        or type(module).__call__ is not nn.Module.__call__
+    )
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a forward hook may run in a call of the module, or of a module within it."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return True
+    if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+        return True
+    children = module._modules
+    return bool(children) and any(
+        has_forward_hooks(child) for child in children.values() if child is not None
+    )
+
+
+# ---- Dynamo and Inductor
+
+
+def is_dynamo_recording() -> bool:
+    """Whether Dynamo is running an op on fake tensors, to add it to a graph of torch.compile."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils is not None and utils.get_current_node() is not None and not is_exporting()
+
+
+def guard_recorded_graph(holds: Callable[[], bool], description: str) -> None:
+    """Makes the graph that Dynamo is recording valid only while `holds()` is true.
+
+    The graph is also kept out of AOTAutograd's cache on disk, which knows nothing of this guard.
+    """
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    install_guard(GlobalStateSource().make_guard(add_guard))
+    InstructionTranslator.current_tx().output.root_tracer.graph.call_function(_not_cacheable)
+
+
+def _not_cacheable() -> None:
+    """Does nothing. AOTAutograd caches no graph that calls a function which it does not know."""
+
+
+def run_outside_graph(op: Any, *args: Any, **kwargs: Any) -> None:
+    """In code that Dynamo is tracing, runs a composite op on fake tensors and records no node."""
+    torch._dynamo.comptime.comptime(_run_on_examples)
+
+
+def _run_on_examples(frame: Any) -> None:
+    """Dynamo runs this, and does not trace it. `frame` has the locals of `run_outside_graph`."""
+    given = [frame.get_local(name).as_proxy() for name in ("args", "kwargs")]
+    args, kwargs = torch.fx.node.map_arg(
+        torch.fx.node.map_aggregate(given, lambda arg: getattr(arg, "node", arg)),
+        lambda node: node.meta["example_value"],
+    )
+    frame.get_local("op").as_python_constant().decompose(*args, **kwargs)
+
+
+def stored_by_inductor(x: Tensor) -> Tensor:
+    """`x`, which Inductor must write to memory and may not compute again inside its users."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(x, torch.empty_like(x).stride())  # type: ignore[no-any-return]
