@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchops
+from torchops._torch_private import is_exporting
 
 WIDTH = 8
 
@@ -93,7 +94,7 @@ class Formula(Layers):
     def middle(self, h):
         if self.ours:
             # An exported graph would keep the named op, as it does any custom op.
-            named = fused_snake if torch.compiler._is_exporting_flag else torch.ops.models.snake
+            named = fused_snake if is_exporting() else torch.ops.models.snake
             return self.act(h) + named(h * 2, self.act.alpha, 0.25)
         return snake(h, self.act.alpha) + snake(h * 2, self.act.alpha, 0.25)
 

@@ -102,6 +102,8 @@ def by_pytorch(row, x):
 @each_dtype
 def test_nan_is_treated_as_pytorch_treats_it_in_body_and_tail(device, row, dtype):
     value, derivative = by_pytorch(row, math.nan)
+    if row.act in ("relu6", "hardtanh", "hardshrink", "softshrink"):
+        derivative = 1.0  # as in the scalar code of torch 2.11. In 2.16 it is 0.
     for count in (33, 65):  # one past a step of AVX2, and of AVX-512
         x = torch.full((count,), math.nan, dtype=dtype, device=device)
         for way in ways(row, device, dtype):

@@ -91,11 +91,12 @@ def test_a_module_matches_torchs(device, name, inplace, defaults):
 @pytest.mark.parametrize(
     "name", [n for n in MODULES if "inplace" in inspect.signature(getattr(torch.nn, n)).parameters]
 )
-def test_in_place_on_the_view_that_a_linear_returns(device, name):
-    linear, x = torch.nn.Linear(5, 7, device=device), torch.randn(2, 3, 5, device=device)
+def test_in_place_on_a_view_of_a_linears_result(device, name):
+    """In torch 2.11, a Linear itself returns such a view for an input of three axes."""
+    linear, x = torch.nn.Linear(5, 7, device=device), torch.randn(6, 5, device=device)
 
     def gradients(library):
-        out = getattr(library, name)(*MODULES[name], inplace=True)(linear(x))
+        out = getattr(library, name)(*MODULES[name], inplace=True)(linear(x).view(2, 3, 7))
         assert out._is_view()
         return torch.autograd.grad(out.square().sum(), [*linear.parameters()])
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from formulas import snake
 from oracle import assert_same
+from versions import needs_torchscript
 
 import torchops
 
@@ -154,6 +155,7 @@ def test_an_operation_with_no_derivative():
         torchops.elementwise(lambda x: x // 2)(torch.ones(3, requires_grad=True))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript():
     with pytest.raises(RuntimeError, match="`snake` is TorchScript"):

@@ -15,6 +15,7 @@ from formulas import clamped_swiglu, lstm_cell, samples, snake
 from oracle import assert_same, launches
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from versions import marked
 
 import torchops
 
@@ -103,7 +104,7 @@ USES = {
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("use", marked(USES))
 @pytest.mark.parametrize("named", [False, True], ids=["function", "torch.ops"])
 def test_the_first_call_may_be_anywhere(device, use, named):
     op = torchops.elementwise(snake, name="tests::snake")

@@ -8,11 +8,12 @@ import torch
 from features import FEATURES, ON_A_GPU_ONLY
 from models import KINDS, build
 from ranks import STRATEGIES
+from versions import marks_of
 
 import torchops
 
 CELLS = [
-    pytest.param(name, device, marks=[pytest.mark.gpu] * (device == "cuda"))
+    pytest.param(name, device, marks=[pytest.mark.gpu] * (device == "cuda") + marks_of(name))
     for name in FEATURES
     for device in ("cpu", "cuda")
     if device == "cuda" or name not in ON_A_GPU_ONLY

@@ -9,6 +9,7 @@ from table import each_inplace, each_keep, each_kind
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from versions import needs_torchscript
 
 import torchops
 
@@ -208,6 +209,7 @@ def test_export_with_sizes_that_depend_on_data(strict):
     torch.testing.assert_close(program.module()(x), Selected()(x))
 
 
+@needs_torchscript
 def test_torchscript_takes_the_dispatcher_ops_and_traced_modules():
     def function(x, bias):
         return torch.ops.torchops.bias_act(x, bias, "silu")

@@ -11,8 +11,10 @@ import torch
 from models import KINDS, build, fused_snake, sample
 from table import FUNCTIONS
 from test_drop_in import MODULES
+from versions import marked, needs_torchscript
 
 import torchops
+from torchops._torch_private import is_exporting
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 OPERATIONS = ("add", "sub", "mul", "div", "maximum", "minimum", "pow")
@@ -52,11 +54,11 @@ TRACERS = {
     "export": lambda model, x: torch.export.export(model, (x,)).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
-    "jit.trace": torch.jit.trace,
+    "jit.trace": lambda model, x: torch.jit.trace(model, x),
 }
 
 
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("tracer", marked(TRACERS))
 def test_every_function(tracer):
     def results(module):
         out = module(x)
@@ -90,19 +92,44 @@ import sys, torch
 sys.modules["torchops"] = None  # so that it cannot be imported
 for path in sys.argv[1:]:
     x, expected = torch.load(path + ".pt")
-    torch.testing.assert_close(torch.export.load(path + ".pt2").module()(x), expected)
-    torch.testing.assert_close(torch.jit.load(path + ".jit")(x), expected)
+    program = torch.jit.load(path) if path.endswith(".jit") else torch.export.load(path).module()
+    torch.testing.assert_close(program(x), expected)
 """
 
 
-def test_saved_programs_load_without_torchops(tmp_path):
-    for kind in KINDS:
+@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".jit", marks=needs_torchscript)])
+def test_saved_programs_load_without_torchops(tmp_path, suffix):
+    paths = [str(tmp_path / (kind + suffix)) for kind in KINDS]
+    for kind, path in zip(KINDS, paths, strict=True):
         model = build(kind, True)
         x = sample(model).detach()
-        torch.save((x, model(x)), tmp_path / f"{kind}.pt")
-        torch.export.save(torch.export.export(model, (x,)), tmp_path / f"{kind}.pt2")
-        torch.jit.trace(model, x).save(str(tmp_path / f"{kind}.jit"))
-    subprocess.run([sys.executable, "-c", LOADER, *KINDS], cwd=tmp_path, check=True)
+        torch.save((x, model(x)), path + ".pt")
+        if suffix == ".jit":
+            torch.jit.trace(model, x).save(path)
+        else:
+            torch.export.save(torch.export.export(model, (x,)), path)
+    subprocess.run([sys.executable, "-c", LOADER, *paths], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_call_on_a_constant_is_exported_as_stock_ops(strict):
+    """Without Dynamo, such a tensor is not a fake one, and looks as it does in an eager call."""
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x + torchops.bias_act(constant, constant, "silu") + torchops.relu(constant)
+
+    constant, x = torch.randn(3), torch.randn(3)
+    exported = torch.export.export(Model(), (x,), strict=strict).module()
+    assert "ops.torchops" not in exported.code
+    torch.testing.assert_close(exported(x), Model()(x))
+
+
+def test_compile_is_not_taken_for_export():
+    def function(x):
+        return x + 1 if is_exporting() else x
+
+    assert torch.compile(function, fullgraph=True, backend="eager")(torch.zeros(())) == 0
 
 
 def test_an_fx_graph_still_runs_the_kernels_and_names_only_public_functions():
@@ -127,6 +154,7 @@ def calls_a_function(x):
     return torchops.gelu(x)
 
 
+@needs_torchscript
 @pytest.mark.parametrize(
     "target",
     [torchops.relu, calls_a_function, fused_snake, torch.nn.Sequential(torchops.nn.ReLU())],
@@ -198,7 +226,7 @@ def test_a_compiled_bias_after_a_product(dtype, layout):
             ) * wanted.norm()
 
 
-@pytest.mark.parametrize("tracer", ["export", "strict export", "jit.trace"])
+@pytest.mark.parametrize("tracer", marked(["export", "strict export", "jit.trace"]))
 def test_a_number_that_comes_from_a_size_follows_it(tracer):
     class Scaled(torch.nn.Module):
         def forward(self, x):
@@ -245,7 +273,7 @@ LEARNED = torch.ones(4, requires_grad=True)
 
 
 @pytest.mark.parametrize("message", BAD_WRITES)
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("tracer", marked(TRACERS))
 def test_a_destination_is_checked_as_in_eager_mode(tracer, message):
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -267,4 +295,5 @@ def test_the_older_onnx_exporter_does_not_lose_a_write_to_a_slice():
     x = torch.randn(3, 2)
     with pytest.raises(RuntimeError, match="would lose this write"):
         torch.onnx.export(Model(), (x,), io.BytesIO(), dynamo=False)
-    torch.testing.assert_close(torch.jit.trace(Model(), x * 3)(x), Model()(x))
+    if hasattr(torch.jit, "trace"):  # which keeps the write
+        torch.testing.assert_close(torch.jit.trace(Model(), x * 3)(x), Model()(x))
