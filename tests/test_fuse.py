@@ -396,3 +396,22 @@ def test_the_stored_form_of_a_fused_class():
     assert type(pickle.loads(stored)) is type(model)
     model(torch.ones(2))
     assert b"Programs" not in pickle.dumps(model)
+
+
+def test_a_tuple_that_is_made_from_a_generator():
+    """Python 3.14 compiles it with an `is`, which a forward may otherwise not have."""
+
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.halves = nn.ModuleList([nn.Linear(2, 4), nn.Linear(2, 4)])
+
+        def forward(self, x):
+            both = tuple(half(x) for half in self.halves)
+            return F.silu(both[0]) * both[1]
+
+    stock, x = Gated(), torch.randn(3, 2)
+    model = copy.deepcopy(stock)
+    assert len(torchops.fuse(model).fused) == 1
+    assert torchops.explain(model, x)
+    torch.testing.assert_close(model(x), stock(x))

@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from torchops._elementwise.constants import strings_in
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.outside import Snapshot
+from torchops._python import signature_of
 from torchops._torch_private import PARAMETER_MARK
 
 # Calls the formula with these tensors and these numbers.
@@ -37,7 +38,7 @@ def defaults_by_count(fn: Callable[..., Any]) -> dict[int, dict[str, Any]]:
     """For each count of positional arguments, the numbers that are left to their defaults."""
     if not inspect.isfunction(fn):
         return {}
-    parameters = list(inspect.signature(fn, follow_wrapped=False).parameters.values())
+    parameters = list(signature_of(fn, follow_wrapped=False).parameters.values())
     return {
         count: {
             p.name: p.default

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torchops._elementwise.results import as_list
+from torchops._python import signature_of
 from torchops._torch_private import (
     OpOverload,
     OpOverloadPacket,
@@ -115,7 +116,7 @@ def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
 
 def _output_count(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> int:
     """From the annotation, or else from one run on small tensors."""
-    annotation = inspect.signature(fn).return_annotation
+    annotation = signature_of(fn).return_annotation
     if hasattr(annotation, "_fields"):
         return len(annotation._fields)
     if "Tensor" in str(annotation) and "..." not in str(annotation):
@@ -202,7 +203,7 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     namespace, short = name.split("::")
     if namespace in ("aten", "prim", "prims", "torchops"):
         raise ValueError(f"{label}: the namespace {namespace!r} is taken. Choose one of your own")
-    signature = inspect.signature(fn)
+    signature = signature_of(fn)
     parameters = list(signature.parameters.values())
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) or not p.name.isascii() for p in parameters):
         raise ValueError(

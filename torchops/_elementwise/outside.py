@@ -19,6 +19,7 @@ import torch
 
 from torchops._elementwise.constants import is_constant, key_of, state_of, strings_in
 from torchops._elementwise.refusal import Place, refusal
+from torchops._python import inner_codes, instructions
 from torchops._torch_private import BUFFER_MARK, OperatorBase, OpOverloadPacket
 
 Function = Callable[..., Any]
@@ -79,16 +80,14 @@ def _uses(code: types.CodeType, free: set[str]) -> Iterator[_Use]:
             opcode.endswith("_DEREF") and name in free
         )
         use = _Use(opcode, [name], Place(code.co_filename, line)) if outside else None
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _uses(inner, free & set(inner.co_freevars))
+    for inner in inner_codes(code):
+        yield from _uses(inner, free & set(inner.co_freevars))
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _codes(inner)
+    for inner in inner_codes(code):
+        yield from _codes(inner)
 
 
 def _tests_identity(code: types.CodeType) -> bool:
@@ -96,7 +95,7 @@ def _tests_identity(code: types.CodeType) -> bool:
     return any(
         (this.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None))
         or this.opname in ("MATCH_CLASS", "BUILD_SET", "BUILD_MAP")
-        for before, this in itertools.pairwise(dis.get_instructions(code))
+        for before, this in itertools.pairwise(instructions(code))
     )
 
 

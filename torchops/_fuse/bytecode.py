@@ -6,6 +6,7 @@ import itertools
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from torchops._python import inner_codes, instructions
 from torchops._torch_private import BASE_ATTRIBUTE
 
 
@@ -35,7 +36,7 @@ class Survey(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def survey(code: CodeType) -> Survey:
-    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    ops = instructions(code)
     names = [op.argval for op in ops if op.opname == "LOAD_GLOBAL"]
     assigned = {
         name
@@ -59,12 +60,10 @@ def survey(code: CodeType) -> Survey:
                 raise Refusal("it asks `is` of a computed value")
             (compared if bare else owners).add(name)
 
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            found = survey(inner)
-            if found.compared or found.owners:
-                raise Refusal("it asks `is` in an inner function")
-            names += found.globals
+    for found in map(survey, inner_codes(code)):
+        if found.compared or found.owners:
+            raise Refusal("it asks `is` in an inner function")
+        names += found.globals
     return Survey(tuple(dict.fromkeys(names)), frozenset(compared), frozenset(owners))
 
 

@@ -1,6 +1,5 @@
 """A user's formula as a module."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 from torchops._elementwise.named import resolve
 from torchops._elementwise.op import ElementwiseOp, elementwise
+from torchops._python import signature_of
 from torchops.nn._owner import Device, Owner
 
 
@@ -33,7 +33,7 @@ class Elementwise(Owner):
         self._names = tuple(parameters)
         if parameters:
             try:
-                inspect.signature(fn).bind_partial(**parameters)
+                signature_of(fn).bind_partial(**parameters)
             except TypeError as error:
                 raise TypeError(f"torchops.nn.Elementwise: {self._op!r} {error}") from None
         for name, value in parameters.items():
