@@ -19,6 +19,8 @@ import torch
 
 from torchops._elementwise.constants import is_constant, key_of, state_of, strings_in
 from torchops._elementwise.refusal import Place, refusal
+from torchops._python import inner_codes, instructions
+from torchops._torch_private import BUFFER_MARK, OperatorBase, OpOverloadPacket
 
 Function = Callable[..., Any]
 
@@ -78,16 +80,14 @@ def _uses(code: types.CodeType, free: set[str]) -> Iterator[_Use]:
             opcode.endswith("_DEREF") and name in free
         )
         use = _Use(opcode, [name], Place(code.co_filename, line)) if outside else None
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _uses(inner, free & set(inner.co_freevars))
+    for inner in inner_codes(code):
+        yield from _uses(inner, free & set(inner.co_freevars))
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _codes(inner)
+    for inner in inner_codes(code):
+        yield from _codes(inner)
 
 
 def _tests_identity(code: types.CodeType) -> bool:
@@ -95,7 +95,7 @@ def _tests_identity(code: types.CodeType) -> bool:
     return any(
         (this.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None))
         or this.opname in ("MATCH_CLASS", "BUILD_SET", "BUILD_MAP")
-        for before, this in itertools.pairwise(dis.get_instructions(code))
+        for before, this in itertools.pairwise(instructions(code))
     )
 
 
@@ -118,7 +118,7 @@ class Snapshot:
         words = [(code.co_names, code.co_consts) for code in self._codes]
         self.names = strings_in((*words, *(value for _, value in self.watches)))
         if "Buffer" in self.names:
-            self.names.add("_is_buffer")  # by which isinstance knows one
+            self.names.add(BUFFER_MARK)
         self.asks_type = bool(self._builtins & _ASKS_TYPE)
         # Whether it can tell an argument from another of the same value. See arguments.py.
         self.inspects = bool(self.names & _INSPECTS) or any(map(_tests_identity, self._codes))
@@ -154,7 +154,7 @@ class Snapshot:
         if is_constant(value) or _is_plain_class(value, use):
             self._constants.append(value)
             return value
-        if isinstance(value, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+        if isinstance(value, (OperatorBase, OpOverloadPacket)):
             return value
         if isinstance(value, torch.Tensor):
             raise self._refuse(use, "is a captured tensor")
