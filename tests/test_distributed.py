@@ -10,6 +10,7 @@ import ranks
 import torch
 from models import KINDS, build
 
+pytestmark = pytest.mark.slow
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 

@@ -75,6 +75,7 @@ print(all(pickle.loads(pickle.dumps(scale, protocol)) is scale for protocol in (
 """
 
 
+@pytest.mark.slow
 def test_a_formula_of_the_main_script_reaches_a_worker():
     result = python("-c", MAIN)
     assert result.stdout == "([5.0, 5.0], [25.0, 25.0], 1)\nTrue\n", result.stderr

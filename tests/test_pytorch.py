@@ -122,7 +122,10 @@ def test_helpers_refuse_to_be_differentiated():
         out.sum().backward()
 
 
-@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.parametrize(
+    ("backend", "dynamic"),
+    [pytest.param("inductor", False, marks=pytest.mark.slow), ("aot_eager", True)],
+)
 def test_compile_fullgraph(device, backend, dynamic):
     torch.compiler.reset()
     model = Network().to(device, torch.float64)

@@ -252,6 +252,7 @@ def test_compile_under_autocast(device, name):
 
 
 @pytest.mark.parametrize("act", ["clamp", "threshold"])
+@pytest.mark.slow
 def test_inductor_follows_a_number_that_is_compared_and_selected(act):
     def function(x, limit):
         return torchops.activation(x, act, (-limit if act == "clamp" else limit, limit))

@@ -13,11 +13,12 @@ from torchops._elementwise.arguments import Caller
 from torchops._elementwise.emit import Program, Request
 from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.results import as_list
-from torchops._elementwise.threads import in_new_thread
 from torchops._elementwise.trace import Trace, autocast_like_now
 from torchops._kernels import gpu, host
 from torchops._kernels.cache import CompileError
 from torchops._native import ops
+from torchops._threads import in_new_thread
+from torchops._torch_private import DisableTorchDispatch, DisableTorchFunction
 
 _warned: set[str] = set()  # kinds of device
 
@@ -50,8 +51,8 @@ class Formula:
         )
         # A mode must not see the stand-ins, or keep the handle to hand out again.
         with (
-            torch._C._DisableTorchDispatch(),
-            torch._C.DisableTorchFunction(),
+            DisableTorchDispatch(),
+            DisableTorchFunction(),
             torch.inference_mode(False),
         ):
             handle: Tensor = ops._formula(

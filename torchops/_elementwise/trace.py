@@ -20,8 +20,8 @@ from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
 from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
-from torchops._elementwise.threads import in_new_thread
 from torchops._rounding import SHORT_FLOATS
+from torchops._threads import in_new_thread
 from torchops._torch_private import run_backward
 
 MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h

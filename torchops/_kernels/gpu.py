@@ -10,8 +10,8 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 import torch
 
 from torchops import _native
-from torchops._elementwise.threads import in_new_thread, once
 from torchops._kernels import cache, nvrtc
+from torchops._threads import in_new_thread, once
 
 KINDS = ("flat", "rows", "planes", "strided", "interleaved")  # Kernel, in csrc/plan/plan.h
 BUILT_IN = '#include "functions/binary.h"\n#include "functions/programs.h"\n'

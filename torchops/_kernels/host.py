@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 from torchops import _native
-from torchops._elementwise.threads import once
 from torchops._kernels import cache
+from torchops._threads import once
 
 _FLAGS = [
     *_native.build["instruction_sets"][_native.instruction_set],
