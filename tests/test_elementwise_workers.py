@@ -25,7 +25,8 @@ def test_threads_share_one_trace_and_one_compilation(tmp_path, monkeypatch):
 
 FORK = """
 import os, signal, sys, threading, torch, torchops
-from torchops._elementwise import host, trace
+from torchops._elementwise import trace
+from torchops._kernels import host
 
 def pause(owner, name):
     '''Holds the first thread that calls it, for a second after the fork is asked for.'''

@@ -12,8 +12,14 @@ from versions import marks_of
 
 import torchops
 
+
+def marks_for(name, device):
+    on_gpu, by_inductor = device == "cuda", name == "torch.compile"
+    return [pytest.mark.gpu] * on_gpu + [pytest.mark.slow] * by_inductor + marks_of(name)
+
+
 CELLS = [
-    pytest.param(name, device, marks=[pytest.mark.gpu] * (device == "cuda") + marks_of(name))
+    pytest.param(name, device, marks=marks_for(name, device))
     for name in FEATURES
     for device in ("cpu", "cuda")
     if device == "cuda" or name not in ON_A_GPU_ONLY

@@ -93,13 +93,15 @@ def step(op, shape, dtype, *sides):
     out = op(*(torch.ones(s, device="cuda", dtype=dtype).requires_grad_() for s in (shape, *sides)))
     out.backward(torch.ones_like(out))
 for dtype in (torch.float32, torch.bfloat16, torch.float16):
-    for act in ("identity", "relu", "gelu", "gelu_tanh"):
+    for act in ("identity", "relu", "gelu", "gelu_tanh", "silu"):
         step(lambda x, b: torchops.bias_act(x, b, act), (4096, 1024), dtype, 1024)
     step(lambda x, b: torchops.bias_act(x, b, dim=1), (8, 16, 56, 56), dtype, 16)
     step(lambda x, r: torchops.bias_act(x, residual=r), 4096, dtype, 4096)
-    for op in (torchops.relu, torchops.gelu, torchops.silu, torchops.gated):
-        step(op, (64, 8192), dtype)
-    step(torchops.gated, 4096, dtype, 4096)
+    for act in ("relu", "gelu", "gelu_tanh", "silu", "leaky_relu", "sigmoid", "tanh"):
+        step(lambda x: torchops.activation(x, act), 4096, dtype)
+    for act in ("gelu", "gelu_tanh", "silu"):
+        step(lambda x, up: torchops.gated(x, up, act), 4096, dtype, 4096)
+    step(torchops.gated, (64, 8192), dtype)
 """
 
 

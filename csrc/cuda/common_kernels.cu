@@ -33,10 +33,22 @@ class CommonKernels : public std::map<std::tuple<Kernel, std::string, DType>, co
     add<Forward<Fixed<Relu>, Join::kNone>, kType, kFlat, kRows, kPlanes>();
     add<Forward<Fixed<Relu>, Join::kResidual>, kType, kFlat>();
     add<SlopedBackward<Relu::Slopes>, kType, kFlat, kRows, kPlanes>();
-    add_both_passes<Gelu, Join::kNone, kType, kFlat, kRows>();
-    add_both_passes<GeluTanh, Join::kNone, kType, kFlat, kRows>();
-    add_both_passes<Silu, Join::kNone, kType, kFlat>();
-    add_both_passes<Silu, Join::kGate, kType, kFlat, kPlanes>();
+    add<Forward<Fixed<LeakyRelu>, Join::kNone>, kType, kFlat>();
+    add<SlopedBackward<LeakyRelu::Slopes>, kType, kFlat>();
+    add<Forward<Fixed<Sigmoid>, Join::kNone>, kType, kFlat>();
+    add<OutputBackward<Sigmoid>, kType, kFlat>();
+    add<Forward<Fixed<Tanh>, Join::kNone>, kType, kFlat>();
+    add<OutputBackward<Tanh>, kType, kFlat>();
+    add_self_gated<Gelu, kType>();
+    add_self_gated<GeluTanh, kType>();
+    add_self_gated<Silu, kType>();
+    add_both_passes<Silu, Join::kGate, kType, kPlanes>();
+  }
+
+  template <class F, DType kType>
+  void add_self_gated() {
+    add_both_passes<F, Join::kNone, kType, Kernel::kFlat, Kernel::kRows>();
+    add_both_passes<F, Join::kGate, kType, Kernel::kFlat>();
   }
 
   template <class F, Join kJoin, DType kType, Kernel... kKinds>

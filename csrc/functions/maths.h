@@ -60,14 +60,13 @@ struct Pow : Smooth {
   // Common exponents skip the library, lane by lane, so that no result depends on a neighbour's.
   TORCHOPS_FORMULA V value(V x, V p) {
     if (!any(~is_product(p))) return product(x, p);
-    TORCHOPS_RETURN_ROUGH_OR(or_else(rough::pow(x, p, 0), [&] { return fine_value(x, p); }),
+    TORCHOPS_RETURN_ROUGH_OR(or_else(rough::pow(x, p), [&] { return fine_value(x, p); }),
                              fine_value(x, p))
   }
   TORCHOPS_FORMULA V derivative(V x, V p) {
     if (!any(~((p == V(2)) | (p == V(3))))) return p * product(x, p - V(1));
-    TORCHOPS_RETURN_ROUGH_OR(
-        or_else(p * rough::pow(x, p, 1), [&] { return fine_derivative(x, p); }),
-        fine_derivative(x, p))
+    TORCHOPS_RETURN_ROUGH_OR(or_else(rough::pow_slope(x, p), [&] { return fine_derivative(x, p); }),
+                             fine_derivative(x, p))
   }
   TORCHOPS_FORMULA auto is_product(V p) { return (p == V(1)) | (p == V(2)) | (p == V(3)); }
   TORCHOPS_FORMULA V product(V x, V p) {

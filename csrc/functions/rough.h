@@ -30,15 +30,24 @@ TORCHOPS_INLINE V log(V x, float factor = 1) {
   return select(abs(t) > V(0x1p-5), any_log2(x) * V(factor * kLn2), near);
 }
 
-// x^(p - less), or a NaN in the lanes that this cannot do: a negative x, a large p, which would
-// magnify the logarithm's error, and a p of 0 to 3, which is left to exact products.
+// log2(x^(p - less)), or a NaN in the lanes that this cannot do: a negative x, a large p, which
+// would magnify the logarithm's error, and a p of 0 to 3, which is left to exact products.
 template <class V>
-TORCHOPS_INLINE V pow(V x, V p, float less) {
+TORCHOPS_INLINE V log2_of_power(V x, V p, float less) {
   const V nan(0 * elementary::infinity());
   const auto whole = nearest(p) == p;
   const auto never = (abs(p) > V(32)) | (whole & (p >= V(0)) & (V(3) >= p));
   // A whole power may keep the sign of a -0.0.
-  return exp2(select(never, nan, p - V(less)) * any_log2(x, select(whole, nan, V(0x1p24))));
+  return select(never, nan, p - V(less)) * any_log2(x, select(whole, nan, V(0x1p24)));
+}
+template <class V>
+TORCHOPS_INLINE V pow(V x, V p) {
+  return exp2(log2_of_power(x, p, 0));
+}
+// p * x^(p - 1). The power alone may overflow where the product does not.
+template <class V>
+TORCHOPS_INLINE V pow_slope(V x, V p) {
+  return copysign(V(1), p) * exp2(log2_of_power(x, p, 1) + any_log2(abs(p)));
 }
 
 // `quick`, with the lanes of slow() in place of its NaNs. One sum shows whether there are any,
