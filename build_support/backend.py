@@ -8,9 +8,8 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
+import installer
 import requirements
 from setuptools.build_meta import (  # noqa: F401
     build_editable,
@@ -21,33 +20,6 @@ from setuptools.build_meta import (  # noqa: F401
 )
 
 
-def _target_interpreter() -> Path:
-    """The Python that torchops is being installed for.
-
-    pip builds with that very one. uv builds in a virtual environment of its own, and does not name
-    the target. So this looks where uv does: an active environment, a .venv, and then the system.
-    """
-    if "UV" not in os.environ:
-        return Path(sys.executable)
-    started_in = Path(os.environ.get("PWD", "."))  # uv has changed the working folder
-    on_path = [Path(folder).parent for folder in os.get_exec_path()]
-    prefixes = [
-        *(prefix for prefix in on_path if (prefix / "pyvenv.cfg").exists()),
-        *(Path(prefix) for prefix in _active_conda_environment()),
-        *(folder / ".venv" for folder in (started_in, *started_in.parents)),
-        Path(sys.base_prefix),
-    ]
-    name = f"bin/python{sysconfig.get_python_version()}"
-    found = (prefix / name for prefix in prefixes if prefix != Path(sys.prefix))
-    return next((path for path in found if path.exists()), Path(sys.executable))
-
-
-def _active_conda_environment() -> list[str]:
-    """Its prefix. uv takes conda's base environment for a system one."""
-    prefix = os.environ.get("CONDA_PREFIX")
-    return [prefix] if prefix and os.environ.get("CONDA_DEFAULT_ENV") != "base" else []
-
-
 def _reveal_installed_packages() -> None:
     """Appends the target's path, as it is without the two variables of pip's isolation."""
     environment = {
@@ -56,7 +28,11 @@ def _reveal_installed_packages() -> None:
         if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")
     }
     path = subprocess.check_output(
-        [_target_interpreter(), "-c", "import json, sys; print(); print(json.dumps(sys.path[1:]))"],
+        [
+            installer.target_python(),
+            "-c",
+            "import json, sys; print(); print(json.dumps(sys.path[1:]))",
+        ],
         env=environment,
         text=True,
     ).splitlines()[-1]

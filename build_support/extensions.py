@@ -12,6 +12,7 @@ import shutil
 from pathlib import Path
 
 import torch
+from installer import is_uv
 from requirements import notice_for
 from setuptools import Extension
 from toolkit import NoToolkitError, find_toolkit
@@ -25,7 +26,7 @@ else:
     _nvcc = {"toolkit": _toolkit.version, "architectures": _toolkit.architectures}
     os.environ["CUDA_HOME"] = str(_toolkit.home)
     os.environ["TORCH_CUDA_ARCH_LIST"] = _toolkit.architectures
-# cpp_extension would refuse host compilers by a table of versions. find_toolkit() has asked nvcc.
+# cpp_extension would end the install if a table of versions says that nvcc dislikes the compiler.
 os.environ["TORCH_DONT_CHECK_COMPILER_ABI"] = "1"
 
 # These imports read CUDA_HOME.
@@ -73,6 +74,7 @@ def _library(name: str, sources: list[Path], flags: list[str], *, cuda: bool = F
         extra_compile_args={"cxx": [*HOST_FLAGS, *flags], "nvcc": list(NVCC_FLAGS)},
         # By its soname, a formula's kernel finds the library once that is loaded.
         extra_link_args=[f"-Wl,-soname,libtorchops_{name}.so", "-ldl", *sanitizers],
+        optional=cuda,
         py_limited_api=True,  # none of Python's API is used, so libtorch_python is not linked
     )
 
@@ -95,16 +97,16 @@ class Build(ParallelBuild):
     def run(self) -> None:
         if notice := notice_for(torch.__version__):
             say(notice)
-        if torch.version.cuda and not _toolkit:
-            say(f"GPU kernels will be compiled at their first use, because {_nvcc['missing']}")
         for stale in Path(self.build_lib, "torchops").glob("libtorchops_*"):
             stale.unlink()
         super().run()
+        if torch.version.cuda and "missing" in _nvcc:
+            say(f"GPU kernels will be compiled at their first use, because {_nvcc['missing']}")
 
         build = {
             "torch": torch.__version__,
             "notice": notice,
-            "installer": "uv pip" if "UV" in os.environ else "pip",
+            "installer": "uv pip" if is_uv() else "pip",
             "instruction_sets": {
                 name: [*HOST_FLAGS, *flags] for name, flags in _instruction_sets().items()
             },
@@ -119,3 +121,15 @@ class Build(ParallelBuild):
             target = include / header.relative_to(CSRC)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(header, target)
+
+    def build_extension(self, extension: Extension) -> None:
+        """The common kernels only save a wait, so an nvcc that fails does not stop the install."""
+        try:
+            super().build_extension(extension)
+        except Exception as error:
+            if not extension.optional:
+                raise
+            say(str(error))
+            version = _nvcc["toolkit"]
+            _nvcc.clear()
+            _nvcc["missing"] = f"nvcc {version} failed, as a verbose install shows"

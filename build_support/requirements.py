@@ -6,7 +6,7 @@ import re
 import sys
 
 OLDEST, NEWEST_TESTED = (2, 11), (2, 16)
-TORCH = "torch>={}.{}".format(*OLDEST)
+TORCH = "torch>2.10.99"  # as in pyproject.toml
 
 
 def installed_torch() -> str | None:
@@ -29,7 +29,9 @@ def refuse_unsupported() -> None:
     version = installed_torch()
     if version and _release(version) < OLDEST:
         raise SystemExit(
-            f"torchops: {TORCH} is needed, and {version} is installed. Upgrade torch first."
+            "torchops: torch {}.{} or later is needed, and {} is installed.".format(
+                *OLDEST, version
+            )
         )
 
 

@@ -37,11 +37,8 @@ def find_toolkit() -> Toolkit:
         raise NoToolkitError(
             f"{nvcc} is from CUDA {version}, but torch was built with CUDA {torch.version.cuda}"
         )
-    # As cpp_extension will call it. This fails if nvcc refuses the host's compiler.
-    host = ["-ccbin", os.environ["CC"]] if "CC" in os.environ else []
-    _run(nvcc, *host, "-E", "-x", "cu", os.devnull, "-o", os.devnull)
     # nvcc may be a wrapper script anywhere; a dry run says where the real one is.
-    here = _search(r"_HERE_=(.+)", nvcc, *host, "--dryrun", "-E", "-x", "cu", os.devnull)
+    here = _search(r"_HERE_=(.+)", nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
     return Toolkit(Path(here).parent, version, _architectures(nvcc))
 
 
@@ -72,7 +69,9 @@ def _search(pattern: str, *command: str) -> str:
 
 def _architectures(nvcc: str) -> str:
     """The user's list, or else this machine's GPUs, less those that nvcc cannot build for."""
-    gpus = sorted(set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))))
+    # A driver that is too old for torch leaves GPUs that can be counted, but not asked.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = sorted({torch.cuda.get_device_capability(gpu) for gpu in range(count)})
     visible = ";".join(f"{major}.{minor}" for major, minor in gpus)
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or visible or DEFAULT_ARCHITECTURES
     codes = re.findall(r"compute_(\d+)", _run(nvcc, "--list-gpu-arch"))
@@ -82,6 +81,8 @@ def _architectures(nvcc: str) -> str:
         number = re.match(r"(\d+)\.(\d)", entry)  # cpp_extension also takes names, as "Ampere"
         return not number or (int(number[1]), int(number[2])) in known
 
-    if chosen := [entry for entry in wanted.replace(";", " ").split() if can_build(entry)]:
+    # A later GPU takes NVRTC's code, which is sooner had than the driver's from PTX.
+    entries = wanted.replace("+PTX", "").replace(";", " ").split()
+    if chosen := [entry for entry in entries if can_build(entry)]:
         return ";".join(chosen)
     raise NoToolkitError(f"{nvcc} cannot build for compute capability {wanted}")

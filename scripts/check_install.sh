@@ -129,7 +129,7 @@ empty() {
 refusals() {
   new_environment torch==2.10.0 --no-deps
   start_afresh
-  (install "$source" 2>&1 || true) | expect "torch>=2.11 is needed, and 2.10.0 is installed"
+  (install "$source" 2>&1 || true) | expect "torch 2.11 or later is needed, and 2.10.0 is installed"
   (CUDA_HOME=$work "$uv" pip install "$source" 2>&1 || true) | expect "2.10.0 is installed"
   python -m pip freeze | expect torch==2.10.0
 
@@ -170,7 +170,7 @@ uv() {
 }
 
 conda() {
-  micromamba create --quiet --yes --prefix "$work/conda" --channel conda-forge pytorch-cpu numpy pip
+  micromamba create --quiet --yes --prefix "$work/conda" --channel conda-forge "pytorch-cpu>=2.11" numpy pip
   use "$work/conda"
   start_afresh
   installs_beside_torch install "$source"

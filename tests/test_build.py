@@ -14,7 +14,6 @@ toolkit, requirements = (
 
 NVCC = """#!/bin/sh
 case $1 in
-  -ccbin) echo "error: unsupported $2"; exit 1 ;;
   --version) echo "Cuda compilation tools, release 13.0, V13.0.88" ;;
   --dryrun) echo '#$ _HERE_=/real/toolkit/bin' >&2 ;;
   --list-gpu-arch) printf 'compute_%s\\n' 61 75 80 86 120 90 ;;
@@ -23,6 +22,7 @@ esac
 
 
 def see(monkeypatch, gpus):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
     monkeypatch.setattr(torch.cuda, "get_device_capability", gpus.__getitem__)
 
@@ -32,7 +32,7 @@ def _wrapper_on_path(tmp_path, monkeypatch):
     (tmp_path / "nvcc").write_text(NVCC)
     (tmp_path / "nvcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    for name in ("CUDA_HOME", "TORCH_CUDA_ARCH_LIST", "CC"):
+    for name in ("CUDA_HOME", "TORCH_CUDA_ARCH_LIST"):
         monkeypatch.delenv(name, raising=False)
     see(monkeypatch, [])
     monkeypatch.setattr(torch.version, "cuda", "13.2")
@@ -53,7 +53,7 @@ def test_home_and_architectures(monkeypatch, gpus, architectures):
 
 def test_the_users_architectures_win(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "6.1 8.6;Ampere 9.0a 12.0+PTX")
-    assert toolkit.find_toolkit().architectures == "8.6;Ampere;9.0a;12.0+PTX"
+    assert toolkit.find_toolkit().architectures == "8.6;Ampere;9.0a;12.0"
 
 
 def test_a_gpu_that_nvcc_does_not_list(monkeypatch):
@@ -62,10 +62,16 @@ def test_a_gpu_that_nvcc_does_not_list(monkeypatch):
         toolkit.find_toolkit()
 
 
-def test_a_host_compiler_that_nvcc_refuses(monkeypatch):
-    monkeypatch.setenv("CC", "gcc-99")
-    with pytest.raises(toolkit.NoToolkitError, match="nvcc fails: error: unsupported gcc-99"):
+def test_an_nvcc_that_fails(tmp_path):
+    (tmp_path / "nvcc").write_text("#!/bin/sh\necho; echo 'nvcc fatal: no compiler'; exit 1")
+    with pytest.raises(toolkit.NoToolkitError, match="nvcc fails: nvcc fatal: no compiler"):
         toolkit.find_toolkit()
+
+
+def test_gpus_whose_driver_is_too_old_for_torch(monkeypatch):
+    see(monkeypatch, [None])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert toolkit.find_toolkit().architectures == toolkit.DEFAULT_ARCHITECTURES
 
 
 @pytest.mark.parametrize(
@@ -99,7 +105,7 @@ def test_a_torch_that_is_built_for(monkeypatch, version):
 @pytest.mark.parametrize(
     ("system", "version", "sentence"),
     [
-        ("linux", "2.9.1+cpu", "torch>=2.11 is needed, and 2.9.1+cpu is installed"),
+        ("linux", "2.9.1+cpu", "torch 2.11 or later is needed, and 2.9.1+cpu is installed"),
         ("darwin", "2.16.0", "only Linux is supported, and this is macOS"),
     ],
 )

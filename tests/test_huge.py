@@ -111,5 +111,5 @@ def test_a_packed_gate(device, copies):
     x = repeated(block.detach(), copies).requires_grad_()
     (gradient,), loops = step(torchops.gated, [x], repeated(block_grad, copies), out)
 
-    assert loops == ["rows" if device == "cuda" else "planes"] * 2
+    assert loops == ["planes"] * 2
     assert_copies_of(expected, gradient, "gradient")

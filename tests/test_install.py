@@ -95,8 +95,10 @@ def step(op, shape, dtype, *sides):
 for dtype in (torch.float32, torch.bfloat16, torch.float16):
     for act in ("identity", "relu", "gelu", "gelu_tanh", "silu"):
         step(lambda x, b: torchops.bias_act(x, b, act), (4096, 1024), dtype, 1024)
+        row = torch.ones(1, 1024, device="cuda", dtype=dtype)
+        torchops.bias_act(row, row[0], act)
     step(lambda x, b: torchops.bias_act(x, b, dim=1), (8, 16, 56, 56), dtype, 16)
-    step(lambda x, r: torchops.bias_act(x, residual=r), 4096, dtype, 4096)
+    step(lambda x, r: torchops.bias_act(x, None, residual=r), 4096, dtype, 4096)
     for act in ("relu", "gelu", "gelu_tanh", "silu", "leaky_relu", "sigmoid", "tanh"):
         step(lambda x: torchops.activation(x, act), 4096, dtype)
     for act in ("gelu", "gelu_tanh", "silu"):

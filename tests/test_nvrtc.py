@@ -1,6 +1,8 @@
 """Built-in programs and formulas compile for a GPU at run time, with no toolkit and no GPU."""
 
+import ctypes
 import re
+import runpy
 
 import pytest
 import torch
@@ -152,6 +154,20 @@ def test_what_an_unsupported_gpu_is_told(monkeypatch, capability, driver, hip, s
     said = gpu.why_unsupported(0)
     assert sentence in said
     assert bool(said) == bool(sentence)
+
+
+def test_the_report_when_nvrtc_is_missing_and_the_driver_too_old(monkeypatch, capsys):
+    def start():
+        raise RuntimeError("The NVIDIA driver is too old (found 12040). Please update it.")
+
+    monkeypatch.setattr(nvrtc, "_library", lambda: ctypes.CDLL("libnvrtc.so.0"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "init", start)
+    runpy.run_module("torchops", run_name="__main__")
+    *_, cuda, gpus = capsys.readouterr().out.splitlines()
+    assert gpu.why_unsupported(0) in cuda
+    assert "NVRTC, which should have come with torch, cannot be loaded (libnvrtc.so.0" in cuda
+    assert gpus.endswith("torch cannot use them: The NVIDIA driver is too old (found 12040)")
 
 
 @pytest.mark.gpu

@@ -12,6 +12,8 @@ from torchops._native import build, folder, instruction_set
 def _cuda() -> str:
     if torch.version.cuda is None:
         return "none, as this torch is not built for it"
+    if reason := nvrtc.why_missing():
+        return reason
     nvcc = build["nvcc"]
     compiler = "NVRTC {}.{} compiles".format(*nvrtc.version())
     if "missing" in nvcc:
@@ -27,6 +29,16 @@ def _gpu(device: int) -> str:
     return gpu.why_unsupported(device) or f"{facts.name} ({facts.major}.{facts.minor})"
 
 
+def _gpus() -> str:
+    if not (count := torch.cuda.device_count()):
+        return "none"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # as for a driver that is too old for torch
+        return f"torch cannot use them: {str(error).partition('. ')[0]}"
+    return "; ".join(map(_gpu, range(count)))
+
+
 def main() -> None:
     lines = {
         "torchops": f"{torchops.__version__} in {folder}",
@@ -34,7 +46,7 @@ def main() -> None:
         "Python": platform.python_version(),
         "CPU": f"{instruction_set} in use; built: {', '.join(build['instruction_sets'])}",
         "CUDA": _cuda(),
-        "GPUs": "; ".join(map(_gpu, range(torch.cuda.device_count()))) or "none",
+        "GPUs": _gpus(),
     }
     for label, text in lines.items():
         print(f"{label:<9}{text}")

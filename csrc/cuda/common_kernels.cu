@@ -30,6 +30,7 @@ class CommonKernels : public std::map<std::tuple<Kernel, std::string, DType>, co
     constexpr Kernel kFlat = Kernel::kFlat, kRows = Kernel::kRows, kPlanes = Kernel::kPlanes;
     add<Forward<Fixed<Identity>, Join::kNone>, kType, kRows, kPlanes>();
     add<SlopedBackward<Identity::Slopes>, kType, kRows, kPlanes>();
+    add<Forward<Fixed<Identity>, Join::kResidual>, kType, kFlat>();
     add<Forward<Fixed<Relu>, Join::kNone>, kType, kFlat, kRows, kPlanes>();
     add<Forward<Fixed<Relu>, Join::kResidual>, kType, kFlat>();
     add<SlopedBackward<Relu::Slopes>, kType, kFlat, kRows, kPlanes>();
@@ -49,6 +50,8 @@ class CommonKernels : public std::map<std::tuple<Kernel, std::string, DType>, co
   void add_self_gated() {
     add_both_passes<F, Join::kNone, kType, Kernel::kFlat, Kernel::kRows>();
     add_both_passes<F, Join::kGate, kType, Kernel::kFlat>();
+    // A bias beside a single row, as in decoding, is passed as a residual.
+    add<Forward<Fixed<F>, Join::kResidual>, kType, Kernel::kFlat>();
   }
 
   template <class F, Join kJoin, DType kType, Kernel... kKinds>

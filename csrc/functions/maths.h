@@ -9,11 +9,10 @@ namespace torchops {
 
 // Returns the first expression where functions/rough.h suits V, and otherwise the second.
 #define TORCHOPS_RETURN_ROUGH_OR(roughly, finely) \
-  if constexpr (rough::kSuits<V>) {               \
-    return rough::roughly;                        \
-  } else {                                        \
-    return finely;                                \
-  }
+  if constexpr (rough::kSuits<V>)                 \
+    return roughly;                               \
+  else                                            \
+    return finely
 
 // Past this, 1 is lost beside x in any precision, and x * x is about to overflow float32.
 constexpr double kHuge = 0x1p60;
@@ -60,13 +59,14 @@ struct Pow : Smooth {
   // Common exponents skip the library, lane by lane, so that no result depends on a neighbour's.
   TORCHOPS_FORMULA V value(V x, V p) {
     if (!any(~is_product(p))) return product(x, p);
-    TORCHOPS_RETURN_ROUGH_OR(or_else(rough::pow(x, p), [&] { return fine_value(x, p); }),
-                             fine_value(x, p))
+    TORCHOPS_RETURN_ROUGH_OR(rough::or_else(rough::pow(x, p), [&] { return fine_value(x, p); }),
+                             fine_value(x, p));
   }
   TORCHOPS_FORMULA V derivative(V x, V p) {
     if (!any(~((p == V(2)) | (p == V(3))))) return p * product(x, p - V(1));
-    TORCHOPS_RETURN_ROUGH_OR(or_else(rough::pow_slope(x, p), [&] { return fine_derivative(x, p); }),
-                             fine_derivative(x, p))
+    TORCHOPS_RETURN_ROUGH_OR(
+        rough::or_else(rough::pow_slope(x, p), [&] { return fine_derivative(x, p); }),
+        fine_derivative(x, p));
   }
   TORCHOPS_FORMULA auto is_product(V p) { return (p == V(1)) | (p == V(2)) | (p == V(3)); }
   TORCHOPS_FORMULA V product(V x, V p) {
@@ -106,31 +106,26 @@ TORCHOPS_REGISTER(Exp);
 // the logarithm to base e
 struct Log : Smooth {
   static constexpr auto name = "log";
-  TORCHOPS_FORMULA V value(V x){TORCHOPS_RETURN_ROUGH_OR(log(x), library_log(x))} TORCHOPS_FORMULA V
-      derivative(V x) {
-    return V(1) / x;
-  }
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::log(x), library_log(x)); }
+  TORCHOPS_FORMULA V derivative(V x) { return V(1) / x; }
 };
 TORCHOPS_REGISTER(Log);
 
 // the logarithm to base 2
 struct Log2 : Smooth {
   static constexpr auto name = "log2";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(log(x, kLog2e), library_log2(x))} TORCHOPS_FORMULA V
-      derivative(V x) {
-    return V(kLog2e) / x;
+  TORCHOPS_FORMULA V value(V x) {
+    TORCHOPS_RETURN_ROUGH_OR(rough::log(x, kLog2e), library_log2(x));
   }
+  TORCHOPS_FORMULA V derivative(V x) { return V(kLog2e) / x; }
 };
 TORCHOPS_REGISTER(Log2);
 
 // the integral of 2 / sqrt(pi) * exp(-t^2) from 0 to x
 struct Erf : Smooth {
   static constexpr auto name = "erf";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(erf(x), elementary::erf(x))} TORCHOPS_FORMULA V derivative(V x) {
-    return V(1.1283791670955126) * exp2(x * x * V(-kLog2e));
-  }
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::erf(x), elementary::erf(x)); }
+  TORCHOPS_FORMULA V derivative(V x) { return V(1.1283791670955126) * exp2(x * x * V(-kLog2e)); }
 };
 TORCHOPS_REGISTER(Erf);
 
@@ -153,8 +148,8 @@ TORCHOPS_REGISTER(Cos);
 // sin(x) / cos(x)
 struct Tan : Smooth {
   static constexpr auto name = "tan";
-  TORCHOPS_FORMULA V value(V x){TORCHOPS_RETURN_ROUGH_OR(tan(x), library_tan(x))} TORCHOPS_FORMULA V
-      derivative(V x) {
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::tan(x), library_tan(x)); }
+  TORCHOPS_FORMULA V derivative(V x) {
     const V t = value(x);
     return fma(t, t, V(1));
   }
@@ -170,30 +165,24 @@ TORCHOPS_INLINE V one_less_square(V x) {
 // the inverse of sin, in [-pi/2, pi/2]
 struct Asin : Smooth {
   static constexpr auto name = "asin";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(asin(x), library_asin(x))} TORCHOPS_FORMULA V derivative(V x) {
-    return rsqrt(one_less_square(x));
-  }
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::asin(x), library_asin(x)); }
+  TORCHOPS_FORMULA V derivative(V x) { return rsqrt(one_less_square(x)); }
 };
 TORCHOPS_REGISTER(Asin);
 
 // the inverse of cos, in [0, pi]
 struct Acos : Smooth {
   static constexpr auto name = "acos";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(acos(x), library_acos(x))} TORCHOPS_FORMULA V derivative(V x) {
-    return -Asin::derivative(x);
-  }
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::acos(x), library_acos(x)); }
+  TORCHOPS_FORMULA V derivative(V x) { return -Asin::derivative(x); }
 };
 TORCHOPS_REGISTER(Acos);
 
 // the inverse of tan, in [-pi/2, pi/2]
 struct Atan : Smooth {
   static constexpr auto name = "atan";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(atan(x), library_atan(x))} TORCHOPS_FORMULA V derivative(V x) {
-    return reciprocal(fma(x, x, V(1)));
-  }
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::atan(x), library_atan(x)); }
+  TORCHOPS_FORMULA V derivative(V x) { return reciprocal(fma(x, x, V(1))); }
 };
 TORCHOPS_REGISTER(Atan);
 
@@ -237,8 +226,8 @@ TORCHOPS_INLINE V log_of_area(V a, V excess) {
 // log(x + sqrt(x^2 + 1))
 struct Asinh : Smooth {
   static constexpr auto name = "asinh";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(asinh(x), fine_value(x))} TORCHOPS_FORMULA V fine_value(V x) {
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::asinh(x), fine_value(x)); }
+  TORCHOPS_FORMULA V fine_value(V x) {
     const V a = abs(x), root = library_sqrt(fma(a, a, V(1)));
     return copysign(log_of_area(a, fma(a * a, reciprocal(V(1) + root), a)), x);
   }
@@ -251,8 +240,8 @@ TORCHOPS_REGISTER(Asinh);
 // log(x + sqrt(x^2 - 1))
 struct Acosh : Smooth {
   static constexpr auto name = "acosh";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(acosh(x), fine_value(x))} TORCHOPS_FORMULA V fine_value(V x) {
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::acosh(x), fine_value(x)); }
+  TORCHOPS_FORMULA V fine_value(V x) {
     const V t = x - V(1);
     // Below 1 the root is of a negative number, even where x^2 - 1 is not.
     return log_of_area(x, t + library_sqrt(t * (abs(x) + V(1))));
@@ -266,10 +255,8 @@ TORCHOPS_REGISTER(Acosh);
 // log((1 + x) / (1 - x)) / 2
 struct Atanh : Smooth {
   static constexpr auto name = "atanh";
-  TORCHOPS_FORMULA V value(V x){
-      TORCHOPS_RETURN_ROUGH_OR(atanh(x), library_atanh(x))} TORCHOPS_FORMULA V derivative(V x) {
-    return reciprocal(one_less_square(x));
-  }
+  TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::atanh(x), library_atanh(x)); }
+  TORCHOPS_FORMULA V derivative(V x) { return reciprocal(one_less_square(x)); }
 };
 TORCHOPS_REGISTER(Atanh);
 

@@ -29,8 +29,8 @@ using Unfit = std::domain_error;
 //   planes    the planes                    the elements of one plane
 //   strided   the axes that a sum keeps     the other axes
 //
-// So each chunk, or split, leaves one partial sum per held position. A plan depends on shapes,
-// strides and the kind of device alone, which fixes the order of every sum.
+// So each chunk, or split, leaves one partial sum per held position. A plan with a sum depends on
+// shapes, strides and the kind of device alone, which fixes the order of the sum.
 struct Plan {
   Loop loop;
   Axes held;

@@ -47,6 +47,8 @@ def why_unsupported(device: int) -> str:
     """Why no kernel can run on this GPU, in one sentence. Empty if kernels can."""
     if torch.version.hip:
         return "torchops has no kernels for AMD GPUs."
+    if reason := nvrtc.why_missing():
+        return reason
     capability = torch.cuda.get_device_capability(device)
     gpu = f"{torch.cuda.get_device_name(device)} has compute capability {_dotted(capability)}"
     if capability < _OLDEST_GPU:

@@ -20,6 +20,15 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def why_missing() -> str:
+    """Why it cannot be loaded, in one sentence. Empty if it can."""
+    try:
+        _library()
+    except OSError as error:
+        return f"NVRTC, which should have come with torch, cannot be loaded ({error})."
+    return ""
+
+
 def _call(name: str, *args: object) -> None:
     if status := getattr(_library(), f"nvrtc{name}")(*args):
         reason = _library().nvrtcGetErrorString(status).decode()
