@@ -45,6 +45,11 @@ def test_kernels_on_each_older_instruction_set(name):
     assert result.returncode == 0, result.stdout[-4000:]
 
 
+def test_the_version_is_the_projects(pytestconfig):
+    project = (pytestconfig.rootpath / "pyproject.toml").read_text()
+    assert f'\nversion = "{torchops.__version__}"' in project
+
+
 def test_report_names_the_build():
     report = python("-m", "torchops").stdout
     for fact in (
