@@ -59,14 +59,20 @@ struct Pow : Smooth {
   // Common exponents skip the library, lane by lane, so that no result depends on a neighbour's.
   TORCHOPS_FORMULA V value(V x, V p) {
     if (!any(~is_product(p))) return product(x, p);
-    TORCHOPS_RETURN_ROUGH_OR(rough::or_else(rough::pow(x, p), [&] { return fine_value(x, p); }),
-                             fine_value(x, p));
+    TORCHOPS_RETURN_ROUGH_OR(
+        rough::or_else(rough::pow(x, p), [&] { return called<V, fine_value<V>>(x, p); }),
+        fine_value(x, p));
   }
   TORCHOPS_FORMULA V derivative(V x, V p) {
     if (!any(~((p == V(2)) | (p == V(3))))) return p * product(x, p - V(1));
     TORCHOPS_RETURN_ROUGH_OR(
-        rough::or_else(rough::pow_slope(x, p), [&] { return fine_derivative(x, p); }),
+        rough::or_else(rough::pow_slope(x, p), [&] { return called<V, fine_derivative<V>>(x, p); }),
         fine_derivative(x, p));
+  }
+  // Inlined, a rare path would take the registers of the common one.
+  template <class V, V (*kFormula)(V, V)>
+  static TORCHOPS_OUTLINE V called(V x, V p) {
+    return kFormula(x, p);
   }
   TORCHOPS_FORMULA auto is_product(V p) { return (p == V(1)) | (p == V(2)) | (p == V(3)); }
   TORCHOPS_FORMULA V product(V x, V p) {
