@@ -49,6 +49,8 @@ struct Function {
   static constexpr Param params[kMaxFunctionParams] = {};
   // Whether a CPU has loops of this function alone for every common use: see Note [Shared loops].
   static constexpr bool kHot = false;
+  // Whether it needs more of a GPU's registers than most, as it has a rare path that makes a call.
+  static constexpr bool kCrowded = false;
   static constexpr Slope on = Slope::kOne, off = Slope::kZero;
   static constexpr FromOutput from_output = FromOutput::kNever;
 

@@ -72,7 +72,7 @@ template <class F, Join kJoin, bool kSideParams = false>
 struct Forward : ForwardSlots, Applying<F, kJoin, kSideParams> {
   using Base = Applying<F, kJoin, kSideParams>;
   static constexpr bool kMasks = F::kMayHaveMask && (Base::kGeneral || !kSideParams);
-  static constexpr bool kCrowded = Base::kGeneral, kTakesIntegers = Base::kGeneral;
+  static constexpr bool kCrowded = Base::kGeneral || F::kCrowded, kTakesIntegers = Base::kGeneral;
   static constexpr unsigned kOptional = Base::kGeneral ? 1 << kOther | 1 << kOnto : 0;
   static constexpr Role roles[kSlots] = {
       Role::kInput,
@@ -126,7 +126,7 @@ template <class F, Join kJoin, bool kSideParams = false>
 struct Backward : BackwardSlots, Applying<F, kJoin, kSideParams> {
   using Base = Applying<F, kJoin, kSideParams>;
   static constexpr int kSlots = kSideParams ? kAllSlots : kFewSlots;
-  static constexpr bool kCrowded = kSideParams;
+  static constexpr bool kCrowded = kSideParams || F::kCrowded;
   static constexpr unsigned kOptional = Base::kGeneral ? 1 << kOther : 0;
   static constexpr Role roles[kAllSlots] = {
       Role::kInput,
