@@ -24,7 +24,8 @@ def pytest_configure(config):
     if not os.environ.get("TORCHOPS_CACHE_DIR"):
         folder = tempfile.TemporaryDirectory(prefix="torchops-tests-")
         config.add_cleanup(folder.cleanup)
-        os.environ["TORCHOPS_CACHE_DIR"] = folder.name
+        os.environ["TORCHOPS_CACHE_DIR"] = f"{folder.name}/torchops"
+        os.environ["XDG_CACHE_HOME"] = folder.name  # onnxruntime writes there as it is imported
     hypothesis.settings.register_profile(
         "seeded",
         max_examples=config.getoption("examples"),
