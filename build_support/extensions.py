@@ -84,12 +84,17 @@ def libraries() -> list[Extension]:
     gpu = [*CSRC.glob("cuda/*.cpp"), plan / "tables.cpp", plan / "cuda_selector.cpp"]
     found = [_library("core", [*CSRC.glob("core/*.cpp"), *gpu], [])]
 
-    cpu = [*CSRC.glob("cpu/*.cpp"), plan / "tables.cpp", plan / "cpu_selector.cpp"]
+    cpu = [
+        *CSRC.glob("cpu/*.cpp"),
+        *CSRC.glob("ops/*/cpu*.cpp"),
+        plan / "tables.cpp",
+        plan / "cpu_selector.cpp",
+    ]
     for name, flags in _instruction_sets().items():
         found.append(_library(f"cpu_{name.lower()}", cpu, flags))
 
     if _toolkit:
-        found.append(_library("cuda", [*CSRC.glob("cuda/*.cu")], [], cuda=True))
+        found.append(_library("cuda", [*CSRC.rglob("*.cu")], [], cuda=True))
     return found
 
 

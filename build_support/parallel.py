@@ -13,7 +13,7 @@ from torch.utils.cpp_extension import BuildExtension
 
 JOBS = int(os.environ.get("MAX_JOBS") or 0) or len(os.sched_getaffinity(0))
 # The files that take longest, in that order. They start first, so that the cores finish together.
-SLOWEST = ["common_kernels.cu", "wide.cpp", "narrow.cpp", "dispatch.cpp", "autograd.cpp"]
+SLOWEST = ["precompiled.cu", "cpu_32_64bit.cpp", "cpu_16bit.cpp", "dispatch.cpp", "autograd.cpp"]
 
 # ninja is beside this Python, whose environment may not have been activated.
 os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])

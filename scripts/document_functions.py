@@ -19,7 +19,7 @@ import torch
 
 import torchops
 from torchops import _native
-from torchops._catalogue import PARAMETERS
+from torchops._ops.catalogue import PARAMETERS
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))

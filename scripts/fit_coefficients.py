@@ -1,6 +1,6 @@
-"""Fit the polynomials of csrc/functions/coefficients.h, and print that file.
+"""Fit the polynomials of csrc/math/coefficients.h, and print that file.
 
-    python scripts/fit_coefficients.py | clang-format > csrc/functions/coefficients.h
+    python scripts/fit_coefficients.py | clang-format > csrc/math/coefficients.h
 
 Each is a weighted minimax fit, solved as a linear program over a dense grid. Needs SciPy.
 Those for float64 are beyond its solver, and are least-squares fits in mpmath at Chebyshev nodes.
@@ -156,7 +156,7 @@ def function(
 
 def main() -> None:
     print("// Written by scripts/fit_coefficients.py. Errors are those of exact arithmetic.")
-    print('#pragma once\n\n#include "functions/polynomial.h"\n\nnamespace torchops {\n')
+    print('#pragma once\n\n#include "math/polynomial.h"\n\nnamespace torchops {\n')
     exp2, tail = "2^x on [-1/2, 1/2]", "log2 P(N(0, 1) > a) for a >= 0"
     # Rounding can leave a reduced angle a little past a quarter turn.
     sine, angle = "sin(t) / t at x = t^2, for t up to 1.59", 1.59

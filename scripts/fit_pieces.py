@@ -1,6 +1,6 @@
-"""Fit the tables of csrc/functions/pieces.h, and print that file.
+"""Fit the tables of csrc/math/pieces.h, and print that file.
 
-    python scripts/fit_pieces.py | clang-format > csrc/functions/pieces.h
+    python scripts/fit_pieces.py | clang-format > csrc/math/pieces.h
 
 Piece i is a polynomial in t = a * scale - i, for t in [-1/2, 1/2]. Needs SciPy.
 """

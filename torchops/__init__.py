@@ -6,7 +6,13 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from torchops import nn
-from torchops._activations import (
+from torchops._elementwise.op import elementwise
+from torchops._fuse.api import fuse, unfuse
+from torchops._inspection import explain, force
+from torchops._interop.tracers import refuse_script as _refuse_script
+from torchops._ops.activation import activation, add_bias, bias_act, binary, fill_, gated, relu
+from torchops._ops.catalogue import functions
+from torchops._ops.drop_ins import (
     celu,
     elu,
     gelu,
@@ -29,12 +35,6 @@ from torchops._activations import (
     tanhshrink,
     threshold,
 )
-from torchops._catalogue import functions
-from torchops._elementwise.op import elementwise
-from torchops._functional import activation, add_bias, bias_act, binary, fill_, gated, relu
-from torchops._fuse.api import fuse, unfuse
-from torchops._inspection import explain, force
-from torchops._routes.tracers import refuse_script as _refuse_script
 
 __version__ = "0.1.0"
 

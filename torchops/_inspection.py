@@ -1,4 +1,4 @@
-"""`explain` shows what the selector chose, and `force` overrides it. See csrc/ops/inspection.h."""
+"""`explain` shows what the selector chose, and `force` overrides it. See csrc/runtime/inspection.h."""
 
 import contextlib
 import ctypes

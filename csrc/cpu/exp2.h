@@ -1,9 +1,9 @@
 // 2^x for a register of floats, as 2^n * 2^(x - n) for the integer n that is nearest to x.
 #pragma once
 
-#include "functions/coefficients.h"
-#include "functions/lanes.h"
-#include "functions/polynomial.h"
+#include "math/coefficients.h"
+#include "math/lanes.h"
+#include "math/polynomial.h"
 
 namespace torchops::cpu {
 

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "cpu/parallel.h"
-#include "cpu/programs.h"
 #include "cpu/runner.h"
 #include "cpu/total.h"
+#include "ops/activation/cpu_kernels.h"
 
 namespace torchops::cpu {
 namespace {

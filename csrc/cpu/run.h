@@ -4,10 +4,10 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "cpu/step.h"
+#include "cpu/batch.h"
 #include "cpu/streaming.h"
 #include "cpu/tuning.h"
-#include "functions/frame.h"
+#include "program.h"
 
 namespace torchops::cpu {
 

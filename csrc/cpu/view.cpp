@@ -4,8 +4,8 @@
 #include <cstring>
 #include <limits>
 
-#include "cpu/step.h"
-#include "functions/polynomial.h"
+#include "cpu/batch.h"
+#include "math/polynomial.h"
 
 namespace torchops::cpu {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/tuning.h"
-#include "functions/coefficients.h"
-#include "functions/frame.h"
+#include "math/coefficients.h"
+#include "program.h"
 
 namespace torchops::cuda {
 

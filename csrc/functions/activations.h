@@ -2,7 +2,7 @@
 #pragma once
 
 #include "functions/function.h"
-#include "functions/pieces.h"
+#include "math/pieces.h"
 
 namespace torchops {
 

@@ -1,6 +1,6 @@
 // A function of the catalogue as a program sees it: value() and gradients(). There P, the type of
-// the parameters, is V, or V's Scalar where they are numbers and have no gradients. cpu/any.h has
-// the same interface for a function that is chosen as the program runs.
+// the parameters, is V, or V's Scalar where they are numbers and have no gradients. functions/any.h
+// has the same interface for a function that is chosen as the program runs.
 #pragma once
 
 // clang-format off: this is the catalogue's order

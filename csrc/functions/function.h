@@ -4,7 +4,7 @@
 // The first line of the comment above a function is its formula in docs/functions.md.
 #pragma once
 
-#include "functions/elementary.h"
+#include "math/elementary.h"
 
 #define TORCHOPS_FORMULA \
   template <class V>     \

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "functions/activations.h"
-#include "functions/rough.h"
+#include "math/rough.h"
 
 namespace torchops {
 
-// Returns the first expression where functions/rough.h suits V, and otherwise the second.
+// Returns the first expression where math/rough.h suits V, and otherwise the second.
 #define TORCHOPS_RETURN_ROUGH_OR(roughly, finely) \
   if constexpr (rough::kSuits<V>)                 \
     return roughly;                               \

@@ -5,7 +5,7 @@
 #include <array>
 #include <vector>
 
-#include "catalogue.h"
+#include "functions/catalogue.h"
 
 namespace torchops {
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchops import _inline
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.recorder import Recorder
-from torchops._formulas import FUNCTIONS, OPERATIONS
+from torchops._ops import inline
+from torchops._ops.stock_functions import FUNCTIONS, OPERATIONS
 from torchops._torch_private import name_of_op, schema_of
 
 MAX_OPERATIONS = 2000
@@ -195,6 +195,6 @@ class Screen(TorchFunctionMode):
             for argument, known in (("act", FUNCTIONS), ("op", OPERATIONS)):
                 if argument in given and given[argument] not in known:
                     self._recorder.refuse(f"`{name}` has no function {given[argument]!r}")
-            return _inline.call(name, given.pop(names[0]), **given)
+            return inline.call(name, given.pop(names[0]), **given)
 
         return reference

@@ -50,7 +50,7 @@ _MOST_HELD = 8
 
 @dataclass(frozen=True)
 class Request:
-    """Which program of a trace: as in csrc/ops/formula.h."""
+    """Which program of a trace: as in csrc/ops/formula/formula.h."""
 
     outputs: int
     wanted: int = 0
@@ -130,7 +130,7 @@ class Program:
         dtypes = ", ".join(DTYPES[FLOATS.index(dtype)] for dtype in self._dtypes)
 
         yield '#include "functions/activations.h"'
-        yield '#include "functions/frame.h"'
+        yield '#include "program.h"'
         yield "using namespace torchops;"
         calls = {}
         for node in nodes if compact else ():

@@ -1,4 +1,4 @@
-"""The Python half of a Formula in csrc/ops/formula.h: it answers for programs and kernels."""
+"""The Python half of a Formula in csrc/ops/formula/formula.h: it answers for programs and kernels."""
 
 import functools
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._elementwise import emit, graph, plain
+from torchops._elementwise import emit, graph, reference_backward
 from torchops._elementwise.arguments import Caller
 from torchops._elementwise.emit import Program, Request
 from torchops._elementwise.graph import FLOATS
@@ -131,7 +131,9 @@ class Formula:
     ) -> list[Tensor | None]:
         differentiable = _union(i for i, x in enumerate(self.trace.inputs) if x.requires_grad)
         function = functools.partial(self._plain, numbers=numbers)
-        return plain.differentiate(function, inputs, differentiable, saved, grads, wanted, stops)
+        return reference_backward.differentiate(
+            function, inputs, differentiable, saved, grads, wanted, stops
+        )
 
     def _plain(self, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:
         """The user's function again, as the forward would have run it."""

@@ -30,7 +30,7 @@ _TYPES = {
     "dtype": "ScalarType",
 }
 _UNALTERED = (int, float, bool, str, torch.SymInt, torch.SymFloat)
-# As in define_composite of csrc/ops/registration.h, and the key of torch.jit.trace.
+# As in define_composite of csrc/runtime/registration.h, and the key of torch.jit.trace.
 _KEYS = (
     "CompositeImplicitAutograd",
     "FuncTorchBatchedDecomposition",

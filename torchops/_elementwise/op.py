@@ -19,8 +19,8 @@ from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.outside import Snapshot
 from torchops._elementwise.trace import MAX_INPUTS, Input, Trace
 from torchops._inspection import Launch, note
+from torchops._interop import dtensor, local_tensor, tracers
 from torchops._native import ops
-from torchops._routes import local, shards, tracers
 from torchops._torch_private import (
     function_of,
     is_any_autocast_enabled,
@@ -94,13 +94,13 @@ class ElementwiseOp(Generic[P, R]):
                 key.append(kind)
             elif is_constant(value):
                 key.append(key_of(value))
-            elif shards.is_distributed(value):
+            elif dtensor.is_distributed(value):
                 sharded = True
                 tensors.append(value)
                 key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
             elif is_pending(value) and not is_transformed():
-                plain = {name: local.awaited(value) for name, value in kwargs.items()}
-                return self(*map(local.awaited, args), **plain)
+                plain = {name: local_tensor.awaited(value) for name, value in kwargs.items()}
+                return self(*map(local_tensor.awaited, args), **plain)
             elif isinstance(value, (torch.SymInt, torch.SymFloat)) or hasattr(
                 kind, "__torch_function__"
             ):
@@ -256,11 +256,11 @@ def _plain(value: Any) -> Any:
 
 
 def _can_fuse(tensors: list[Tensor]) -> bool:
-    if any(map(shards.is_distributed, tensors)):
-        if not shards.can_take(tensors):
+    if any(map(dtensor.is_distributed, tensors)):
+        if not dtensor.can_take(tensors):
             return False
         tensors = [
-            (local_shard(x) if shards.is_distributed(x) else x).new_empty(0) for x in tensors
+            (local_shard(x) if dtensor.is_distributed(x) else x).new_empty(0) for x in tensors
         ]
     return not tensors or bool(ops._can_fuse.default(tensors))
 
@@ -277,8 +277,8 @@ def _on_shards(variant: _Variant, tensors: list[Tensor], numbers: object) -> lis
             return []
     if variant.trace.has_custom_backward and len(set(shapes)) > 1:
         return []
-    operands = [(x, shards.broadcast_axes(x, shape)) for x in tensors]
-    cuts = shards.Cuts(operands)
+    operands = [(x, dtensor.broadcast_axes(x, shape)) for x in tensors]
+    cuts = dtensor.Cuts(operands)
     results = _elementwise(variant.handle, [cuts.local(*each) for each in operands], numbers)
     return [cuts.whole(result, shape) for result in results]
 

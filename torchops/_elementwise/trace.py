@@ -24,7 +24,7 @@ from torchops._rounding import SHORT_FLOATS
 from torchops._threads import in_new_thread
 from torchops._torch_private import run_backward
 
-MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula.h
+MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula/formula.h
 _MAX_SLOTS = 20  # kMaxSlots in csrc/common.h
 
 # Held while a formula is traced, since PyTorch keeps a few flags on modes for the whole process. A
@@ -42,7 +42,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Trace:
-    """Slots are numbered as in csrc/ops/formula.h, and sets are integers with a bit for each."""
+    """Slots are numbered as in csrc/ops/formula/formula.h, and sets are integers with a bit for each."""
 
     inputs: list[Input]
     dtypes: list[torch.dtype]  # of the outputs

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchops._functional import activation
 from torchops._fuse import formulas
 from torchops._fuse.kernels import Builtin
 from torchops._fuse.program import Activation, Method, Ref, Step
+from torchops._ops.activation import activation
 from torchops._torch_private import disable_dispatch_modes
 
 # A function's name in the catalogue, and its further arguments with their defaults.

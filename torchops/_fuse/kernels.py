@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.op import elementwise
-from torchops._functional import Keep, activation, bias_act, gated
 from torchops._fuse.program import Activation, Step
-from torchops._routes import ops
+from torchops._interop import description as ops
+from torchops._ops.activation import Keep, activation, bias_act, gated
 from torchops._torch_private import base_of, convolution_of, is_cudnn_enabled, runs_only_forward
 
 # These need only a mask or their output for the backward, and not their input.

@@ -1,4 +1,4 @@
-"""Finds, compiles and loads a GPU's kernels, which csrc/ops/cuda_backend.cpp asks for and launches.
+"""Finds, compiles and loads a GPU's kernels, which csrc/runtime/cuda_backend.cpp asks for and launches.
 
 A kernel is one of the kinds in csrc/cuda/, for one program and one dtype. Its handle is a CUkernel.
 """
@@ -14,7 +14,7 @@ from torchops._kernels import cache, nvrtc
 from torchops._threads import in_new_thread, once
 
 KINDS = ("flat", "rows", "planes", "strided", "interleaved")  # Kernel, in csrc/plan/plan.h
-BUILT_IN = '#include "functions/binary.h"\n#include "functions/programs.h"\n'
+BUILT_IN = '#include "ops/binary/programs.h"\n#include "ops/activation/programs.h"\n'
 
 # Kernels read their arguments in place, and those may exceed 4,096 bytes. That takes both of these.
 _OLDEST_GPU, _OLDEST_DRIVER = (7, 0), (12, 1)
@@ -90,7 +90,7 @@ def load(device: int, kind: int, definitions: str, program: str, dtype: int) -> 
 
 
 def precompiled(device: int, kind: int, program: str, dtype: int) -> int | None:
-    """The kernel from csrc/cuda/common_kernels.cu, if the build has it for this GPU."""
+    """The kernel from csrc/ops/activation/precompiled.cu, if the build has it for this GPU."""
     if "missing" in _native.build["nvcc"]:
         return None
     find = _native.library("cuda").torchops_common_kernel

@@ -1,9 +1,8 @@
 """The ops as modules."""
 
-from torchops._routes.tracers import refuse_script as _refuse_script
-from torchops.nn._elementwise import Elementwise
-from torchops.nn._fused import Activation, AddBias, BiasAct, Gated
-from torchops.nn._stock import (
+from torchops._interop.tracers import refuse_script as _refuse_script
+from torchops.nn._activation import Activation, AddBias, BiasAct, Gated
+from torchops.nn._drop_ins import (
     CELU,
     ELU,
     GELU,
@@ -27,6 +26,7 @@ from torchops.nn._stock import (
     Tanhshrink,
     Threshold,
 )
+from torchops.nn._elementwise import Elementwise
 
 __all__ = [
     "CELU",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torchops._routes import shards
+from torchops._interop import dtensor
 
 Device = torch.device | str | int | None
 
@@ -44,7 +44,7 @@ class Owner(torch.nn.Module):
         with torch.no_grad():
             for name, value in self._initial.items():
                 tensor = getattr(self, name)
-                tensor.copy_(shards.spread_like(tensor, value))
+                tensor.copy_(dtensor.spread_like(tensor, value))
 
     def _show(self, name: str) -> str:
         value = getattr(self, name)

@@ -1,0 +1,310 @@
+#include "ops/activation/passes.h"
+
+#include <ATen/ops/empty.h>
+
+#include "runtime/allocation.h"
+#include "runtime/launch.h"
+#include "runtime/registration.h"
+#include "runtime/torch_private.h"
+
+namespace torchops {
+namespace {
+
+constexpr const char* kBackwardOp = "torchops._bias_act_backward";
+
+c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
+
+void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
+  check_device(op, {"the mask", mask}, {"grad", x});
+  check_memory(op, {"the mask", mask});
+  TORCH_CHECK(mask.scalar_type() == at::kByte && mask.dim() == 1 && mask.is_contiguous() &&
+                  mask.sym_size(0) == mask_bytes(x),
+              op, ": the mask must be ", mask_bytes(x), " contiguous uint8 values, but is ",
+              mask.scalar_type(), " of shape ", mask.sym_sizes());
+}
+
+void check_output(const char* op, const Tensor& output, const Tensor& grad) {
+  const Named named{"the output", output};
+  check_memory(op, named);
+  check_dense(op, named);
+  check_float(op, named.name, output.scalar_type());
+  check_full(op, named, {"grad", grad});
+}
+
+// A GPU writes some masks a word at a time, so the storage is rounded up.
+Tensor empty_mask(const Tensor& x) {
+  const at::TensorOptions options = x.options().dtype(at::kByte);
+  if (x.is_meta()) return at::empty_symint({mask_bytes(x)}, options);
+  const int64_t bytes = mask_bytes(x).expect_int();
+  Tensor mask = unfilled_strided({(bytes + 3) / 4 * 4}, {1}, options);
+  torch_private::truncate(mask, bytes);
+  return mask;
+}
+
+Tensor empty_kept(const Terms& terms, const Activation& act) {
+  return needs_terms(terms, act) ? unfilled_like(terms.x, terms.x.scalar_type())
+                                 : empty_mask(terms.x);
+}
+
+// The terms that take the slots of the bias and of the residual.
+struct Addends {
+  const Tensor &bias, &other;
+};
+
+// A bias that is not broadcast at all, as beside a single row, can take a residual's place. It then
+// streams as x does, and its gradient needs no sum.
+Addends addends_of(const Terms& terms, std::optional<int64_t> dim, const Tensor& like) {
+  const Tensor &bias = terms.bias, &other = terms.other;
+  const bool streams = bias.defined() && !other.defined() && bias.numel() == like.numel() &&
+                       bias.dtype() == like.dtype() &&
+                       (!dim || (*dim == like.dim() - 1 && bias.dim() == 1));
+  return streams ? Addends{other, bias} : Addends{bias, other};
+}
+
+// For unpacked terms.
+ProgramId program_for(Pass pass, const Terms& terms, const Tensor& other, const Activation& act) {
+  const Join join = terms.gated ? Join::kGate : other.defined() ? Join::kResidual : Join::kNone;
+  return {pass, act.function, join, terms.has_params()};
+}
+
+std::array<double, 4> params_for(const Terms& terms, const Activation& act) {
+  std::array<double, 4> params{act.values[0], act.values[1]};
+  params[kWhichFunction] = act.function;
+  params[kIsGated] = terms.gated;
+  return params;
+}
+
+// The loops read three of the integer types. A side operand of another is converted first.
+Tensor readable(const Tensor& side) {
+  if (!side.defined()) return side;
+  const at::ScalarType dtype = side.scalar_type();
+  return is_float(dtype) || is_byte(dtype) || dtype == at::kInt ? side : side.to(at::kFloat);
+}
+
+void launch_forward(const Terms& terms, const Activation& act, const Tensor& onto,
+                    const Tensor& out, const Tensor& kept) {
+  if (!has_work(out)) return;
+  const auto [bias, other] = addends_of(terms, terms.dim, out);
+  ProgramId program = program_for(Pass::kForward, terms, other, act);
+  if (onto.defined() || is_byte(terms.x.scalar_type())) program.join = Join::kAny;
+  const bool copies = needs_terms(terms, act);
+  const at::DimVector order = axis_order(out);
+  using S = ForwardSlots;
+  Launch(label_of(terms, act), program, params_for(terms, act), out, order)
+      .full(S::kX, terms.x)
+      .side(S::kBias, readable(bias), terms.dim)
+      .full(S::kOther, other)
+      .side(S::kFirst, readable(terms.first), terms.dim, act.values[0])
+      .side(S::kSecond, readable(terms.second), terms.dim, act.values[1])
+      .full(S::kOnto, onto)
+      .full(S::kOut, out)
+      .full(S::kCopy, copies ? kept : Tensor())
+      .mask(S::kMask, copies ? Tensor() : kept)
+      .run();
+}
+
+Activation find_checked(const char* op, std::string_view name, at::ArrayRef<double> params,
+                        const Terms& terms) {
+  TORCH_CHECK(!terms.gated || (!terms.bias.defined() && !terms.dim), op,
+              ": a gate has no bias and no dim");
+  return Activation::find(op, name, params, {terms.first.defined(), terms.second.defined()});
+}
+
+std::pair<Tensor, Tensor> run_forward(const Terms& terms, const Activation& act, const Tensor& onto,
+                                      bool keep) {
+  if (terms.is_packed()) return run_forward(terms.unpacked(), act, onto, keep);
+  Tensor out = unfilled_like(terms.x, terms.result_type());
+  Tensor kept = keep ? empty_kept(terms, act) : Tensor();
+  launch_forward(terms, act, onto, out, kept);
+  return {std::move(out), std::move(kept)};
+}
+
+std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias,
+                                        const MaybeTensor& other, const MaybeTensor& first,
+                                        const MaybeTensor& second, std::optional<int64_t> dim,
+                                        bool gated, std::string_view name,
+                                        at::ArrayRef<double> params, const MaybeTensor& onto,
+                                        bool keep) {
+  const char* op = "torchops._bias_act";
+  Terms terms = Terms::of(x, bias, other, first, second, dim, gated);
+  const Activation act = find_checked(op, name, params, terms);
+  terms.check(op, act);
+  if (terms.is_packed()) terms = terms.unpacked();
+  const bool can_keep = needs_terms(terms, act) ? !gated && is_float(x.scalar_type())
+                                                : act.info().form == Derivative::kTwoValued;
+  TORCH_CHECK(!keep || can_keep, op, ": this call of ", name, " has no mask or copy to keep");
+  if (onto) {
+    check_memory(op, {"onto", *onto});
+    check_full(op, {"onto", *onto}, {"x", terms.x});
+    TORCH_CHECK(onto->scalar_type() == terms.result_type(), op,
+                ": onto must be of the result's dtype");
+  }
+  auto [out, kept] = run_forward(terms, act, onto.value_or(Tensor()), keep);
+  return {std::move(out), optional(kept)};
+}
+
+// A saved-tensor hook, or an assignment to .data, can hand back anything.
+void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor& kept,
+                 const Activation& act) {
+  check_present(op, {"grad", grad});
+  check_memory(op, {"grad", grad});
+  saved.check_memory(op, act);
+  const bool has_x = saved.x.defined();
+  const bool by_mask = act.info().form == Derivative::kTwoValued && !needs_terms(saved, act);
+  const bool by_output = can_use_output(saved, act);
+  TORCH_CHECK(has_x || (by_mask || by_output ? kept.defined() : !needs_terms(saved, act)), op, ": ",
+              act.info().name, " needs x", by_mask ? " or a mask" : "",
+              by_output ? " or its output" : "");
+  if (kept.defined()) (by_output ? check_output : check_mask)(op, kept, grad);
+  if (!has_x) saved.x = grad;
+  saved.check_metadata(op, act);
+  check_float(op, "grad", grad.scalar_type());
+  check_float(op, "x", saved.x.scalar_type());
+  check_full(op, {"x", saved.is_packed() ? saved.unpacked().x : saved.x}, {"grad", grad});
+  if (!has_x) saved.x = Tensor();
+}
+
+void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
+  at::DimVector axes(rank);
+  std::iota(axes.begin(), axes.end(), 0);
+  TORCH_CHECK(std::is_permutation(axes.begin(), axes.end(), order.begin(), order.end()), op,
+              ": order must be a permutation of ", rank, " axes, but is ", order);
+}
+
+void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
+                     const Activation& act, at::IntArrayRef order, const Terms& grads) {
+  const Pass pass = saved.x.defined()            ? Pass::kBackward
+                    : can_use_output(saved, act) ? Pass::kOutputBackward
+                                                 : Pass::kSlopedBackward;
+  Label label = label_of(grads.bias.defined() ? grads : saved, act);
+  label.backward = true;
+  const auto [bias, other] = addends_of(saved, saved.dim, grad);
+  const auto [grad_bias, grad_other] = addends_of(grads, saved.dim, grad);
+  using S = BackwardSlots;
+  Launch(label, program_for(pass, saved, other, act), params_for(saved, act), grad, order)
+      .full(S::kGrad, grad)
+      .full(S::kX, pass == Pass::kOutputBackward ? kept : saved.x)
+      .side(S::kBias, bias, saved.dim)
+      .full(S::kOther, other)
+      .side(S::kFirst, saved.first, saved.dim, act.values[0])
+      .side(S::kSecond, saved.second, saved.dim, act.values[1])
+      .mask(S::kMask, kept)
+      .full(S::kGradX, grads.x)
+      .full(S::kGradOther, grad_other)
+      .side(S::kGradBias, grad_bias, saved.dim)
+      .side(S::kGradFirst, grads.first, saved.dim)
+      .side(S::kGradSecond, grads.second, saved.dim)
+      .run();
+}
+
+Terms run_backward(const Tensor& grad, Terms saved, const Tensor& kept, const Activation& act,
+                   at::IntArrayRef order, c10::SymIntArrayRef bias_shape,
+                   const std::array<MaybeType, Terms::kCount>& types) {
+  const char* op = kBackwardOp;
+  check_saved(op, grad, saved, kept, act);
+  check_order(op, order, grad.dim());
+  const auto [x_type, bias_type, other_type, first_type, second_type] = types;
+  TORCH_CHECK(!(saved.gated && bias_type) && !(saved.is_packed() && other_type) &&
+                  (saved.first.defined() || !first_type) &&
+                  (saved.second.defined() || !second_type),
+              op, ": a gradient is asked for a term that is absent");
+  if (bias_type) check_side_shape(op, "bias", bias_shape, {"x", grad}, saved.dim);
+
+  Terms grads{.gated = saved.gated};
+  for (int i = 0; i < Terms::kCount; ++i) {
+    if (!types[i]) continue;
+    check_float(op, "a gradient", *types[i]);
+    const at::TensorOptions options = grad.options().dtype(*types[i]);
+    if (Terms::is_side(i)) {
+      grads[i] = unfilled(i == Terms::kBias ? bias_shape : saved[i].sym_sizes(), options);
+      if (!has_work(grad)) grads[i].zero_();
+    } else {
+      grads[i] = unfilled((saved.is_packed() ? saved.x : grad).sym_sizes(), order, options);
+    }
+  }
+
+  if (has_work(grad) && saved.is_packed()) {
+    launch_backward(grad, saved.unpacked(), kept, act, order, x_type ? grads.unpacked() : grads);
+  } else if (has_work(grad)) {
+    launch_backward(grad, saved, kept, act, order, grads);
+  }
+  return grads;
+}
+
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
+    const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& other,
+    const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim, bool gated,
+    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& kept,
+    at::IntArrayRef order, c10::SymIntArrayRef bias_shape, MaybeType x_type, MaybeType bias_type,
+    MaybeType other_type, MaybeType first_type, MaybeType second_type) {
+  const Terms saved = Terms::of(x.value_or(Tensor()), bias, other, first, second, dim, gated);
+  const Terms grads = run_backward(
+      grad, saved, kept.value_or(Tensor()), find_checked(kBackwardOp, name, params, saved), order,
+      bias_shape, {x_type, bias_type, other_type, first_type, second_type});
+  return {optional(grads.x), optional(grads.bias), optional(grads.other), optional(grads.first),
+          optional(grads.second)};
+}
+
+}  // namespace
+
+Label label_of(const Terms& terms, const Activation& act) {
+  if (act.info().name == Identity::name && terms.bias.defined() && !terms.other.defined()) {
+    return {"add_bias", ""};
+  }
+  const bool adds = terms.bias.defined() || terms.other.defined();
+  return {terms.gated ? "gated" : adds ? "bias_act" : "activation", act.info().name};
+}
+
+std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool keep,
+                                        const Tensor& onto) {
+  if (is_unobserved()) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return run_forward(terms, act, onto, keep);
+  }
+  auto [out, kept] = call_helper<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
+                                          optional(terms.other), optional(terms.first),
+                                          optional(terms.second), terms.dim, terms.gated,
+                                          act.info().name, act.params(), optional(onto), keep);
+  return {std::move(out), kept.value_or(Tensor())};
+}
+
+Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activation& act,
+                          bool accumulate, bool keep) {
+  const Tensor kept = keep ? empty_kept(terms, act) : Tensor();
+  launch_forward(terms, act, accumulate ? out : Tensor(), out, kept);
+  torch_private::bump_version(out);
+  return kept;
+}
+
+Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
+                     const Activation& act, at::IntArrayRef order, const Wanted& wanted) {
+  const auto& types = wanted.types;
+  const c10::SymIntArrayRef bias_shape = c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape);
+  if (is_unobserved()) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return run_backward(grad, saved, kept, act, order, bias_shape, types);
+  }
+  const auto [x, bias, other, first, second] = call_helper<backward>(
+      "torchops::_bias_act_backward", grad, optional(saved.x), optional(saved.bias),
+      optional(saved.other), optional(saved.first), optional(saved.second), saved.dim, saved.gated,
+      act.info().name, act.params(), optional(kept), order, bias_shape, types[0], types[1],
+      types[2], types[3], types[4]);
+  return Terms::of(x.value_or(Tensor()), bias, other, first, second, saved.dim, saved.gated);
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops, m) {
+  const std::string terms =
+      "Tensor? bias, Tensor? other, Tensor? first, Tensor? second, int? dim, bool gated, str act,"
+      " float[] params";
+  define_helper(m,
+                "_bias_act(Tensor x, " + terms + ", Tensor? onto, bool keep) -> (Tensor, Tensor?)",
+                TORCH_FN(forward));
+  define_helper(m,
+                "_bias_act_backward(Tensor grad, Tensor? x, " + terms +
+                    ", Tensor? kept, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"
+                    " ScalarType? bias_dtype, ScalarType? other_dtype, ScalarType? first_dtype,"
+                    " ScalarType? second_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+                TORCH_FN(backward));
+}
+
+}  // namespace torchops

@@ -1,0 +1,89 @@
+// Where a loop and a program meet. A program is all that a loop knows of the work: a role for each
+// slot, and apply(), which fills the slots that are written from those that are read.
+#pragma once
+
+#include "math/lanes.h"
+
+namespace torchops {
+
+// The loop fills the slots that the program reads, and stores those that it writes.
+template <class V, int kSlots>
+struct Frame {
+  V slot[kSlots];
+  typename V::Mask mask;
+  typename V::Scalar params[kMaxParams];
+
+  Frame() = default;
+  template <class Number>
+  TORCHOPS_INLINE explicit Frame(const Number* numbers) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kMaxParams; ++i) params[i] = static_cast<typename V::Scalar>(numbers[i]);
+  }
+  TORCHOPS_INLINE V& operator[](int i) { return slot[i]; }
+};
+
+// What a program need not say, beside kSlots, roles and apply().
+struct ProgramDefaults {
+  // Whether it has approximations that may be shorter for 16-bit results.
+  static constexpr bool kApproximates = false;
+  // Whether its arithmetic is long enough to keep a GPU busy while the next loads arrive.
+  static constexpr bool kLong = false;
+  // Whether many values are alive at once, as in a derived backward, and need a GPU's registers.
+  static constexpr bool kCrowded = false;
+  // Whether each output is an input, its negative or zero, and so needs no rounding.
+  static constexpr bool kOnlySelects = false;
+  // The inputs that may be absent, one bit per slot.
+  static constexpr unsigned kOptional = 0;
+  // Whether an operand may be of an integer type.
+  static constexpr bool kTakesIntegers = false;
+  // The dtype of a full-size operand, in a call of dtype kCall.
+  template <int kSlot, DType kCall>
+  static constexpr DType kStored = kCall;
+
+  // prepare() runs whenever the side operands have changed. It leaves what depends on them alone in
+  // kHeld more slots, after the operands'.
+  static constexpr int kHeld = 0;
+  template <class F>
+  static TORCHOPS_INLINE void prepare(F&) {}
+};
+
+template <class Program, class V>
+using FrameOf = Frame<V, Program::kSlots + Program::kHeld>;
+
+// The same program for full-size operands of several dtypes, which are listed by slot.
+template <class Program, DType... kTypes>
+struct Mixed : Program {
+  static constexpr DType dtypes[] = {kTypes...};
+  template <int kSlot, DType>
+  static constexpr DType kStored = dtypes[kSlot];
+};
+
+// The same program with one copy of its code, which is called for each register in turn. It is
+// for formulas that would take minutes to compile if unrolled.
+template <class Program>
+struct Compact : Program {
+  static_assert(Program::kHeld == 0);
+
+  template <class V>
+  static TORCHOPS_INLINE void apply(Frame<V, Program::kSlots>& f) {
+    Frame<Lanes<typename V::Unit, 1, V::kCoarse>, Program::kSlots> one;
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kMaxParams; ++i) one.params[i] = f.params[i];
+    TORCHOPS_UNROLL
+    for (int i = 0; i < V::kParts; ++i) {
+      for_slots<Program, Role::kInput, Role::kSide>(
+          [&](auto slot) { one[slot].part[0] = f[slot].part[i]; });
+      call(one);
+      for_slots<Program, Role::kOutput, Role::kReduced>(
+          [&](auto slot) { f[slot].part[i] = one[slot].part[0]; });
+    }
+  }
+
+ private:
+  template <class F>
+  static TORCHOPS_OUTLINE void call(F& f) {
+    Program::apply(f);
+  }
+};
+
+}  // namespace torchops

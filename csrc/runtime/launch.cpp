@@ -1,0 +1,187 @@
+#include "runtime/launch.h"
+
+#include <ATen/record_function.h>
+#include <c10/core/Allocator.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/allocation.h"
+#include "runtime/cuda_backend.h"
+
+namespace torchops {
+namespace {
+
+const Backend* cpu_backend = nullptr;
+
+const Backend& backend_for(c10::Device device) {
+  if (device.is_cpu()) return *cpu_backend;
+  TORCH_CHECK(device.is_cuda(), "torchops: there are no kernels for ", device.type());
+  const std::string& reason = why_unsupported(device.index());
+  TORCH_CHECK(reason.empty(), reason);
+  return cuda_backend;
+}
+
+DType dtype_of(at::ScalarType type) {
+  switch (type) {
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kDouble:
+      return DType::kFloat64;
+    case at::kChar:
+      return DType::kInt8;
+    case at::kByte:
+      return DType::kUInt8;
+    case at::kInt:
+      return DType::kInt32;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "torchops: no loop reads ", type);
+  }
+}
+
+Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
+  const Forced wish = forced();
+  try {
+    return backend.plan(call, wish);
+  } catch (const Unfit& reason) {
+    TORCH_CHECK(false, "torchops.force(kernel=",
+                wish.loop ? c10::str("'", kLoopNames[int(*wish.loop)], "'") : "None",
+                ", block_size=", wish.block_size ? c10::str(wish.block_size) : "None",
+                ") does not fit this ", label.backward ? "backward" : "call", " of ", label.op,
+                ": ", reason.what());
+  }
+}
+
+// Returns the launch's geometry, and how many sums were added up after it.
+std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device, Call& call,
+                                 Plan& plan) {
+  // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
+  std::vector<std::pair<Call, c10::DataPtr>> sums;
+  for (int slot = 0; slot < call.slots; ++slot) {
+    const Operand& operand = call.operands[slot];
+    if (operand.role != Role::kReduced || !operand.data || sums_are_final(plan, slot)) continue;
+    c10::DataPtr scratch = allocator_of(device).allocate(extent(plan.held) * plan.splits() *
+                                                         size_of(compute_type(call.dtype)));
+    Call sum = divert_sums(call, plan, slot, scratch.get());
+    sums.emplace_back(std::move(sum), std::move(scratch));
+  }
+  call.sum_follows = !sums.empty();
+  Geometry geometry;
+  {
+    RECORD_FUNCTION(std::string("torchops::") +
+                        (call.program.pass == Pass::kSum ? "sum" : kLoopNames[int(plan.loop)]),
+                    c10::ArrayRef<const c10::IValue>());
+    geometry = backend.launch(call, plan);
+  }
+  int launches = 0;
+  for (auto& [sum, scratch] : sums) {
+    collapse(sum);
+    Plan of_sum = backend.plan(sum, {});
+    launches += 1 + execute(backend, device, sum, of_sum).second;
+  }
+  return {geometry, launches};
+}
+
+}  // namespace
+
+// torchops/_native.py loads the library for this CPU's instruction set, and hands over its Backend.
+extern "C" __attribute__((visibility("default"))) void torchops_attach(const Backend* cpu) {
+  cpu_backend = cpu;
+}
+
+at::DimVector axis_order(const Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  at::DimVector order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+    return std::tie(strides[b], sizes[b], a) < std::tie(strides[a], sizes[a], b);
+  });
+  return order;
+}
+
+Launch::Launch(const Label& label, const ProgramId& program, c10::ArrayRef<double> params,
+               const Tensor& like, at::IntArrayRef order)
+    : Launch(label, {}, params, is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(),
+             like.device(), like.sizes(), order) {
+  call_.program = program;
+  backend_.assign_slots(call_);
+}
+
+Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,
+               at::ScalarType narrowest, c10::Device device, at::IntArrayRef shape,
+               at::IntArrayRef order)
+    : backend_(backend_for(device)),
+      label_(label),
+      device_(device),
+      order_(order),
+      dtype_(narrowest) {
+  call_.program = {Pass::kGenerated};
+  call_.device = device.index();
+  std::copy(params.begin(), params.end(), call_.params.begin());
+  call_.slots = static_cast<int>(roles.size());
+  for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = roles[i];
+  call_.axes.resize(order.size());
+  for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = shape[axis(i)];
+}
+
+bool Launch::attach(int slot, const Tensor& tensor) {
+  Operand& operand = call_.operands[slot];
+  if (!tensor.defined() || operand.role == Role::kUnused) return false;
+  const bool read_only =
+      operand.role == Role::kInput || operand.role == Role::kSide || operand.role == Role::kMaskIn;
+  operand.data = read_only ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
+  // check_memory passes over a subclass, which gets here if its own dispatch is turned off.
+  TORCH_CHECK(operand.data && tensor.storage().nbytes() > 0, "torchops: a tensor of shape ",
+              tensor.sizes(), " has no memory behind it");
+  operand.dtype = dtype_of(tensor.scalar_type());
+  return true;
+}
+
+Launch& Launch::full(int slot, const Tensor& tensor) {
+  if (!attach(slot, tensor)) return *this;
+  dtype_ = c10::promoteTypes(dtype_, tensor.scalar_type());
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  const int64_t missing = order_.size() - strides.size();  // leading axes of size 1
+  for (size_t i = 0; i < order_.size(); ++i) {
+    const int64_t own = axis(i) - missing;
+    call_.axes[i].stride[slot] = own < 0 || sizes[own] == 1 ? 0 : strides[own];
+  }
+  return *this;
+}
+
+Launch& Launch::side(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number) {
+  call_.operands[slot].number = number;
+  if (!attach(slot, tensor)) return *this;
+  for (size_t i = 0; i < order_.size(); ++i) {
+    call_.axes[i].stride[slot] = side_stride(tensor, dim, order_.size(), axis(i));
+  }
+  return *this;
+}
+
+Launch& Launch::mask(int slot, const Tensor& tensor) {
+  if (!attach(slot, tensor)) return *this;
+  Index dense = 1;
+  for (Axis& axis : call_.axes) {
+    axis.stride[slot] = dense;
+    dense *= axis.size;
+  }
+  return *this;
+}
+
+bool Launch::run(FindKernel find) {
+  call_.dtype = dtype_of(dtype_);
+  const c10::OptionalDeviceGuard guard(to_guard(device_));
+  collapse(call_);
+  Plan plan = plan_for(backend_, call_, label_);
+  if (find && !(call_.kernel = find(kernel_for(call_, plan), call_.dtype))) return false;
+  const auto [geometry, sums] = execute(backend_, device_.type(), call_, plan);
+  report(label_, kLoopNames[int(plan.loop)], geometry, sums);
+  return true;
+}
+
+}  // namespace torchops

@@ -1,0 +1,132 @@
+"""What each of PyTorch's tracers is shown.
+
+Dynamo, torch.export and torch.jit.trace get the reference formula: Inductor can fuse it with its
+neighbours, and an exported graph loads without torchops. torch.fx gets one node for a call, so that
+the traced module still runs the fused kernel.
+"""
+
+import sys
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from torchops._interop.description import BINARY_NUMBER, FILL_NUMBER, Op
+from torchops._interop.stock_class import torch_class
+from torchops._ops import inline as _inline
+from torchops._torch_private import (
+    base_of,
+    has_forward_hooks,
+    is_exporting,
+    is_jit_tracing,
+    run_outside_graph,
+    unrecorded,
+)
+
+_WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
+# These both compare a number and select it. Left symbolic, such a number goes stale: AOTAutograd
+# fixes it in the graph, and its cache forgets the guard.
+_FIXED_WHEN_COMPILED = ("clamp", "threshold")
+
+
+def is_tracing() -> bool:
+    return is_dynamo_compiling() or is_exporting() or is_jit_tracing()
+
+
+def _without_numbers(op: Op, args: tuple[Any, ...]) -> list[Any]:
+    """A number that reaches C++ is fixed in the graph, which would then serve no other value."""
+    if op is BINARY_NUMBER or op is FILL_NUMBER:
+        return [args[0], 1.0, *args[2:]]
+    compiled = is_dynamo_compiling() and not is_exporting()
+    fixed = _WITH_RULES_FOR_NUMBERS + (_FIXED_WHEN_COMPILED if compiled else ())
+    if any(type(arg) is str and arg in fixed for arg in args):
+        return list(args)
+    return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
+
+
+def _is_size(arg: object) -> bool:
+    return isinstance(arg, Tensor) and arg.dim() == 0 and arg.dtype == torch.int64
+
+
+def _refuse_a_slice_for_onnx(op: Op, destination: Tensor | None) -> None:
+    base = None if destination is None else base_of(destination)
+    if base is not None and base.numel() != destination.numel() and torch.onnx.is_in_onnx_export():  # type: ignore[union-attr]
+        raise RuntimeError(
+            f"torchops.{op.name}: the TorchScript-based ONNX exporter would lose this write to a "
+            "slice. Export with dynamo=True, or assign a new result to the slice"
+        )
+
+
+def inline(
+    op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
+) -> Tensor:
+    check, inplace = op.check, bool(inplace)
+    if not is_dynamo_compiling() and is_jit_tracing():  # where a size is a 0-d tensor
+        args = (args[0], *(arg.double() if _is_size(arg) else arg for arg in args[1:]))
+        with unrecorded():
+            _refuse_a_slice_for_onnx(op, args[0] if inplace else out)
+    sample = _without_numbers(op, args)
+    if is_dynamo_compiling() and is_exporting():  # which would keep any node
+        run_outside_graph(check, *sample, in_place=inplace, into=out)
+    elif is_dynamo_compiling():
+        check(*sample, in_place=inplace, into=out)  # a node with no result, dropped later
+    elif all(isinstance(arg, Tensor) for arg in args if hasattr(arg, "__torch_function__")):
+        with unrecorded():
+            check.decompose(*sample, in_place=inplace, into=out)
+    if op.name == "fill":
+        return args[0].fill_(args[1])  # type: ignore[no-any-return]
+    return _inline.call(op.name + "_" * inplace, *args, out=out, accumulate=accumulate)
+
+
+def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    """A torch.fx node that calls `torchops.<name>`, or the drop-in module that is being traced."""
+    proxies: list[Proxy] = []
+    torch.fx.node.map_aggregate(
+        (args, kwargs), lambda a: isinstance(a, Proxy) and proxies.append(a)
+    )
+    tracer = proxies[0].tracer
+    if path := _path_of_drop_in(tracer):
+        return cast(Tensor, tracer.create_proxy("call_module", path, args[:1], {}))
+    function = getattr(sys.modules["torchops"], name)
+    return cast(Tensor, tracer.create_proxy("call_function", function, args, kwargs))
+
+
+def _path_of_drop_in(tracer: Any) -> str:
+    """The name of the child that torch.fx is in, if that is a drop-in with no hooks.
+
+    torch.fx keeps a stock module whole, and graph passes such as quantisation look for it. A hook
+    or a wrapper of its forward is being traced, and a call of the module would run it again.
+    """
+    path, kind = tracer.scope.module_path, tracer.scope.module_type
+    if not path or torch_class(kind) is kind:
+        return ""
+    module = tracer.root.get_submodule(path)
+    return "" if has_forward_hooks(module) or "forward" in vars(module) else path
+
+
+def leaf_of_op(
+    op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
+) -> Tensor:
+    if op.name == "fill":
+        return leaf("fill_", *args)
+    named = dict(zip(op.arguments[1:], args[1:], strict=False))
+    tensors = named.pop("first", None), named.pop("second", None)
+    if "params" in named:
+        numbers = named["params"] or []
+        merged = [n if t is None else t for n, t in zip(numbers, tensors, strict=False)]
+        named["params"] = (*merged, *numbers[2:])
+    if inplace:
+        named["inplace"] = True
+    if out is not None:
+        named.update(out=out, accumulate=accumulate)
+    return leaf(op.name, args[0], **named)
+
+
+def refuse_script(*_: object) -> NoReturn:
+    """To be `__prepare_scriptable__`, which torch.jit.script calls before it reads any source."""
+    raise RuntimeError(
+        "torchops: torch.jit.script cannot take torchops' Python functions or modules. Use "
+        "torch.export or torch.jit.trace, or call torch.ops.torchops in the scripted code"
+    )
