@@ -38,12 +38,12 @@ constexpr int size_of(DType dtype) {
 // What a loop does with the operand in one of a program's slots.
 enum class Role : int {
   kUnused,
-  kInput,    // full size, read; an absent one reads as -0.0, the identity of addition
-  kSide,     // broadcast, read; an absent one reads as a number, -0.0 unless the call has another
-  kOutput,   // full size, written unless absent
-  kReduced,  // summed down to a side operand's shape, unless absent
-  kMaskIn,   // one bit per element, read
-  kMaskOut,  // one bit per element, written unless absent
+  kInput,      // full size, read; an absent one reads as -0.0, the identity of addition
+  kBroadcast,  // broadcast, read; an absent one reads as a number, -0.0 unless the call has another
+  kOutput,     // full size, written unless absent
+  kReduced,    // summed down to a broadcast operand's shape, unless absent
+  kMaskIn,     // one bit per element, read
+  kMaskOut,    // one bit per element, written unless absent
 };
 
 constexpr Role only_if(bool used, Role role) { return used ? role : Role::kUnused; }

@@ -29,7 +29,7 @@ struct ProgramDefaults {
   // Whether its arithmetic is long enough to keep a GPU busy while the next loads arrive.
   static constexpr bool kLong = false;
   // Whether many values are alive at once, as in a derived backward, and need a GPU's registers.
-  static constexpr bool kCrowded = false;
+  static constexpr bool kNeedsRegisters = false;
   // Whether each output is an input, its negative or zero, and so needs no rounding.
   static constexpr bool kOnlySelects = false;
   // The inputs that may be absent, one bit per slot.
@@ -40,15 +40,15 @@ struct ProgramDefaults {
   template <int kSlot, DType kCall>
   static constexpr DType kStored = kCall;
 
-  // prepare() runs whenever the side operands have changed. It leaves what depends on them alone in
-  // kHeld more slots, after the operands'.
-  static constexpr int kHeld = 0;
+  // prepare() runs whenever the broadcast operands have changed. It leaves what depends on them
+  // alone in kHoisted more slots, after the operands'.
+  static constexpr int kHoisted = 0;
   template <class F>
   static TORCHOPS_INLINE void prepare(F&) {}
 };
 
 template <class Program, class V>
-using FrameOf = Frame<V, Program::kSlots + Program::kHeld>;
+using FrameOf = Frame<V, Program::kSlots + Program::kHoisted>;
 
 // The same program for full-size operands of several dtypes, which are listed by slot.
 template <class Program, DType... kTypes>
@@ -62,7 +62,7 @@ struct Mixed : Program {
 // for formulas that would take minutes to compile if unrolled.
 template <class Program>
 struct Compact : Program {
-  static_assert(Program::kHeld == 0);
+  static_assert(Program::kHoisted == 0);
 
   template <class V>
   static TORCHOPS_INLINE void apply(Frame<V, Program::kSlots>& f) {
@@ -71,7 +71,7 @@ struct Compact : Program {
     for (int i = 0; i < kMaxParams; ++i) one.params[i] = f.params[i];
     TORCHOPS_UNROLL
     for (int i = 0; i < V::kParts; ++i) {
-      for_slots<Program, Role::kInput, Role::kSide>(
+      for_slots<Program, Role::kInput, Role::kBroadcast>(
           [&](auto slot) { one[slot].part[0] = f[slot].part[i]; });
       call(one);
       for_slots<Program, Role::kOutput, Role::kReduced>(

@@ -14,10 +14,10 @@ from torchops._native import core
 
 _KERNELS = ("flat", "rows", "planes", "strided", "reference")
 
-_Watcher = ctypes.CFUNCTYPE(
+_Listener = ctypes.CFUNCTYPE(
     None, c_char_p, c_char_p, c_bool, c_char_p, c_int, c_longlong, c_int, c_int, c_int
 )
-core.torchops_watch.argtypes, core.torchops_watch.restype = [c_void_p], c_void_p
+core.torchops_listen.argtypes, core.torchops_listen.restype = [c_void_p], c_void_p
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ class Launches(list[Launch]):
         return as_table([heading, *map(Launch._cells, self)])
 
 
-class _Watching(threading.local):
+class _Listening(threading.local):
     reports: tuple[Launches, ...] = ()  # of each `explain` that this thread is in
 
 
-_watching = _Watching()
+_listening = _Listening()
 
 
 def note(launch: Launch) -> None:
-    for report in _watching.reports:
+    for report in _listening.reports:
         report.append(launch)
 
 
@@ -91,7 +91,7 @@ def _on_launch(
     )
 
 
-_watcher = _Watcher(_on_launch)
+_listener = _Listener(_on_launch)
 
 
 def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Launches:
@@ -99,16 +99,16 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> La
 
     Launches of a backward that `fn` runs are included. Those of other threads are not.
     """
-    report, outer = Launches(), _watching.reports
-    _watching.reports = (*outer, report)
-    watcher = core.torchops_watch(_watcher)
+    report, outer = Launches(), _listening.reports
+    _listening.reports = (*outer, report)
+    listener = core.torchops_listen(_listener)
     try:
         # Or a GPU's backward would run on a thread of the engine's.
         with torch.autograd.set_multithreading_enabled(False):
             fn(*args, **kwargs)
     finally:
-        core.torchops_watch(watcher)
-        _watching.reports = outer
+        core.torchops_listen(listener)
+        _listening.reports = outer
     return report
 
 

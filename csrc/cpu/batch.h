@@ -1,4 +1,5 @@
-// What one turn of the inner loop holds, for the instruction set that this file is being built for.
+// The values that one iteration of the inner loop computes, for the instruction set that this file
+// is being built for.
 #pragma once
 
 #include <type_traits>
@@ -24,7 +25,7 @@ using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 // One step of a loop over stored type T: four registers, which hide the latency of a polynomial,
 // and make at least a byte of a mask.
 template <class T, bool kApproximates>
-struct Step {
+struct Batch {
   using Unit = Vector<Compute<T>>;
   static constexpr int kParts = 4;
   static constexpr int kLanes = kParts * Unit::kWidth;

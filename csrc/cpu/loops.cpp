@@ -17,20 +17,20 @@ constexpr Index kChain = 16;
 // A plane's sums go round a ring of this many elements.
 constexpr Index kRing = kLongestRun / kChain;
 
-// A slot with a side operand or a reduced output, seen along the held axes.
-struct Side {
+// A slot with a broadcast operand or a reduced output, seen along the outer axes.
+struct Broadcast {
   int slot;
   View view;
   Index split_stride;
 };
-using Sides = c10::SmallVector<Side, 2>;
+using Broadcasts = c10::SmallVector<Broadcast, 2>;
 
-Sides sides(const Call& call, const Plan& plan, Role role) {
-  Sides found;
+Broadcasts broadcasts(const Call& call, const Plan& plan, Role role) {
+  Broadcasts found;
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
     if (operand.role != role || !operand.data) continue;
-    found.push_back({i, View(operand, plan.held, i), operand.split_stride});
+    found.push_back({i, View(operand, plan.outer, i), operand.split_stride});
   }
   return found;
 }
@@ -38,13 +38,13 @@ Sides sides(const Call& call, const Plan& plan, Role role) {
 // Calls body(runner, task) for each task, each about `elements` long, on PyTorch's threads.
 template <class C, class Body>
 void for_tasks(const Call& call, const Plan& plan, Run run, Index tasks, Index elements, Index room,
-               Index side_room, const Body& body) {
+               Index broadcast_room, const Body& body) {
   const bool streams = is_worth_streaming(call, plan);
   parallel_for(tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
     const Runner runner(call, plan, run, room, streams);
     for (int i = 0; i < call.slots; ++i) {
-      if (call.operands[i].role == Role::kSide && !call.operands[i].data) {
-        std::fill_n(runner.side<C>(i), side_room, C(call.operands[i].number));
+      if (call.operands[i].role == Role::kBroadcast && !call.operands[i].data) {
+        std::fill_n(runner.values<C>(i), broadcast_room, C(call.operands[i].number));
       }
     }
     for (Index task = begin; task < end; ++task) body(runner, task);
@@ -53,53 +53,56 @@ void for_tasks(const Call& call, const Plan& plan, Run run, Index tasks, Index e
 
 template <class C>
 void planes(const Call& call, const Plan& plan, Run run) {
-  const Index length = extent(plan.walked), splits = plan.splits();
+  const Index length = extent(plan.inner), splits = plan.splits();
   const Index ring = std::min(kRing, plan.chunk);
-  const Sides inputs = sides(call, plan, Role::kSide), outputs = sides(call, plan, Role::kReduced);
+  const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
+                   outputs = broadcasts(call, plan, Role::kReduced);
   const auto task = [&](const Runner& runner, Index number) {
     const Index plane = number / splits, split = number % splits;
-    for (const Side& input : inputs) {
-      C* values = runner.side<C>(input.slot);
+    for (const Broadcast& input : inputs) {
+      C* values = runner.values<C>(input.slot);
       input.view.gather(plane, 1, values, compute_type(call.dtype));
       std::fill_n(values, kRunMultiple, C(values[0]));
     }
-    for (const Side& output : outputs) std::fill_n(runner.side<C>(output.slot), ring, C(0));
+    for (const Broadcast& output : outputs) std::fill_n(runner.values<C>(output.slot), ring, C(0));
 
     const Index begin = split * plan.chunk;
     runner(plane * length + begin, std::min(plan.chunk, length - begin), {kRing, true});
 
-    for (const Side& output : outputs) {
-      C* sums = runner.side<C>(output.slot);
+    for (const Broadcast& output : outputs) {
+      C* sums = runner.values<C>(output.slot);
       for (Index half = kRing / 2; half > 0; half /= 2) {
         for (Index i = 0; i < std::min(half, ring - half); ++i) sums[i] += sums[i + half];
       }
       output.view.scatter(plane, 1, sums, compute_type(call.dtype), split * output.split_stride);
     }
   };
-  for_tasks<C>(call, plan, run, extent(plan.held) * splits, plan.chunk, plan.chunk, kRunMultiple,
+  for_tasks<C>(call, plan, run, extent(plan.outer) * splits, plan.chunk, plan.chunk, kRunMultiple,
                task);
 }
 
 template <class C>
 void rows(const Call& call, const Plan& plan, Run run) {
-  const Index width = plan.width, height = extent(plan.walked);
-  const Index blocks = extent(plan.held) / width;
+  const Index width = plan.width, height = extent(plan.inner);
+  const Index blocks = extent(plan.outer) / width;
   const Index tiles = ceil_div(width, plan.across);
   const Index chain = size_of(call.dtype) == 2 ? 2 * kChain : kChain;
-  const Sides inputs = sides(call, plan, Role::kSide), outputs = sides(call, plan, Role::kReduced);
+  const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
+                   outputs = broadcasts(call, plan, Role::kReduced);
   const auto task = [&](const Runner& runner, Index number) {
     const Index split = number / tiles % plan.splits(), block = number / tiles / plan.splits();
     const Index left = number % tiles * plan.across, first = block * width + left;
     const Index columns = std::min(plan.across, width - left);
-    for (const Side& input : inputs) {
-      input.view.gather(first, columns, runner.side<C>(input.slot), compute_type(call.dtype));
+    for (const Broadcast& input : inputs) {
+      input.view.gather(first, columns, runner.values<C>(input.slot), compute_type(call.dtype));
     }
     const Index top = split * plan.chunk, bottom = std::min(height, top + plan.chunk);
     // Whole rows that lie end to end make one run.
     const Index together =
         runner.is_direct() && tiles == 1 && width % kRunMultiple == 0 ? chain : 1;
     const auto run_chain = [&](Index begin) {
-      for (const Side& output : outputs) std::fill_n(runner.side<C>(output.slot), columns, C(0));
+      for (const Broadcast& output : outputs)
+        std::fill_n(runner.values<C>(output.slot), columns, C(0));
       const Index end = std::min(bottom, begin + chain);
       for (Index row = begin; row < end; row += together) {
         const Index position = (block * height + row) * width + left;
@@ -113,7 +116,7 @@ void rows(const Call& call, const Plan& plan, Run run) {
     const auto for_totals = [&](const auto& body) {
       for (size_t i = 0; i < outputs.size() && !totals.empty(); ++i) {
         Total<C>* own = totals.data() + i * columns;
-        C* sums = runner.side<C>(outputs[i].slot);
+        C* sums = runner.values<C>(outputs[i].slot);
         for (Index column = 0; column < columns; ++column) body(own[column], sums[column]);
       }
     };
@@ -122,8 +125,8 @@ void rows(const Call& call, const Plan& plan, Run run) {
       for_totals([](Total<C>& total, C sum) { total.add(sum); });
     }
     for_totals([](const Total<C>& total, C& sum) { sum = total.value(); });
-    for (const Side& output : outputs) {
-      output.view.scatter(first, columns, runner.side<C>(output.slot), compute_type(call.dtype),
+    for (const Broadcast& output : outputs) {
+      output.view.scatter(first, columns, runner.values<C>(output.slot), compute_type(call.dtype),
                           split * output.split_stride);
     }
   };
@@ -131,25 +134,25 @@ void rows(const Call& call, const Plan& plan, Run run) {
                plan.across, plan.across, task);
 }
 
-// Sum, in one split: a task adds up everything for a few neighbours along the first held axis.
+// Sum, in one split: a task adds up everything for a few neighbours along the first outer axis.
 template <class C>
 void sum(const Call& call, const Plan& plan) {
   const Operand& terms = call.operands[Sum::kTerms];
-  const View held(terms, plan.held, Sum::kTerms), walked(terms, plan.walked, Sum::kTerms);
-  const View output(call.operands[Sum::kTotal], plan.held, Sum::kTotal);
-  const Axis line = plan.held.empty() ? Axis{1, {}} : plan.held[0];
+  const View outer(terms, plan.outer, Sum::kTerms), inner(terms, plan.inner, Sum::kTerms);
+  const View output(call.operands[Sum::kTotal], plan.outer, Sum::kTotal);
+  const Axis line = plan.outer.empty() ? Axis{1, {}} : plan.outer[0];
   const Index stride = line.stride[Sum::kTerms], tiles = ceil_div(line.size, plan.across);
 
   const Index grain = std::max<Index>(1, 4 * kGrain / (plan.across * plan.chunk));
-  parallel_for(extent(plan.held) / line.size * tiles, grain, [&](Index begin, Index end) {
+  parallel_for(extent(plan.outer) / line.size * tiles, grain, [&](Index begin, Index end) {
     for (Index task = begin; task < end; ++task) {
       const Index within = task % tiles * plan.across, first = task / tiles * line.size + within;
       const Index count = std::min(plan.across, line.size - within);
-      const C* origin = static_cast<const C*>(terms.data) + held.offset(first);
+      const C* origin = static_cast<const C*>(terms.data) + outer.offset(first);
       Total<C> totals[kSumWidth];
       std::fill_n(totals, count, Total<C>{});
       for (Index step = 0; step < plan.chunk; ++step) {
-        const C* from = origin + walked.offset(step);
+        const C* from = origin + inner.offset(step);
         for (Index i = 0; i < count; ++i) totals[i].add(from[i * stride]);
       }
       C values[kSumWidth];
@@ -168,7 +171,7 @@ void launch_program(const Call& call, const Plan& plan) {
   const auto built_in = size_of(call.dtype) == 2 ? narrow_run : wide_run;
   const Run run = call.kernel ? reinterpret_cast<Run>(const_cast<void*>(call.kernel))
                               : built_in(call.program, call.dtype);
-  plan.held_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
+  plan.outer_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
 }
 
 template <class C>

@@ -12,10 +12,10 @@
 namespace torchops::cpu {
 
 struct Ring {
-  // Side operands are read from, and reduced outputs added to, position i % period. It is a
+  // Broadcast operands are read from, and reduced outputs added to, position i % period. It is a
   // multiple of kRunMultiple, or at least the count.
   Index period;
-  // Whether each side operand has one value, in its first kRunMultiple positions.
+  // Whether each broadcast operand has one value, in its first kRunMultiple positions.
   bool is_constant;
 };
 
@@ -37,7 +37,7 @@ __attribute__((always_inline)) inline void prefetch(const T* step) {
 template <class Program, class T>
 __attribute__((flatten)) void run(void* const* data, const double* params, Index count, Ring ring,
                                   bool streams) {
-  using S = Step<T, Program::kApproximates>;
+  using S = Batch<T, Program::kApproximates>;
   using V = typename S::V;
   using C = Compute<T>;
   static_assert(kRunMultiple % S::kLanes == 0 && S::kLanes % 8 == 0);
@@ -60,8 +60,8 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
       prefetch<false, S::kLanes>(from);
       frame[slot] = S::load(from);
     });
-    if (Program::kHeld == 0 || varies || i == 0) {
-      for_slots<Program, Role::kSide>(
+    if (Program::kHoisted == 0 || varies || i == 0) {
+      for_slots<Program, Role::kBroadcast>(
           [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (turn & varies)); });
       Program::prepare(frame);
     }

@@ -63,7 +63,7 @@ Runner::Runner(const Call& call, const Plan& plan, Run run, Index room, bool str
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
     bits_[i] = operand.is_full() ? 8 * size_of(call.dtype) : operand.is_mask();
-    const bool is_used = operand.data || operand.role == Role::kSide;
+    const bool is_used = operand.data || operand.role == Role::kBroadcast;
     origins_[i] = static_cast<char*>(bits_[i] ? operand.data : is_used ? buffer(i) : nullptr);
     if (!operand.is_full()) continue;
     views_[i] = View(operand, call.axes, i);
@@ -117,11 +117,11 @@ void Runner::run_buffered(Index position, Index count, Ring ring) const {
 }
 
 void Runner::run_tail(Index position, Index count, Index turn, bool is_constant) const {
-  const int side_size = size_of(compute_type(call_.dtype));
+  const int value_size = size_of(compute_type(call_.dtype));
   alignas(kCacheLine) char padded[kMaxSlots][kRunMultiple * sizeof(double)];
-  const auto side = [&](int i) {
-    const bool stays = is_constant && call_.operands[i].role == Role::kSide;
-    return static_cast<char*>(buffer(i)) + (stays ? 0 : turn) * side_size;
+  const auto values = [&](int i) {
+    const bool stays = is_constant && call_.operands[i].role == Role::kBroadcast;
+    return static_cast<char*>(buffer(i)) + (stays ? 0 : turn) * value_size;
   };
 
   void* data[kMaxSlots];
@@ -134,8 +134,8 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
       views_[i].gather(position, count, data[i], call_.dtype);
     } else if (operand.role == Role::kMaskIn) {
       gather_bits(operand.data, position, count, data[i]);
-    } else if (operand.role == Role::kSide || operand.role == Role::kReduced) {
-      std::memcpy(data[i], side(i), count * side_size);
+    } else if (operand.role == Role::kBroadcast || operand.role == Role::kReduced) {
+      std::memcpy(data[i], values(i), count * value_size);
     }
   }
 
@@ -143,7 +143,8 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
 
   for (int i = 0; i < call_.slots; ++i) {
     if (!data[i]) continue;
-    if (call_.operands[i].role == Role::kReduced) std::memcpy(side(i), data[i], count * side_size);
+    if (call_.operands[i].role == Role::kReduced)
+      std::memcpy(values(i), data[i], count * value_size);
     write_back(i, position, count, data[i]);
   }
 }

@@ -18,9 +18,9 @@ class Runner {
     if (streams_) finish_streaming();
   }
 
-  // The buffer of a side operand or a reduced output: `room` elements of the compute type.
+  // The buffer of a broadcast operand or a reduced output: `room` elements of the compute type.
   template <class C>
-  C* side(int slot) const {
+  C* values(int slot) const {
     return static_cast<C*>(buffer(slot));
   }
 
@@ -35,7 +35,8 @@ class Runner {
 
  private:
   void* buffer(int slot) const { return start_ + slot * slot_bytes_; }
-  // Of a direct operand, or a mask, at `position`; a side operand's buffer; null if it is absent.
+  // Of a direct operand, or a mask, at `position`; a broadcast operand's buffer; null if it is
+  // absent.
   void* address(int slot, Index position) const {
     return origins_[slot] + (position * bits_[slot] >> 3);
   }

@@ -8,7 +8,8 @@ namespace torchops::cpu {
 constexpr Index kCacheLine = 64;
 // How far ahead a run asks for memory, in bytes. A CPU's own prefetcher stops at the end of a page.
 constexpr Index kPrefetchDistance = 4096;
-// The most elements of a row or a plane that are taken at a time; their side operands stay in L1.
+// The most elements of a row or a plane that are taken at a time; their broadcast operands stay in
+// L1.
 constexpr Index kLongestRun = 4096;
 // The widest step of any instruction set. Every step divides it.
 constexpr Index kRunMultiple = 64;

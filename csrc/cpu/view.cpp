@@ -16,8 +16,8 @@ To converted(From value) {
   if constexpr (std::is_integral_v<To>) {
     constexpr float kLowest = std::numeric_limits<To>::min(),
                     kMost = static_cast<float>(std::numeric_limits<To>::max());
-    const float held = std::min(std::max(value == value ? value : 0, kLowest), kMost);
-    return static_cast<To>(bit_cast<uint32_t>(held + kShifter));
+    const float clamped = std::min(std::max(value == value ? value : 0, kLowest), kMost);
+    return static_cast<To>(bit_cast<uint32_t>(clamped + kShifter));
   } else {
     return static_cast<To>(value);
   }

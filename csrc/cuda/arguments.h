@@ -28,17 +28,18 @@ struct Argument {
 // kMaxSlots, and one launcher serves every program.
 template <int kSlots, int kAxes>
 struct Arguments {
-  Index held, walked, numel, chunk;
-  // A task's number is split * tiles + tile, or, where walking is fastest, tile * splits + split.
+  Index outer, inner, numel, chunk;
+  // A task's number is split * tiles + tile, or, if the inner axes are fastest, tile * splits +
+  // split.
   Divisor tasks_per_row;
   int across;
-  bool held_is_fastest;
+  bool outer_is_fastest;
   bool has_blocks;  // see Note [Blocks of rows]
   bool shares_mask_bytes;
   bool steps_are_aligned;  // every packet of a thread is contiguous, and aligned if its first is
   bool writes;             // some full-size output is present
-  bool sum_follows;        // see Note [Early start]
-  int walked_rank, rank;   // the walked axes come first
+  bool sum_follows;        // see Note [Programmatic dependent launch]
+  int inner_rank, rank;    // the inner axes come first
   Divisor axes[kAxes];
   // In the compute type, since a kernel that is short of registers would convert them at each use.
   union {
@@ -57,7 +58,8 @@ template <int kSlots, class T>
 struct FlatArguments {
   Index numel;
   Index aligned;  // numel if all full-size operands are contiguous and aligned to packets, else 0
-  unsigned early_blocks;  // about as many as may start early: see Note [Early start]
+  unsigned
+      first_wave;  // about as many as may start early: see Note [Programmatic dependent launch]
   T params[kMaxParams];
   struct {
     void* data;
@@ -86,11 +88,11 @@ TORCHOPS_INLINE Index divide(Index& n, const Divisor& divisor) {
   return quotient;
 }
 
-// Calls body(axis, coordinate) for the held position `index`.
+// Calls body(axis, coordinate) for the outer position `index`.
 template <class Args, class Body>
-TORCHOPS_INLINE void for_held_axes(const Args& args, Index index, const Body& body) {
+TORCHOPS_INLINE void for_outer_axes(const Args& args, Index index, const Body& body) {
 #pragma unroll 1
-  for (int axis = args.walked_rank; axis < args.rank; ++axis) {
+  for (int axis = args.inner_rank; axis < args.rank; ++axis) {
     Index coordinate = index;
     if (axis + 1 < args.rank) index = divide(coordinate, args.axes[axis]);
     body(axis, coordinate);
@@ -98,9 +100,9 @@ TORCHOPS_INLINE void for_held_axes(const Args& args, Index index, const Body& bo
 }
 
 template <class Args>
-TORCHOPS_INLINE Index held_offset(const Args& args, int slot, Index index) {
+TORCHOPS_INLINE Index outer_offset(const Args& args, int slot, Index index) {
   Index offset = 0;
-  for_held_axes(args, index, [&](int axis, Index coordinate) {
+  for_outer_axes(args, index, [&](int axis, Index coordinate) {
     offset += coordinate * args.operands[slot].stride[axis];
   });
   return offset;
@@ -110,14 +112,14 @@ template <class Program, class Body>
 TORCHOPS_INLINE void for_used_slots(const Body& body) {
   for_slots<Program, Role::kInput, Role::kOutput>(body);
   for_slots<Program, Role::kMaskIn, Role::kMaskOut>(body);
-  for_slots<Program, Role::kSide, Role::kReduced>(body);
+  for_slots<Program, Role::kBroadcast, Role::kReduced>(body);
 }
 
-// Sets each operand's offset, in elements, of the held position `index`.
+// Sets each operand's offset, in elements, of the outer position `index`.
 template <class Program, class Args>
-TORCHOPS_INLINE void find_held(const Args& args, Index index, Index (&offsets)[Program::kSlots]) {
+TORCHOPS_INLINE void find_outer(const Args& args, Index index, Index (&offsets)[Program::kSlots]) {
   for_used_slots<Program>([&](auto slot) { offsets[slot] = 0; });
-  for_held_axes(args, index, [&](int axis, Index coordinate) {
+  for_outer_axes(args, index, [&](int axis, Index coordinate) {
     for_used_slots<Program>(
         [&](auto slot) { offsets[slot] += coordinate * args.operands[slot].stride[axis]; });
   });

@@ -61,9 +61,9 @@ const Gpu& Gpu::at(int index) {
 
 Gpu::Gpu(int index) : device_(ask<int>("cuDeviceGet", index)) {
   multiprocessors_ = ask<int>("cuDeviceGetAttribute", kMultiprocessorCount, device_);
-  // Graphs know of early starts from CUDA 12.3 on.
-  starts_early_ = ask<int>("cuDeviceGetAttribute", kComputeCapabilityMajor, device_) >= 9 &&
-                  ask<int>("cuDriverGetVersion") >= 12030;
+  // Graphs know of dependent launches from CUDA 12.3 on.
+  has_dependent_launch_ = ask<int>("cuDeviceGetAttribute", kComputeCapabilityMajor, device_) >= 9 &&
+                          ask<int>("cuDriverGetVersion") >= 12030;
 }
 
 // A new thread has no context until it calls the CUDA runtime, which PyTorch may not have done. It
@@ -78,9 +78,10 @@ void Gpu::launch(const void* kernel, Grid grid, void* args, void* stream) const 
   static const auto launch_kernel =
       find<const LaunchConfig*, const void*, void**, void**>("cuLaunchKernelEx");
   make_current();
-  LaunchAttribute early{kProgrammaticStreamSerialization, {1}};
-  const LaunchConfig config{{grid.blocks, 1, 1}, {grid.block_x, grid.block_y, 1}, 0, stream, &early,
-                            starts_early_};
+  LaunchAttribute dependent{kProgrammaticStreamSerialization, {1}};
+  const LaunchConfig config{
+      {grid.blocks, 1, 1},  {grid.block_x, grid.block_y, 1}, 0, stream, &dependent,
+      has_dependent_launch_};
   check(launch_kernel(&config, kernel, &args, nullptr));
 }
 

@@ -26,7 +26,7 @@ class Gpu {
 
   int device_;  // a CUdevice
   int multiprocessors_;
-  bool starts_early_;  // see Note [Early start]
+  bool has_dependent_launch_;  // see Note [Programmatic dependent launch]
 };
 
 }  // namespace torchops::cuda

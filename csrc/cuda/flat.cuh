@@ -1,6 +1,6 @@
-// The flat loop when no side operand is a tensor: each warp loads a few packets, computes, stores
-// and is gone. With no sum and no table to find its place in, it asks for memory within a few
-// instructions of its start.
+// The flat loop when no broadcast operand is a tensor: each warp loads a few packets, computes,
+// stores and is gone. With no sum and no table to find its place in, it asks for memory within a
+// few instructions of its start.
 #pragma once
 
 #include "cuda/operands.cuh"
@@ -21,7 +21,8 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kTy
   // `first` is this thread's first element.
   TORCHOPS_INLINE Flat(const FlatArguments<kSlots, Compute<kType>>& args, Index first)
       : Base(args), first_(first), frame_(args.params) {
-    for_slots<Program, Role::kSide>([&](auto slot) { frame_[slot] = args.operands[slot].number; });
+    for_slots<Program, Role::kBroadcast>(
+        [&](auto slot) { frame_[slot] = args.operands[slot].number; });
     Program::prepare(frame_);
   }
 
@@ -55,7 +56,7 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kTy
   }
 
   // For any other.
-  TORCHOPS_INLINE void guarded() {
+  TORCHOPS_INLINE void bounds_checked() {
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
       const int lanes = lanes_at(step);
@@ -124,7 +125,7 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kTy
 };
 
 template <class Program, DType kType>
-__global__ void __launch_bounds__(kBlock, Program::kCrowded ? 2 : 4)
+__global__ void __launch_bounds__(kBlock, Program::kNeedsRegisters ? 2 : 4)
     flat_kernel(const __grid_constant__ FlatArguments<Program::kSlots, Compute<kType>> args) {
   using F = Flat<Program, kType>;
   constexpr int kElements = F::kSteps * F::kWidth;
@@ -132,10 +133,10 @@ __global__ void __launch_bounds__(kBlock, Program::kCrowded ? 2 : 4)
   const bool regular = begin + kElements <= args.aligned;
 
   F flat(args, begin + threadIdx.x * F::kLanes);
-  // The first blocks may have to wait, and guarded packets are loaded one after another.
-  if (!regular || blockIdx.x < args.early_blocks) flat.prefetch_all();
+  // The first blocks may have to wait, and bounds-checked packets are loaded one after another.
+  if (!regular || blockIdx.x < args.first_wave) flat.prefetch_all();
   await_earlier_kernels(/*sum_follows=*/false);
-  regular ? flat.stream() : flat.guarded();
+  regular ? flat.stream() : flat.bounds_checked();
 }
 
 }  // namespace torchops::cuda

@@ -2,7 +2,8 @@
 // width. Their operands are out of step with one another, so no thread has a packet of all of them.
 //
 // Here a thread's lanes lie a warp apart. Each load or store is of one element per thread, and the
-// warp's are adjacent, so they coalesce at any alignment. There are no side tensors and no masks.
+// warp's are adjacent, so they coalesce at any alignment. There are no broadcast tensors and no
+// masks.
 #pragma once
 
 #include "cuda/operands.cuh"
@@ -22,7 +23,7 @@ class Interleaved : Operands<Program, kType, VectorArguments<Program>> {
   TORCHOPS_INLINE Interleaved(const VectorArguments<Program>& args, Index row, Index split)
       : Base(args), frame_(params_of<T>(args)) {
     Index origin[kSlots];
-    find_held<Program>(args, row, origin);
+    find_outer<Program>(args, row, origin);
     const Index begin = split * args.chunk;
     for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) {
       start_[slot] = static_cast<char*>(args.operands[slot].data) +
@@ -37,9 +38,9 @@ class Interleaved : Operands<Program, kType, VectorArguments<Program>> {
       first_ = -past / size_of(dtype(slot));
     });
     begin_ = split == 0 ? 0 : first_;
-    end_ = args.walked - begin <= args.chunk ? args.walked - begin : args.chunk + first_;
+    end_ = args.inner - begin <= args.chunk ? args.inner - begin : args.chunk + first_;
 
-    for_slots<Program, Role::kSide>(
+    for_slots<Program, Role::kBroadcast>(
         [&](auto slot) { frame_[slot] = static_cast<T>(args.operands[slot].number); });
     Program::prepare(frame_);
   }
@@ -108,11 +109,11 @@ class Interleaved : Operands<Program, kType, VectorArguments<Program>> {
 };
 
 template <class Program, DType kType>
-__global__ void __launch_bounds__(kBlock, Program::kCrowded ? 2 : 4)
+__global__ void __launch_bounds__(kBlock, Program::kNeedsRegisters ? 2 : 4)
     interleaved_kernel(const __grid_constant__ VectorArguments<Program> args) {
   Index split = static_cast<Index>(blockIdx.x) * blockDim.y + threadIdx.y;
   const Index row = divide(split, args.tasks_per_row);
-  if (row < args.held) Interleaved<Program, kType>(args, row, split).run();
+  if (row < args.outer) Interleaved<Program, kType>(args, row, split).run();
 }
 
 }  // namespace torchops::cuda

@@ -21,26 +21,26 @@ Divisor divisor(Index size) {
 
 template <int kAxes>
 void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& plan) {
-  const size_t rank = plan.walked.size() + plan.held.size();
+  const size_t rank = plan.inner.size() + plan.outer.size();
   if (rank > kAxes) {
     throw std::runtime_error("torchops: on CUDA a call may have at most " + std::to_string(kAxes) +
                              " axes that cannot be merged, but this one has " +
                              std::to_string(rank));
   }
-  args.held = extent(plan.held);
-  args.walked = extent(plan.walked);
+  args.outer = extent(plan.outer);
+  args.inner = extent(plan.inner);
   args.numel = plan.numel;
   args.chunk = plan.chunk;
   args.tasks_per_row =
-      divisor(plan.held_is_fastest ? ceil_div(args.held, plan.across) : plan.splits());
+      divisor(plan.outer_is_fastest ? ceil_div(args.outer, plan.across) : plan.splits());
   args.across = static_cast<int>(plan.across);
-  args.held_is_fastest = plan.held_is_fastest;
-  args.has_blocks = plan.width != args.held;
+  args.outer_is_fastest = plan.outer_is_fastest;
+  args.has_blocks = plan.width != args.outer;
   args.shares_mask_bytes = plan.shares_mask_bytes;
   args.sum_follows = call.sum_follows;
-  args.walked_rank = static_cast<int>(plan.walked.size());
+  args.inner_rank = static_cast<int>(plan.inner.size());
   args.rank = 0;
-  for (const Axes* axes : {&plan.walked, &plan.held}) {
+  for (const Axes* axes : {&plan.inner, &plan.outer}) {
     for (const Axis& axis : *axes) {
       for (int i = 0; i < call.slots; ++i) args.operands[i].stride[args.rank] = axis.stride[i];
       args.axes[args.rank++] = divisor(axis.size);
@@ -61,7 +61,7 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
   }
 }
 
-// A thread's packets lie along the axis `lanes`, and `apart` positions of the walked axis apart.
+// A thread's packets lie along the axis `lanes`, and `apart` positions of the inner axis apart.
 void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, const Plan& plan,
                     const Axis& lanes, Index apart) {
   args.writes = call.has(Role::kOutput);
@@ -70,10 +70,10 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
     const Operand& operand = call.operands[i];
     const int size = operand.is_full() ? size_of(operand.dtype) : 1;
     const int packet = operand.is_full() ? kPacketBytes / size_of(call.dtype) * size : 8;
-    const Index step = plan.walked[0].stride[i] * apart * size;
+    const Index step = plan.inner[0].stride[i] * apart * size;
     args.operands[i].lane_stride = static_cast<int>(lanes.stride[i]);
     args.operands[i].step = static_cast<int>(step);
-    if (operand.data && !operand.is_side()) {
+    if (operand.data && !operand.is_broadcast()) {
       args.steps_are_aligned &= lanes.stride[i] == 1 && step % packet == 0;
     }
   }
@@ -84,12 +84,12 @@ template <class T>
 Index describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& plan) {
   const int lanes = kPacketBytes / size_of(call.dtype);
   args.numel = args.aligned = plan.numel;
-  args.early_blocks = 2 * Gpu::at(call.device).multiprocessors() * kBlock / plan.block;
+  args.first_wave = 2 * Gpu::at(call.device).multiprocessors() * kBlock / plan.block;
   std::copy(call.params.begin(), call.params.end(), args.params);
   int inputs = 0;
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
-    const int stride = static_cast<int>(plan.walked[0].stride[i]);
+    const int stride = static_cast<int>(plan.inner[0].stride[i]);
     args.operands[i] = {operand.data, static_cast<T>(operand.number), stride};
     inputs += operand.role == Role::kInput;
     const auto address = reinterpret_cast<uintptr_t>(operand.data);
@@ -104,8 +104,8 @@ Index describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& 
 
 Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* stream) {
   const Gpu& gpu = Gpu::at(call.device);
-  const Kernel kind = kernel_for(call, plan);
-  const int lanes = kind == Kernel::kStrided ? 1 : kPacketBytes / size_of(call.dtype);
+  const KernelKind kind = kernel_for(call, plan);
+  const int lanes = kind == KernelKind::kStrided ? 1 : kPacketBytes / size_of(call.dtype);
   const auto start = [&](void* args, Index blocks, int across) -> Geometry {
     if (blocks > std::numeric_limits<int>::max()) {
       throw std::runtime_error("torchops: a call that needs " + std::to_string(blocks) +
@@ -113,7 +113,7 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
     }
     const int down = plan.block / across;
     gpu.launch(kernel, {unsigned(blocks), unsigned(across), unsigned(down)}, args, stream);
-    return {kind == Kernel::kInterleaved ? 1 : lanes, blocks, across, down};
+    return {kind == KernelKind::kInterleaved ? 1 : lanes, blocks, across, down};
   };
 
   const int warps = plan.block / kWarp;
@@ -121,12 +121,12 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
     FlatArguments<kMaxSlots, typename decltype(compute)::type> args;
     return start(&args, ceil_div(plan.numel, describe(args, call, plan) * warps), kWarp);
   };
-  if (kind == Kernel::kFlat) {
+  if (kind == KernelKind::kFlat) {
     return call.dtype == DType::kFloat64 ? start_flat(Tag<double>{}) : start_flat(Tag<float>{});
   }
 
-  const Index tasks = ceil_div(extent(plan.held), plan.across) * plan.splits();
-  if (kind == Kernel::kStrided) {
+  const Index tasks = ceil_div(extent(plan.outer), plan.across) * plan.splits();
+  if (kind == KernelKind::kStrided) {
     Arguments<kMaxSlots, kStridedAxes> args;
     describe(args, call, plan);
     return start(&args, tasks, plan.block);
@@ -138,12 +138,12 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   }
   Arguments<kMaxSlots, kVectorAxes> args;
   describe(args, call, plan);
-  if (kind == Kernel::kRows) {
+  if (kind == KernelKind::kRows) {
     const int across = args.across / lanes;
-    describe_steps(args, call, plan, plan.held[0], plan.block / across);
+    describe_steps(args, call, plan, plan.outer[0], plan.block / across);
     return start(&args, tasks, across);
   }
-  describe_steps(args, call, plan, plan.walked[0], kWarp * lanes);
+  describe_steps(args, call, plan, plan.inner[0], kWarp * lanes);
   return start(&args, ceil_div(tasks, warps), kWarp);
 }
 

@@ -1,5 +1,5 @@
-// The planes loop: each warp walks one chunk of a plane, over which side operands are constant.
-// With a single plane, it serves the flat calls that have no kernel in flat.cuh.
+// The planes loop: each warp walks one chunk of a plane, over which broadcast operands are
+// constant. With a single plane, it serves the flat calls that have no kernel in flat.cuh.
 #pragma once
 
 #include "cuda/sweep.cuh"
@@ -16,15 +16,15 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
 
   Index split = static_cast<Index>(blockIdx.x) * blockDim.y + threadIdx.y;
   const Index plane = divide(split, args.tasks_per_row);
-  if (plane >= args.held) return;
+  if (plane >= args.outer) return;
 
   Index origin[Program::kSlots];
-  find_held<Program>(args, plane, origin);
+  find_outer<Program>(args, plane, origin);
 
   S sweep(args);
   const int in_warp = threadIdx.x * kLanes;
   const Index begin = split * args.chunk;
-  const int length = args.walked - begin < args.chunk ? args.walked - begin : args.chunk;
+  const int length = args.inner - begin < args.chunk ? args.inner - begin : args.chunk;
   sweep.seek([&](auto slot) {
     return origin[slot] + (begin + in_warp) * args.operands[slot].lane_stride;
   });
@@ -32,16 +32,16 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   sweep.prefetch_batch(0, (length - in_warp + kWidth - 1) / kWidth);
   await_earlier_kernels(args.sum_follows);
 
-  for_slots<Program, Role::kSide>([&](auto slot) {
-    const auto& side = args.operands[slot];
-    sweep.frame[slot] =
-        side.data ? load_side<Program, T>(side, origin[slot]) : static_cast<T>(side.number);
+  for_slots<Program, Role::kBroadcast>([&](auto slot) {
+    const auto& operand = args.operands[slot];
+    sweep.frame[slot] = operand.data ? load_broadcast<Program, T>(operand, origin[slot])
+                                     : static_cast<T>(operand.number);
   });
   Program::prepare(sweep.frame);
 
   // Planes of an odd size start inside a packet of a dense tensor. A short first part brings the
   // rest into line.
-  int part = -static_cast<int>(plane * args.walked) & (kLanes - 1);
+  int part = -static_cast<int>(plane * args.inner) & (kLanes - 1);
 #pragma unroll 1
   for (int left = length; left > 0; left -= part, part = 0) {
     part = part == 0 ? left : min(part, left);

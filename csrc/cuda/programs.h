@@ -18,14 +18,14 @@ template <template <class, Join, bool> class Program, class Visitor>
 void visit_application(const ProgramId& id, const Visitor& visitor) {
   Catalogue::visit(id.function, [&](auto function) {
     using F = Fixed<typename decltype(function)::type>;
-    const auto joined = [&](auto has_sides) {
-      constexpr bool kSides = decltype(has_sides)::value;
-      if (id.join == Join::kNone) visitor(Tag<Program<F, Join::kNone, kSides>>{});
-      if (id.join == Join::kResidual) visitor(Tag<Program<F, Join::kResidual, kSides>>{});
-      if (id.join == Join::kGate) visitor(Tag<Program<F, Join::kGate, kSides>>{});
+    const auto joined = [&](auto has_broadcast) {
+      constexpr bool kParamSlots = decltype(has_broadcast)::value;
+      if (id.join == Join::kNone) visitor(Tag<Program<F, Join::kNone, kParamSlots>>{});
+      if (id.join == Join::kResidual) visitor(Tag<Program<F, Join::kResidual, kParamSlots>>{});
+      if (id.join == Join::kGate) visitor(Tag<Program<F, Join::kGate, kParamSlots>>{});
     };
     if (id.join == Join::kAny) return visitor(Tag<Program<F, Join::kAny, true>>{});
-    id.has_sides ? joined(std::bool_constant<(F::kParams > 0)>{}) : joined(std::false_type{});
+    id.has_broadcast ? joined(std::bool_constant<(F::kParams > 0)>{}) : joined(std::false_type{});
   });
 }
 

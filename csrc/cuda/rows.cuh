@@ -1,4 +1,4 @@
-// The rows loop: each thread holds one packet's columns, with their side operands and sums in
+// The rows loop: each thread holds one packet's columns, with their broadcast operands and sums in
 // registers, and walks down the rows.
 #pragma once
 
@@ -21,32 +21,33 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   const Index split = divide(tile, args.tasks_per_row);
   const Index first = tile * args.across;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-  const int columns = args.held - first < args.across ? args.held - first : args.across;
+  const int columns = args.outer - first < args.across ? args.outer - first : args.across;
 
   S sweep(args);
   const Index column = first + threadIdx.x * kLanes;
   const Index top = split * args.chunk;
-  const int rows = args.walked - top < args.chunk ? args.walked - top : args.chunk;
+  const int rows = args.inner - top < args.chunk ? args.inner - top : args.chunk;
   const int down = blockDim.y;
   const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
   const Index row = top + threadIdx.y;
   sweep.seek([&](auto slot) {
     const auto& operand = args.operands[slot];
     return row * operand.stride[0] +
-           (args.has_blocks ? held_offset(args, slot, column) : column * operand.lane_stride);
+           (args.has_blocks ? outer_offset(args, slot, column) : column * operand.lane_stride);
   });
-  const int lanes = lanes_of<kLanes>(args.held - column);
-  const Index last = (row + (steps - 1) * down) * args.held + column;
+  const int lanes = lanes_of<kLanes>(args.outer - column);
+  const Index last = (row + (steps - 1) * down) * args.outer + column;
   const int last_lanes = min(lanes, lanes_of<kLanes>(args.numel - last));
-  // Memory is kept busy while the side operands arrive.
+  // Memory is kept busy while the broadcast operands arrive.
   sweep.prefetch_batch(0, lanes == 0 ? 0 : steps - (last_lanes == 0));
 
-  // Whether the block's columns lie along the first held axis alone, and so are evenly spaced.
+  // Whether the block's columns lie along the first outer axis alone, and so are evenly spaced.
   Index within = first;
   if (args.rank > 2) divide(within, args.axes[1]);
   const bool in_line = within + columns <= args.axes[1].size;
-  // With few rows, each column has one thread, and side operands and sums are much of the traffic.
-  // This finds the thread's columns of one if they make a packet, and gives null otherwise.
+  // With few rows, each column has one thread, and broadcast operands and sums are much of the
+  // traffic. This finds the thread's columns of one if they make a packet, and gives null
+  // otherwise.
   const bool alone = in_line && down == 1;
   const auto packet_of = [&](auto slot, Index start) -> char* {
     const auto& operand = args.operands[slot];
@@ -57,12 +58,12 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   };
   await_earlier_kernels(args.sum_follows);
 
-  for_slots<Program, Role::kSide>([&](auto slot) {
-    const auto& side = args.operands[slot];
-    sweep.frame[slot] = static_cast<T>(side.number);
-    if (!side.data) return;
+  for_slots<Program, Role::kBroadcast>([&](auto slot) {
+    const auto& operand = args.operands[slot];
+    sweep.frame[slot] = static_cast<T>(operand.number);
+    if (!operand.data) return;
     if (alone) {
-      const Index start = held_offset(args, slot, first);
+      const Index start = outer_offset(args, slot, first);
       if (const char* packet = packet_of(slot, start)) {
         if (lanes > 0) F::decode(F::load(packet), sweep.frame[slot]);
         return;
@@ -72,18 +73,19 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
       for (int i = 0; i < kLanes; ++i) {
         const int own = min(static_cast<int>(threadIdx.x) * kLanes + i, columns - 1);
         elements[i] =
-            Element::fetch<kIntegers>(side.data, side.dtype, start + own * side.stride[1]);
+            Element::fetch<kIntegers>(operand.data, operand.dtype, start + own * operand.stride[1]);
       }
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        sweep.frame[slot].part[i] = elements[i].template decode<T, kIntegers>(side.dtype);
+        sweep.frame[slot].part[i] = elements[i].template decode<T, kIntegers>(operand.dtype);
       }
       return;
     }
 #pragma unroll 1
     for (int i = thread; i < args.across; i += threads) {
-      exchange[i] =
-          i < columns ? load_side<Program, T>(side, held_offset(args, slot, first + i)) : 0;
+      exchange[i] = i < columns
+                        ? load_broadcast<Program, T>(operand, outer_offset(args, slot, first + i))
+                        : 0;
     }
     __syncthreads();
     TORCHOPS_UNROLL
@@ -98,7 +100,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     const auto& output = args.operands[slot];
     if (!output.data) return;
     const Index start =
-        split * output.split_stride + (in_line ? held_offset(args, slot, first) : 0);
+        split * output.split_stride + (in_line ? outer_offset(args, slot, first) : 0);
     if (char* packet = packet_of(slot, start)) {
       if (lanes > 0) F::store(packet, F::encode(sweep.sums[slot]));
       return;
@@ -113,7 +115,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
         TORCHOPS_UNROLL
         for (int y = 1; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;
       }
-      const Index at = in_line ? i * output.stride[1] : held_offset(args, slot, first + i);
+      const Index at = in_line ? i * output.stride[1] : outer_offset(args, slot, first + i);
       Element::store(output.data, output.dtype, start + at, sum);
     }
     __syncthreads();

@@ -34,39 +34,40 @@ __global__ void __launch_bounds__(kBlock)
 
   // Both sides of the block are powers of two. Neighbouring threads differ along the faster one.
   const int along = blockDim.x / args.across;
-  const int fast = args.held_is_fastest ? args.across : along;
+  const int fast = args.outer_is_fastest ? args.across : along;
   const int near = threadIdx.x & (fast - 1), far = threadIdx.x >> (__ffs(fast) - 1);
   Index minor = blockIdx.x;
   const Index major = divide(minor, args.tasks_per_row);
-  const Index split = args.held_is_fastest ? major : minor;
-  const Index held = args.held_is_fastest ? minor * args.across + near : major * args.across + far;
-  const int walker = args.held_is_fastest ? far : near;
+  const Index split = args.outer_is_fastest ? major : minor;
+  const Index outer =
+      args.outer_is_fastest ? minor * args.across + near : major * args.across + far;
+  const int turn = args.outer_is_fastest ? far : near;
 
   Index origin[kSlots];
-  find_held<Program>(args, held, origin);
+  find_outer<Program>(args, outer, origin);
 
   await_earlier_kernels(args.sum_follows);
   FrameOf<Program, V> frame(params_of<T>(args));
   CompensatedSum<T> sums[kSlots];
   const Index begin = split * args.chunk;
-  const int length = args.walked - begin < args.chunk ? args.walked - begin : args.chunk;
+  const int length = args.inner - begin < args.chunk ? args.inner - begin : args.chunk;
 #pragma unroll 1
   for (int done = 0; done < length; done += along * kLanes) {
     bool exists[kLanes];
     Index index[kLanes], at[kLanes][kSlots];
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      const int position = done + i * along + walker;
-      exists[i] = position < length && held < args.held;
+      const int position = done + i * along + turn;
+      exists[i] = position < length && outer < args.outer;
       index[i] = begin + position;
       for_used_slots<Program>([&](auto slot) { at[i][slot] = origin[slot]; });
     }
 #pragma unroll 1
-    for (int axis = 0; axis < args.walked_rank; ++axis) {
+    for (int axis = 0; axis < args.inner_rank; ++axis) {
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
         Index coordinate = index[i];
-        if (axis + 1 < args.walked_rank) index[i] = divide(coordinate, args.axes[axis]);
+        if (axis + 1 < args.inner_rank) index[i] = divide(coordinate, args.axes[axis]);
         for_used_slots<Program>(
             [&](auto slot) { at[i][slot] += coordinate * args.operands[slot].stride[axis]; });
       }
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kBlock)
 
     // A lane that does not exist reads an operand's first element, and its result is dropped.
     Element elements[kSlots][kLanes];
-    for_slots<Program, Role::kInput, Role::kSide>([&](auto slot) {
+    for_slots<Program, Role::kInput, Role::kBroadcast>([&](auto slot) {
       const auto& input = args.operands[slot];
       if (!input.data) return;
       TORCHOPS_UNROLL
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kBlock)
         frame.mask.part[i] = bytes[exists[i] ? at[i][slot] >> 3 : 0] >> (at[i][slot] & 7) & 1;
       }
     });
-    for_slots<Program, Role::kInput, Role::kSide>([&](auto slot) {
+    for_slots<Program, Role::kInput, Role::kBroadcast>([&](auto slot) {
       const auto& input = args.operands[slot];
       frame[slot] = static_cast<T>(input.number);
       if (!input.data) return;
@@ -117,8 +118,8 @@ __global__ void __launch_bounds__(kBlock)
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) sums[slot].add(exists[i] ? frame[slot].part[i] : 0);
     });
-    // A program that writes a mask has no sums, so nothing is held and a warp has 32 elements in
-    // a row.
+    // A program that writes a mask has no sums, so it has no outer axes, and a warp has 32 elements
+    // in a row.
     for_slots<Program, Role::kMaskOut>([&](auto slot) {
       auto* bytes = static_cast<unsigned char*>(args.operands[slot].data);
       if (!bytes) return;
@@ -135,16 +136,16 @@ __global__ void __launch_bounds__(kBlock)
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];
     if (!output.data) return;
-    const int spacing = args.held_is_fastest ? args.across : 1;
+    const int spacing = args.outer_is_fastest ? args.across : 1;
     T sum = sums[slot].total();
 #pragma unroll 1
     for (int half = along / 2; half > 0; half /= 2) {
       // Each thread hands its sum over once, so no cell is written after it was read.
-      if (walker >= half && walker < 2 * half) exchange[threadIdx.x] = sum;
+      if (turn >= half && turn < 2 * half) exchange[threadIdx.x] = sum;
       __syncthreads();
-      if (walker < half) sum += exchange[threadIdx.x + half * spacing];
+      if (turn < half) sum += exchange[threadIdx.x + half * spacing];
     }
-    if (walker == 0 && held < args.held) {
+    if (turn == 0 && outer < args.outer) {
       Element::store(output.data, output.dtype, origin[slot] + split * output.split_stride, sum);
     }
     __syncthreads();

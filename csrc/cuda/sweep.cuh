@@ -12,14 +12,15 @@ struct SweepShape {
   static constexpr int batch = packets_in_batch(inputs, room);
   // Resident blocks to ask for, which caps the registers where the compiler need not spill.
   static constexpr int sums = kSlotCount<Program, Role::kReduced>;
-  static constexpr int held = kSlotCount<Program, Role::kSide> + Program::kHeld + sums;
-  static constexpr int blocks = Program::kCrowded || inputs > 3 || held > 4 ? 2
-                                : sums > 0 || inputs > 2 || held > 2        ? 3
-                                                                            : 4;
+  static constexpr int in_registers =
+      kSlotCount<Program, Role::kBroadcast> + Program::kHoisted + sums;
+  static constexpr int blocks = Program::kNeedsRegisters || inputs > 3 || in_registers > 4 ? 2
+                                : sums > 0 || inputs > 2 || in_registers > 2               ? 3
+                                                                                           : 4;
 };
 
-// A kernel sets the side operands in `frame` and prepares it, seeks each streamed operand, calls
-// run(), and then finds this thread's share of each reduced output in `sums`.
+// A kernel sets the broadcast operands in `frame` and prepares it, seeks each streamed operand,
+// calls run(), and then finds this thread's share of each reduced output in `sums`.
 template <class Program, DType kType>
 class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   using Base = Operands<Program, kType, VectorArguments<Program>>;
@@ -83,7 +84,7 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
       stream(step, lanes == 0 ? 0 : min(step, steps - (last_lanes < kLanes)));
     }
 #pragma unroll 1
-    for (; step < steps; ++step) guarded(step, step + 1 < steps ? lanes : last_lanes);
+    for (; step < steps; ++step) bounds_checked(step, step + 1 < steps ? lanes : last_lanes);
   }
 
  private:
@@ -143,7 +144,7 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   }
 
   // One packet of any length and alignment.
-  TORCHOPS_INLINE void guarded(int step, int lanes) {
+  TORCHOPS_INLINE void bounds_checked(int step, int lanes) {
     unsigned char* byte;
     int bit;
     for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
@@ -198,10 +199,10 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
 };
 
 template <class Program, class T, class Operand>
-TORCHOPS_INLINE T load_side(const Operand& side, Index at) {
+TORCHOPS_INLINE T load_broadcast(const Operand& operand, Index at) {
   constexpr bool kIntegers = Program::kTakesIntegers;
-  return Element::fetch<kIntegers>(side.data, side.dtype, at)
-      .template decode<T, kIntegers>(side.dtype);
+  return Element::fetch<kIntegers>(operand.data, operand.dtype, at)
+      .template decode<T, kIntegers>(operand.dtype);
 }
 
 }  // namespace torchops::cuda

@@ -14,9 +14,9 @@ TORCHOPS_INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Note [Early start]
-// From Hopper on, a kernel may start while the one before it in the stream drains (programmatic
-// dependent launch). Ours find their addresses and prefetch, which is safe as all writes go through
+// Note [Programmatic dependent launch]
+// From Hopper on, a kernel may start while the one before it in the stream drains.
+// Ours find their addresses and prefetch, which is safe as all writes go through
 // the L2 cache, and call this before they load or store anything.
 //
 // By default the next kernel starts once all our blocks have ended. It is let in sooner only if it

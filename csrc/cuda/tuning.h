@@ -22,7 +22,7 @@ constexpr int packets_in_batch(int inputs, int room = kPacketsInFlight) {
 // The elements that a thread of the strided kernel has in flight.
 constexpr int kStridedLanes = 4;
 
-// The most axes in a plan, held and walked together. Collapsed axes have two elements or more, so
+// The most axes in a plan, outer and inner together. Collapsed axes have two elements or more, so
 // a call past the second limit has over 2^32 elements and no two axes that merge.
 constexpr int kVectorAxes = 5;
 constexpr int kStridedAxes = 32;

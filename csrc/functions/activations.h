@@ -139,16 +139,16 @@ struct Mish : Smooth {
   static constexpr auto name = "mish";
   static constexpr bool kHot = true;
   // By 40 the function is x, and n is still finite.
-  TORCHOPS_FORMULA V held(V x) { return at_most(at_least(x, V(-1000)), V(40)); }
+  TORCHOPS_FORMULA V clamped(V x) { return at_most(at_least(x, V(-1000)), V(40)); }
   TORCHOPS_FORMULA V value(V x) {
-    const V e = exp2(held(x) * V(kLog2e)), n = e * (e + V(2));
+    const V e = exp2(clamped(x) * V(kLog2e)), n = e * (e + V(2));
     // A gate rounded past 1 would overflow the largest x.
     return at_least(x, V(-1000)) * at_most(n * reciprocal(n + V(2)), V(1));
   }
   TORCHOPS_FORMULA V derivative(V x) {
-    const V e = exp2(held(x) * V(kLog2e)), n = e * (e + V(2)), r = reciprocal(n + V(2));
+    const V e = exp2(clamped(x) * V(kLog2e)), n = e * (e + V(2)), r = reciprocal(n + V(2));
     const V gate = select(x > V(0), fnma(V(2), r, V(1)), n * r);
-    return fma(V(4) * held(x) * (fma(e, e, e) * r), r, gate);
+    return fma(V(4) * clamped(x) * (fma(e, e, e) * r), r, gate);
   }
 };
 TORCHOPS_REGISTER(Mish);

@@ -15,7 +15,7 @@ template <class Indices = std::make_integer_sequence<int, kFunctions>>
 struct Table;
 template <int... kIndex>
 struct Table<std::integer_sequence<int, kIndex...>> {
-  static constexpr bool kMayHaveMask = true, kMayBeSmooth = true, kCrowded = false;
+  static constexpr bool kMayHaveMask = true, kMayBeSmooth = true, kNeedsRegisters = false;
   static constexpr int kParams = kMaxFunctionParams;
 
   template <class V, class P>

@@ -18,7 +18,7 @@ struct FunctionInfo {
   int param_count;
   const Param* params;
   const char* (*refuses)(const double* params);
-  Tells (*output_tells)(const double* params);
+  MaskFromOutput (*mask_from_output)(const double* params);
 };
 
 struct OperationInfo {
@@ -30,7 +30,7 @@ template <class... F>
 struct FunctionList {
   static constexpr std::array<FunctionInfo, sizeof...(F)> info = {
       FunctionInfo{F::name, F::form, F::on, F::off, F::from_output, kParamCount<F>, F::params,
-                   F::refuses, F::output_tells}...};
+                   F::refuses, F::mask_from_output}...};
 
   template <class Visitor>
   static void visit(int index, const Visitor& visitor) {
@@ -67,15 +67,15 @@ struct ProgramId {
   int function = 0;  // an index into Catalogue::info, or into kOperationInfo
   // Join::kAny asks for the program that can do everything: integers, and adding to `out`, too.
   Join join = Join::kNone;
-  bool has_sides = false;  // the function's parameters, or binary's second operand
+  bool has_broadcast = false;  // the function's parameters, or binary's second operand
 };
 
 template <template <class, bool> class Program, class Visitor>
 void visit_binary(const ProgramId& id, const Visitor& visitor) {
   const auto among = [&](auto operations) {
     using Operations = decltype(operations);
-    id.has_sides ? visitor(Tag<Program<Operations, true>>{})
-                 : visitor(Tag<Program<Operations, false>>{});
+    id.has_broadcast ? visitor(Tag<Program<Operations, true>>{})
+                     : visitor(Tag<Program<Operations, false>>{});
   };
   id.function < Arithmetic::kEnd ? among(Arithmetic{}) : among(Power{});
 }

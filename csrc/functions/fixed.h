@@ -43,7 +43,7 @@ template <class F>
 struct Fixed {
   static constexpr bool kMayHaveMask = F::form == Derivative::kTwoValued;
   static constexpr bool kMayBeSmooth = F::form == Derivative::kSmooth;
-  static constexpr bool kCrowded = F::kCrowded;
+  static constexpr bool kNeedsRegisters = F::kNeedsRegisters;
   static constexpr int kParams = kParamCount<F>;
 
   template <class V, class P>

@@ -23,7 +23,7 @@ enum class Derivative : int {
 enum class Slope : int { kZero, kOne, kMinusOne, kFirstParam };
 
 // When passes(value(x)) is passes(x), so that a backward can work from the output.
-enum class Tells : int { kNever, kUnlessRounded, kUnlessUnderflown };
+enum class MaskFromOutput : int { kNever, kUnlessRounded, kUnlessUnderflown };
 
 // Note [Derivatives from the output]
 // A sigmoid's result p is often followed by a loss that divides by p * (1 - p), of p as it was
@@ -50,13 +50,13 @@ struct Function {
   // Whether a CPU has loops of this function alone for every common use: see Note [Shared loops].
   static constexpr bool kHot = false;
   // Whether it needs more of a GPU's registers than most, as it has a rare path that makes a call.
-  static constexpr bool kCrowded = false;
+  static constexpr bool kNeedsRegisters = false;
   static constexpr Slope on = Slope::kOne, off = Slope::kZero;
   static constexpr FromOutput from_output = FromOutput::kNever;
 
   // The rule that these numbers break, if any.
   static constexpr const char* refuses(const double*) { return nullptr; }
-  static constexpr Tells output_tells(const double*) { return Tells::kNever; }
+  static constexpr MaskFromOutput mask_from_output(const double*) { return MaskFromOutput::kNever; }
 
   template <class V, class... Params>
   static TORCHOPS_INLINE V by_first(V, Params...) {

@@ -55,7 +55,7 @@ TORCHOPS_REGISTER(Reciprocal);
 // x^exponent
 struct Pow : Smooth {
   static constexpr auto name = "pow";
-  static constexpr bool kCrowded = true;
+  static constexpr bool kNeedsRegisters = true;
   static constexpr Param params[2] = {{"exponent", kRequired}};
   // Common exponents skip the library, lane by lane, so that no result depends on a neighbour's.
   TORCHOPS_FORMULA V value(V x, V p) {
@@ -155,7 +155,7 @@ TORCHOPS_REGISTER(Cos);
 // sin(x) / cos(x)
 struct Tan : Smooth {
   static constexpr auto name = "tan";
-  static constexpr bool kCrowded = true;
+  static constexpr bool kNeedsRegisters = true;
   TORCHOPS_FORMULA V value(V x) { TORCHOPS_RETURN_ROUGH_OR(rough::tan(x), library_tan(x)); }
   TORCHOPS_FORMULA V derivative(V x) {
     const V t = value(x);

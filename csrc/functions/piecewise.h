@@ -18,7 +18,9 @@ TORCHOPS_REGISTER(Identity);
 struct Relu : TwoValued<> {
   static constexpr auto name = "relu";
   static constexpr bool kHot = true;
-  static constexpr Tells output_tells(const double*) { return Tells::kUnlessUnderflown; }
+  static constexpr MaskFromOutput mask_from_output(const double*) {
+    return MaskFromOutput::kUnlessUnderflown;
+  }
   TORCHOPS_FORMULA auto passes(V x) { return greater_or_nan(x, V(0)); }
   TORCHOPS_FORMULA V value(V x) { return select(passes(x), x, V(0)); }
 };
@@ -27,16 +29,20 @@ TORCHOPS_REGISTER(Relu);
 // max(x, 0), and 0 for a NaN
 struct ReluDroppingNan : TwoValued<> {
   static constexpr auto name = "_relu_dropping_nan";
-  static constexpr Tells output_tells(const double*) { return Tells::kUnlessUnderflown; }
+  static constexpr MaskFromOutput mask_from_output(const double*) {
+    return MaskFromOutput::kUnlessUnderflown;
+  }
   TORCHOPS_FORMULA auto passes(V x) { return x > V(0); }
   TORCHOPS_FORMULA V value(V x) { return select(passes(x), x, V(0)); }
 };
 TORCHOPS_REGISTER(ReluDroppingNan);
 
-// x held to [0, 6]
+// x clamped to [0, 6]
 struct Relu6 : TwoValued<> {
   static constexpr auto name = "relu6";
-  static constexpr Tells output_tells(const double*) { return Tells::kUnlessRounded; }
+  static constexpr MaskFromOutput mask_from_output(const double*) {
+    return MaskFromOutput::kUnlessRounded;
+  }
   TORCHOPS_FORMULA auto passes(V x) { return greater_or_nan(x, V(0)) & greater_or_nan(V(6), x); }
   TORCHOPS_FORMULA V value(V x) { return at_most(at_least(x, V(0)), V(6)); }
 };
@@ -47,8 +53,8 @@ struct LeakyRelu : TwoValued<Slope::kOne, Slope::kFirstParam> {
   static constexpr auto name = "leaky_relu";
   static constexpr Param params[2] = {{"slope", 0.01}};
   static constexpr bool kHot = true;
-  static constexpr Tells output_tells(const double* p) {
-    return p[0] >= 0 ? Tells::kUnlessUnderflown : Tells::kNever;
+  static constexpr MaskFromOutput mask_from_output(const double* p) {
+    return p[0] >= 0 ? MaskFromOutput::kUnlessUnderflown : MaskFromOutput::kNever;
   }
   TORCHOPS_FORMULA auto passes(V x, V) { return x > V(0); }
   TORCHOPS_FORMULA V value(V x, V slope) {
@@ -60,7 +66,7 @@ struct LeakyRelu : TwoValued<Slope::kOne, Slope::kFirstParam> {
 };
 TORCHOPS_REGISTER(LeakyRelu);
 
-// x held to [low, high]; the derivative at either is 1
+// x clamped to [low, high]; the derivative at either is 1
 struct Clamp : TwoValued<> {
   static constexpr auto name = "clamp";
   static constexpr Param params[2] = {{"low", kRequired}, {"high", kRequired}};
@@ -71,14 +77,16 @@ struct Clamp : TwoValued<> {
 };
 TORCHOPS_REGISTER(Clamp);
 
-// x held to [low, high]; the derivative at either is 0
+// x clamped to [low, high]; the derivative at either is 0
 struct Hardtanh : TwoValued<> {
   static constexpr auto name = "hardtanh";
   static constexpr Param params[2] = {{"low", -1}, {"high", 1}};
   static constexpr const char* refuses(const double* p) {
     return p[0] > p[1] ? "low must not be above high" : nullptr;
   }
-  static constexpr Tells output_tells(const double*) { return Tells::kUnlessRounded; }
+  static constexpr MaskFromOutput mask_from_output(const double*) {
+    return MaskFromOutput::kUnlessRounded;
+  }
   TORCHOPS_FORMULA auto passes(V x, V low, V high) {
     return greater_or_nan(x, low) & greater_or_nan(high, x);
   }
@@ -92,7 +100,7 @@ struct Hardtanh : TwoValued<> {
 };
 TORCHOPS_REGISTER(Hardtanh);
 
-// a * x + b held to [0, 1]
+// a * x + b clamped to [0, 1]
 struct Hardsigmoid : TwoValued<Slope::kFirstParam> {
   static constexpr auto name = "hardsigmoid";
   static constexpr Param params[2] = {{"a", 1.0 / 6}, {"b", 0.5}};
@@ -113,8 +121,8 @@ TORCHOPS_REGISTER(Hardsigmoid);
 struct Threshold : TwoValued<> {
   static constexpr auto name = "threshold";
   static constexpr Param params[2] = {{"threshold", kRequired}, {"value", kRequired}};
-  static constexpr Tells output_tells(const double* p) {
-    return p[1] <= p[0] ? Tells::kUnlessRounded : Tells::kNever;
+  static constexpr MaskFromOutput mask_from_output(const double* p) {
+    return p[1] <= p[0] ? MaskFromOutput::kUnlessRounded : MaskFromOutput::kNever;
   }
   TORCHOPS_FORMULA auto passes(V x, V threshold, V) { return greater_or_nan(x, threshold); }
   TORCHOPS_FORMULA V value(V x, V threshold, V other) { return select(threshold >= x, other, x); }
@@ -126,7 +134,9 @@ TORCHOPS_REGISTER(Threshold);
 struct Hardshrink : TwoValued<> {
   static constexpr auto name = "hardshrink";
   static constexpr Param params[2] = {{"lambd", 0.5}};
-  static constexpr Tells output_tells(const double*) { return Tells::kUnlessRounded; }
+  static constexpr MaskFromOutput mask_from_output(const double*) {
+    return MaskFromOutput::kUnlessRounded;
+  }
   TORCHOPS_FORMULA auto passes(V x, V lambd) { return greater_or_nan(abs(x), lambd); }
   TORCHOPS_FORMULA V value(V x, V lambd) { return select(passes(x, lambd), x, V(0)); }
 };

@@ -35,10 +35,10 @@ struct Operand {
   DType dtype = DType::kFloat32;
   Role role = Role::kUnused;
   Index split_stride = 0;  // for a reduced output, from one split's partial sums to the next's
-  double number = -0.0;    // what a side operand reads as when it is absent
+  double number = -0.0;    // what a broadcast operand reads as when it is absent
 
   bool is_full() const { return data && (role == Role::kInput || role == Role::kOutput); }
-  bool is_side() const { return data && (role == Role::kSide || role == Role::kReduced); }
+  bool is_broadcast() const { return data && (role == Role::kBroadcast || role == Role::kReduced); }
   bool is_mask() const { return data && (role == Role::kMaskIn || role == Role::kMaskOut); }
 };
 
@@ -65,7 +65,7 @@ struct Call {
     }
     return false;
   }
-  bool has_sides() const { return has(Role::kSide) || has(Role::kReduced); }
+  bool has_broadcast() const { return has(Role::kBroadcast) || has(Role::kReduced); }
   bool has_mask() const { return has(Role::kMaskIn) || has(Role::kMaskOut); }
 };
 

@@ -19,8 +19,8 @@ constexpr Index kFewestRows = 32;
 
 Plan plan_sum(const Call& call) {
   Plan plan = as_strided(call);
-  plan.across = plan.held.empty() ? 1 : std::min(plan.held[0].size, kSumWidth);
-  plan.chunk = extent(plan.walked);
+  plan.across = plan.outer.empty() ? 1 : std::min(plan.outer[0].size, kSumWidth);
+  plan.chunk = extent(plan.inner);
   return plan;
 }
 
@@ -31,7 +31,7 @@ Index run_length(Index length, Index longest) {
 
 Plan plan_planes(const Call& call, int axes, Index longest) {
   Plan plan = as_planes(call, axes);
-  plan.chunk = run_length(extent(plan.walked), longest);
+  plan.chunk = run_length(extent(plan.inner), longest);
   return plan;
 }
 
@@ -56,9 +56,9 @@ Plan fold_rows(const Call& call) {
 
 Plan plan_rows(const Call& call, Index longest) {
   Plan plan = fold_rows(call);
-  const Index rows = extent(plan.walked);
+  const Index rows = extent(plan.inner);
   plan.across = run_length(plan.width, longest);
-  const Index tiles = extent(plan.held) / plan.width * ceil_div(plan.width, plan.across);
+  const Index tiles = extent(plan.outer) / plan.width * ceil_div(plan.width, plan.across);
   const Index most =
       std::max({kFewestRows, ceil_div(kGrain, plan.across), ceil_div(rows * tiles, kMostTasks)});
   plan.chunk = even_chunk(rows, most, 1);

@@ -12,8 +12,8 @@ namespace {
 
 using namespace cuda;
 
-// With fewer rows than this, fetching a side operand and writing a partial sum for every column
-// costs as much as the rows themselves.
+// With fewer rows than this, fetching a broadcast operand and writing a partial sum for every
+// column costs as much as the rows themselves.
 constexpr Index kFewRows = 16;
 // Partial sums up to this many are still in the L2 cache when they are added up.
 constexpr Index kCachedTerms = Index{1} << 22;
@@ -28,7 +28,7 @@ Index ceil_pow2(Index n) {
 // packet, and nothing ties an element to a thread. With no sum, a plan may depend on addresses.
 bool has_unaligned_rows(const Call& call, Index lanes) {
   if (call.axes.size() < 2 || call.axes.size() > kVectorAxes) return false;
-  if (call.has_sides() || call.has_mask()) return false;
+  if (call.has_broadcast() || call.has_mask()) return false;
   bool unaligned = false;
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
@@ -69,7 +69,7 @@ class Selector {
     if (plane >= (plane % 8 == 0 ? 4 : 32) * warp_width_) return planes();
 
     std::optional<Plan> by_rows = rows(contiguous, warp_width_ / 4);
-    if (by_rows && extent(by_rows->walked) >= kFewRows) return *std::move(by_rows);
+    if (by_rows && extent(by_rows->inner) >= kFewRows) return *std::move(by_rows);
     if (plane >= warp_width_ / 2) return planes();
     return by_rows ? *std::move(by_rows) : strided();
   }
@@ -101,8 +101,8 @@ class Selector {
 
   Plan planes() const {
     Plan plan = as_planes(call_, 1);
-    const Index most = steps(plan.held.empty() ? 4 : 8) * warp_width_;
-    plan.chunk = even_chunk(extent(plan.walked), most, warp_width_);
+    const Index most = steps(plan.outer.empty() ? 4 : 8) * warp_width_;
+    plan.chunk = even_chunk(extent(plan.inner), most, warp_width_);
     plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
     return plan;
   }
@@ -141,14 +141,14 @@ class Selector {
     } else {
       return std::nullopt;
     }
-    if (plan.held.size() >= kVectorAxes) return std::nullopt;
+    if (plan.outer.size() >= kVectorAxes) return std::nullopt;
 
     // A block's warps lie one under another, or side by side when the rows are few.
-    const Index rows = extent(plan.walked);
+    const Index rows = extent(plan.inner);
     const Index down = std::min(warps_, ceil_pow2(ceil_div(rows, 4)));
     for (int i = 0; i < call_.slots; ++i) {
       // The kernel's steps are 32-bit.
-      if (plan.walked[0].stride[i] * down * size_of(call_.dtype) > INT_MAX) return std::nullopt;
+      if (plan.inner[0].stride[i] * down * size_of(call_.dtype) > INT_MAX) return std::nullopt;
     }
     plan.across = warps_ / down * warp_width_;
     // One split saves the launch that adds up the partial sums.
@@ -158,20 +158,20 @@ class Selector {
     return plan;
   }
 
-  // A block is `across` threads along the held axes, by the rest along the walked ones.
+  // A block is `across` threads along the outer axes, by the rest along the inner ones.
   Plan strided() const {
     Plan plan = as_strided(call_);
     if (!reduces_) {
       plan.chunk = block_ * kStridedLanes * 2;
       return plan;
     }
-    const Index held = extent(plan.held), walked = extent(plan.walked);
-    Index along = std::min(block_, ceil_pow2(ceil_div(walked, kStridedLanes)));
-    if (plan.held_is_fastest) {
+    const Index outer = extent(plan.outer), inner = extent(plan.inner);
+    Index along = std::min(block_, ceil_pow2(ceil_div(inner, kStridedLanes)));
+    if (plan.outer_is_fastest) {
       // Neighbouring threads should read neighbours, unless the cache forgives it and the GPU
       // would otherwise stand idle.
-      Index across = std::min<Index>(kWarp, ceil_pow2(held));
-      while (across > 1 && plan.numel <= kCachedTerms && held / across < multiprocessors_) {
+      Index across = std::min<Index>(kWarp, ceil_pow2(outer));
+      while (across > 1 && plan.numel <= kCachedTerms && outer / across < multiprocessors_) {
         across /= 2;
       }
       along = std::min(along, block_ / across);
@@ -179,8 +179,8 @@ class Selector {
     plan.across = block_ / along;
     // A few more steps are quicker than the launch that would add up several splits.
     const Index spread = ceil_div(plan.numel, Index{4} * multiprocessors_ * block_);
-    const Index steps = walked <= 16 * along ? 16 : std::clamp<Index>(spread, kStridedLanes, 64);
-    plan.chunk = even_chunk(walked, along * steps, along);
+    const Index steps = inner <= 16 * along ? 16 : std::clamp<Index>(spread, kStridedLanes, 64);
+    plan.chunk = even_chunk(inner, along * steps, along);
     return plan;
   }
 

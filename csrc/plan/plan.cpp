@@ -21,14 +21,14 @@ void collapse(Call& call) {
   if (axes.empty()) {
     Axis only{1, {}};
     for (int i = 0; i < call.slots; ++i) {
-      only.stride[i] = call.operands[i].data && !call.operands[i].is_side();
+      only.stride[i] = call.operands[i].data && !call.operands[i].is_broadcast();
     }
     axes.push_back(only);
   }
 }
 
 bool sums_are_final(const Plan& plan, int slot) {
-  for (const Axis& axis : plan.held) {
+  for (const Axis& axis : plan.outer) {
     if (axis.stride[slot] == 0) return false;
   }
   return plan.splits() == 1;
@@ -45,7 +45,7 @@ Call divert_sums(Call& call, Plan& plan, int slot, void* scratch) {
   sum.operands[Sum::kTotal] = {output.data, output.dtype, Role::kReduced};
 
   Index dense = 1;
-  for (Axis& axis : plan.held) {
+  for (Axis& axis : plan.outer) {
     sum.axes.push_back({axis.size, {dense, axis.stride[slot]}});
     axis.stride[slot] = dense;
     dense *= axis.size;

@@ -20,32 +20,33 @@ struct Forced {
 // A selector throws this, with the reason, for what it was forced to do and cannot.
 using Unfit = std::domain_error;
 
-// Every loop sees a call as a table of held x walked elements. A task holds a few positions of the
-// first kind, with their side operands and running sums, while it walks one chunk of the second.
+// Every loop sees a call as a table of outer x inner elements. A task holds a few positions of the
+// first kind, with their broadcast operands and running sums, while it walks one chunk of the
+// second.
 //
-//   loop      held                          walked
+//   loop      outer                          inner
 //   flat      nothing                       everything
 //   rows      the columns                   the rows
 //   planes    the planes                    the elements of one plane
 //   strided   the axes that a sum keeps     the other axes
 //
-// So each chunk, or split, leaves one partial sum per held position. A plan with a sum depends on
+// So each chunk, or split, leaves one partial sum per outer position. A plan with a sum depends on
 // shapes, strides and the kind of device alone, which fixes the order of the sum.
 struct Plan {
   Loop loop;
-  Axes held;
-  Axes walked;
-  bool held_is_fastest = false;  // neighbours in memory differ in their held position
-  Index numel;                   // less than the table's size when the last row is short
-  Index width = 0;   // of the rows loop: the held positions in one row; see Note [Blocks of rows]
-  Index across = 1;  // held positions per task
-  Index chunk;       // walked positions per task
+  Axes outer;
+  Axes inner;
+  bool outer_is_fastest = false;  // neighbours in memory differ in their outer position
+  Index numel;                    // less than the table's size when the last row is short
+  Index width = 0;   // of the rows loop: the outer positions in one row; see Note [Blocks of rows]
+  Index across = 1;  // outer positions per task
+  Index chunk;       // inner positions per task
   bool shares_mask_bytes = false;  // tasks meet inside bytes of a mask, which must start out zero
   int block = 0;                   // threads in a GPU's block
   bool interleaves = false;        // a GPU's planes take the kernel in cuda/interleaved.cuh
   bool buffers_all = false;        // a CPU copies even operands that it could use where they lie
 
-  Index splits() const { return ceil_div(extent(walked), chunk); }
+  Index splits() const { return ceil_div(extent(inner), chunk); }
 };
 
 // Both take a call whose axes are collapsed and which has at least one element.
@@ -53,13 +54,13 @@ Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
 // A GPU's kernels, each in cuda/<name>.cuh. The first four are named after their loops.
-enum class Kernel { kFlat, kRows, kPlanes, kStrided, kInterleaved };
+enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved };
 
-// The flat kernel takes no tensor as a side operand, so such a call runs as a single plane.
-inline Kernel kernel_for(const Call& call, const Plan& plan) {
-  if (plan.interleaves) return Kernel::kInterleaved;
-  if (plan.loop == Loop::kFlat && call.has_sides()) return Kernel::kPlanes;
-  return static_cast<Kernel>(plan.loop);
+// The flat kernel takes no tensor as a broadcast operand, so such a call runs as a single plane.
+inline KernelKind kernel_for(const Call& call, const Plan& plan) {
+  if (plan.interleaves) return KernelKind::kInterleaved;
+  if (plan.loop == Loop::kFlat && call.has_broadcast()) return KernelKind::kPlanes;
+  return static_cast<KernelKind>(plan.loop);
 }
 
 // Drops axes of size 1 and merges neighbours that every operand crosses evenly. Leaves at least
@@ -69,7 +70,7 @@ void collapse(Call& call);
 // Whether the loop can write a reduced output where it belongs, with nothing left to add up.
 bool sums_are_final(const Plan& plan, int slot);
 
-// Points a reduced output at `scratch`, which holds extent(held) * splits() values of the compute
+// Points a reduced output at `scratch`, which holds extent(outer) * splits() values of the compute
 // type, and returns the call that adds those up into the output.
 Call divert_sums(Call& call, Plan& plan, int slot, void* scratch);
 

@@ -14,21 +14,21 @@ bool varies(const Call& call, const Axis& axis, Role role) {
   return false;
 }
 
-bool side_varies(const Call& call, const Axis& axis) {
-  return varies(call, axis, Role::kSide) || varies(call, axis, Role::kReduced);
+bool broadcast_varies(const Call& call, const Axis& axis) {
+  return varies(call, axis, Role::kBroadcast) || varies(call, axis, Role::kReduced);
 }
 
 }  // namespace
 
 int constant_axes(const Call& call) {
   size_t count = 0;
-  while (count < call.axes.size() && !side_varies(call, call.axes[count])) ++count;
+  while (count < call.axes.size() && !broadcast_varies(call, call.axes[count])) ++count;
   return static_cast<int>(count);
 }
 
 int period_axes(const Call& call) {
   int count = static_cast<int>(call.axes.size());
-  while (count > 0 && !side_varies(call, call.axes[count - 1])) --count;
+  while (count > 0 && !broadcast_varies(call, call.axes[count - 1])) --count;
   return count;
 }
 
@@ -60,17 +60,17 @@ void check_fit(const Call& call, Loop loop) {
     throw Unfit("an operand has a stride of " + std::to_string(call.axes[0].stride[i]) +
                 " along the fastest axis");
   }
-  if (loop == Loop::kFlat && period_axes(call) > 0) throw Unfit("a side operand varies");
+  if (loop == Loop::kFlat && period_axes(call) > 0) throw Unfit("a broadcast operand varies");
   if (loop == Loop::kPlanes && constant_axes(call) == 0) {
-    throw Unfit("a side operand varies along the fastest axis");
+    throw Unfit("a broadcast operand varies along the fastest axis");
   }
 }
 
 Plan as_planes(const Call& call, int axes) {
   Plan plan;
-  plan.walked.assign(call.axes.begin(), call.axes.begin() + axes);
-  plan.held.assign(call.axes.begin() + axes, call.axes.end());
-  plan.loop = plan.held.empty() ? Loop::kFlat : Loop::kPlanes;
+  plan.inner.assign(call.axes.begin(), call.axes.begin() + axes);
+  plan.outer.assign(call.axes.begin() + axes, call.axes.end());
+  plan.loop = plan.outer.empty() ? Loop::kFlat : Loop::kPlanes;
   plan.numel = extent(call.axes);
   return plan;
 }
@@ -78,26 +78,26 @@ Plan as_planes(const Call& call, int axes) {
 Plan as_rows(const Call& call, int axes, Index fold) {
   Plan plan;
   plan.loop = Loop::kRows;
-  plan.held_is_fastest = true;
+  plan.outer_is_fastest = true;
   plan.numel = extent(call.axes);
-  plan.held.assign(call.axes.begin(), call.axes.begin() + axes);
+  plan.outer.assign(call.axes.begin(), call.axes.begin() + axes);
 
   Axis rows = axes < static_cast<int>(call.axes.size()) ? call.axes[axes] : Axis{};
-  rows.size = plan.numel / extent(plan.held);
+  rows.size = plan.numel / extent(plan.outer);
   fold = std::min(fold, rows.size);
-  if (fold > 1 || plan.held.empty()) {
-    plan.held.push_back({fold, rows.stride});
+  if (fold > 1 || plan.outer.empty()) {
+    plan.outer.push_back({fold, rows.stride});
     rows.size = ceil_div(rows.size, fold);
     for (Index& stride : rows.stride) stride *= fold;
   }
-  plan.walked = {rows};
-  plan.width = extent(plan.held);
+  plan.inner = {rows};
+  plan.width = extent(plan.outer);
   return plan;
 }
 
 int block_axis(const Call& call, Index fewest) {
   for (int i = 1; i < period_axes(call); ++i) {
-    if (call.axes[i].size >= fewest && !side_varies(call, call.axes[i])) return i;
+    if (call.axes[i].size >= fewest && !broadcast_varies(call, call.axes[i])) return i;
   }
   return 0;
 }
@@ -108,8 +108,8 @@ Plan as_blocks(const Call& call, int axis, Index width) {
   Index fold = std::min(ceil_div(rows, kRowsLeft), ceil_div(width, leading_extent(call, axis)));
   while (rows % fold != 0) --fold;
   Plan plan = as_rows(call, axis, fold);
-  plan.walked[0].size = rows / fold;
-  plan.held.insert(plan.held.end(), call.axes.begin() + axis + 1, call.axes.end());
+  plan.inner[0].size = rows / fold;
+  plan.outer.insert(plan.outer.end(), call.axes.begin() + axis + 1, call.axes.end());
   return plan;
 }
 
@@ -119,9 +119,9 @@ Plan as_strided(const Call& call) {
   Plan plan;
   plan.loop = Loop::kStrided;
   plan.numel = extent(call.axes);
-  plan.held_is_fastest = varies(call, call.axes[0], Role::kReduced);
+  plan.outer_is_fastest = varies(call, call.axes[0], Role::kReduced);
   for (const Axis& axis : call.axes) {
-    (varies(call, axis, Role::kReduced) ? plan.held : plan.walked).push_back(axis);
+    (varies(call, axis, Role::kReduced) ? plan.outer : plan.inner).push_back(axis);
   }
   return plan;
 }
@@ -131,7 +131,7 @@ Index even_chunk(Index length, Index most, Index multiple) {
 }
 
 bool splits_mask_bytes(const Call& call, const Plan& plan) {
-  const Index stretch = plan.held_is_fastest ? plan.width : extent(plan.walked);
+  const Index stretch = plan.outer_is_fastest ? plan.width : extent(plan.inner);
   return call.has(Role::kMaskOut) && stretch % 8 != 0 && stretch < plan.numel;
 }
 

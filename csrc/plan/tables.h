@@ -5,10 +5,10 @@
 
 namespace torchops {
 
-// The number of fastest axes along which no side operand varies: a plane.
+// The number of fastest axes along which no broadcast operand varies: a plane.
 int constant_axes(const Call& call);
 
-// The fewest fastest axes that hold all variation of the side operands: a period.
+// The fewest fastest axes that hold all variation of the broadcast operands: a period.
 int period_axes(const Call& call);
 
 // The number of fastest axes over which each full-size operand is one contiguous stretch or, if it
@@ -18,24 +18,25 @@ int contiguous_axes(const Call& call);
 // The number of elements in the `count` fastest axes.
 Index leading_extent(const Call& call, int count);
 
-// Throws Unfit if the loop is not for a call with these side operands and these fastest strides.
+// Throws Unfit if the loop is not for a call with these broadcast operands and these fastest
+// strides.
 void check_fit(const Call& call, Loop loop);
 
 // Walks the `axes` fastest axes. The flat loop if they are all.
 Plan as_planes(const Call& call, int axes);
 
 // Note [Folded rows]
-// Side operands repeat with their period, so any whole number of periods can serve as a row. A row
-// of `fold` periods can be made a multiple of the vector width whatever the period: odd widths,
+// Broadcast operands repeat with their period, so any whole number of periods can serve as a row. A
+// row of `fold` periods can be made a multiple of the vector width whatever the period: odd widths,
 // three channels and 7x7 planes all become wide, aligned rows. Only the last may be short.
 //
-// Holds the `axes` fastest axes, `fold` times. The walked axis has strides only if the call's
+// Holds the `axes` fastest axes, `fold` times. The inner axis has strides only if the call's
 // remaining axes are evenly spaced.
 Plan as_rows(const Call& call, int axes, Index fold);
 
 // Note [Blocks of rows]
-// A side operand of shape [B, 1, D] on [B, T, D] has no short period, but it repeats down the T
-// rows of each block. So the blocks are held as well as the columns.
+// A broadcast operand of shape [B, 1, D] on [B, T, D] has no short period, but it repeats down the
+// T rows of each block. So the blocks are outer as well as the columns.
 //
 // The first axis, past the fastest, that has at least `fewest` such rows; 0 if none has.
 int block_axis(const Call& call, Index fewest);
@@ -52,7 +53,7 @@ Plan as_strided(const Call& call);
 // The chunk, a multiple of `multiple`, that cuts `length` evenly into pieces of about `most`.
 Index even_chunk(Index length, Index most, Index multiple);
 
-// Whether chunks along the walked axes of planes, or the rows, start inside a byte of a mask.
+// Whether chunks along the inner axes of planes, or the rows, start inside a byte of a mask.
 bool splits_mask_bytes(const Call& call, const Plan& plan);
 
 }  // namespace torchops

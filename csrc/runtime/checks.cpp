@@ -79,8 +79,8 @@ void check_full(const char* op, Named operand, Named lead) {
               ", but must have the shape of ", lead.name, ", ", full);
 }
 
-void check_side_shape(const char* op, const char* name, c10::SymIntArrayRef shape, Named lead,
-                      std::optional<int64_t> dim) {
+void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef shape, Named lead,
+                           std::optional<int64_t> dim) {
   const c10::SymIntArrayRef full = lead.tensor.sym_sizes();
   if (!dim) {
     bool fits = shape.size() <= full.size();
@@ -106,12 +106,13 @@ void check_side_shape(const char* op, const char* name, c10::SymIntArrayRef shap
               " along dim=", *dim);
 }
 
-void check_holdable(const char* op, Named operand) {
+void check_savable(const char* op, Named operand) {
   TORCH_CHECK(!operand.tensor.defined() || !operand.tensor.is_inference(), op, ": ", operand.name,
               " must be held for the backward, but was made in inference mode; pass a clone");
 }
 
-int64_t side_stride(const Tensor& side, std::optional<int64_t> dim, int64_t rank, int64_t axis) {
+int64_t broadcast_stride(const Tensor& side, std::optional<int64_t> dim, int64_t rank,
+                         int64_t axis) {
   if (!dim) {
     const int64_t own = axis - (rank - side.dim());
     return own >= 0 && side.size(own) != 1 ? side.stride(own) : 0;

@@ -39,13 +39,14 @@ void check_device(const char* op, Named operand, Named lead);
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 // That `operand` has the shape and device of `lead`.
 void check_full(const char* op, Named operand, Named lead);
-// That a side operand of this shape can be laid along `dim` of `lead`, or be broadcast to it.
-void check_side_shape(const char* op, const char* name, c10::SymIntArrayRef shape, Named lead,
-                      std::optional<int64_t> dim);
+// That a broadcast operand of this shape can be laid along `dim` of `lead`, or be broadcast to it.
+void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef shape, Named lead,
+                           std::optional<int64_t> dim);
 // That a backward may hold the operand.
-void check_holdable(const char* op, Named operand);
+void check_savable(const char* op, Named operand);
 
-// The stride of a checked side operand along one of the result's `rank` axes.
-int64_t side_stride(const Tensor& side, std::optional<int64_t> dim, int64_t rank, int64_t axis);
+// The stride of a checked broadcast operand along one of the result's `rank` axes.
+int64_t broadcast_stride(const Tensor& side, std::optional<int64_t> dim, int64_t rank,
+                         int64_t axis);
 
 }  // namespace torchops

@@ -18,9 +18,9 @@ DType stored_dtype(const Call& call, int slot) {
 
 // Three bits for each slot's dtype. It is 0 if all are the call's, or if the kernel reads them as
 // it runs.
-int64_t mixed_dtypes(const Call& call, Kernel kind) {
+int64_t mixed_dtypes(const Call& call, KernelKind kind) {
   int64_t bits = 0;
-  for (int i = 0; kind != Kernel::kStrided && i < call.slots; ++i) {
+  for (int i = 0; kind != KernelKind::kStrided && i < call.slots; ++i) {
     bits = bits << 3 | (int(stored_dtype(call, i)) ^ int(call.dtype));
   }
   return bits;
@@ -48,7 +48,7 @@ std::string likely_backward(ProgramId id) {
     id.pass = Pass::kBinaryBackward;
   } else if (id.pass != Pass::kForward || id.join == Join::kAny) {
     return "";
-  } else if (id.join == Join::kGate || id.has_sides) {
+  } else if (id.join == Join::kGate || id.has_broadcast) {
     id.pass = Pass::kBackward;
   } else {
     const FunctionInfo& function = Catalogue::info[id.function];
@@ -59,7 +59,7 @@ std::string likely_backward(ProgramId id) {
   return name_of(id);
 }
 
-const void* built_in_kernel(const Call& call, Kernel kind) {
+const void* built_in_kernel(const Call& call, KernelKind kind) {
   // Never destroyed, since other threads may still launch while the process exits.
   static auto& kernels = *new Memo<std::array<int64_t, 8>, const void*>;
   const ProgramId& id = call.program;
@@ -71,7 +71,7 @@ const void* built_in_kernel(const Call& call, Kernel kind) {
                                                      program, backward, int(call.dtype))
                                              .toInt());
   };
-  return kernels.get({id.function, int(id.pass), int(id.join), id.has_sides, int(kind),
+  return kernels.get({id.function, int(id.pass), int(id.join), id.has_broadcast, int(kind),
                       int(call.dtype), mixed, call.device},
                      ask);
 }

@@ -18,7 +18,7 @@ bool is_exact_alias(const Tensor& operand, std::optional<int64_t> dim, const Ten
   if (operand.const_data_ptr() != of.const_data_ptr() || operand.dtype() != of.dtype())
     return false;
   for (int64_t axis = 0; axis < of.dim(); ++axis) {
-    if (of.size(axis) > 1 && side_stride(operand, dim, of.dim(), axis) != of.stride(axis))
+    if (of.size(axis) > 1 && broadcast_stride(operand, dim, of.dim(), axis) != of.stride(axis))
       return false;
   }
   return true;

@@ -14,9 +14,9 @@ struct alignas(8) Setting {
 };
 std::atomic<Setting> setting{{kSelectorDecides, 0}};
 
-using Watcher = void (*)(const char* op, const char* function, bool backward, const char* kernel,
-                         int vector_width, Index grid, int block_x, int block_y, int sums);
-thread_local Watcher watcher = nullptr;
+using Listener = void (*)(const char* op, const char* function, bool backward, const char* kernel,
+                          int vector_width, Index grid, int block_x, int block_y, int sums);
+thread_local Listener listener = nullptr;
 
 }  // namespace
 
@@ -24,9 +24,9 @@ extern "C" __attribute__((visibility("default"))) void torchops_force(int kernel
   setting = {kernel, block_size};
 }
 
-// Returns the watcher that this replaces.
-extern "C" __attribute__((visibility("default"))) Watcher torchops_watch(Watcher next) {
-  return std::exchange(watcher, next);
+// Returns the listener that this replaces.
+extern "C" __attribute__((visibility("default"))) Listener torchops_listen(Listener next) {
+  return std::exchange(listener, next);
 }
 
 Forced forced() {
@@ -38,9 +38,9 @@ Forced forced() {
 bool reference_is_forced() { return setting.load(std::memory_order_relaxed).kernel == kReference; }
 
 void report(const Label& label, const char* kernel, const Geometry& geometry, int sums) {
-  if (!watcher) return;
-  watcher(label.op, std::string(label.function).c_str(), label.backward, kernel,
-          geometry.vector_width, geometry.grid, geometry.block_x, geometry.block_y, sums);
+  if (!listener) return;
+  listener(label.op, std::string(label.function).c_str(), label.backward, kernel,
+           geometry.vector_width, geometry.grid, geometry.block_x, geometry.block_y, sums);
 }
 
 }  // namespace torchops

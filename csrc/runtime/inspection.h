@@ -17,7 +17,8 @@ struct Label {
   bool backward = false;
 };
 
-// Tells this thread's watcher, if it has one. `sums` launches follow to add up partial sums.
+// MaskFromOutput this thread's listener, if it has one. `sums` launches follow to add up partial
+// sums.
 void report(const Label& label, const char* kernel, const Geometry& geometry = {}, int sums = 0);
 inline void report_reference(const Label& label) { report(label, "reference"); }
 

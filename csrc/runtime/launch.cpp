@@ -65,7 +65,7 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
   for (int slot = 0; slot < call.slots; ++slot) {
     const Operand& operand = call.operands[slot];
     if (operand.role != Role::kReduced || !operand.data || sums_are_final(plan, slot)) continue;
-    c10::DataPtr scratch = allocator_of(device).allocate(extent(plan.held) * plan.splits() *
+    c10::DataPtr scratch = allocator_of(device).allocate(extent(plan.outer) * plan.splits() *
                                                          size_of(compute_type(call.dtype)));
     Call sum = divert_sums(call, plan, slot, scratch.get());
     sums.emplace_back(std::move(sum), std::move(scratch));
@@ -132,8 +132,8 @@ Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<doub
 bool Launch::attach(int slot, const Tensor& tensor) {
   Operand& operand = call_.operands[slot];
   if (!tensor.defined() || operand.role == Role::kUnused) return false;
-  const bool read_only =
-      operand.role == Role::kInput || operand.role == Role::kSide || operand.role == Role::kMaskIn;
+  const bool read_only = operand.role == Role::kInput || operand.role == Role::kBroadcast ||
+                         operand.role == Role::kMaskIn;
   operand.data = read_only ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
   // check_memory passes over a subclass, which gets here if its own dispatch is turned off.
   TORCH_CHECK(operand.data && tensor.storage().nbytes() > 0, "torchops: a tensor of shape ",
@@ -154,11 +154,11 @@ Launch& Launch::full(int slot, const Tensor& tensor) {
   return *this;
 }
 
-Launch& Launch::side(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number) {
+Launch& Launch::values(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number) {
   call_.operands[slot].number = number;
   if (!attach(slot, tensor)) return *this;
   for (size_t i = 0; i < order_.size(); ++i) {
-    call_.axes[i].stride[slot] = side_stride(tensor, dim, order_.size(), axis(i));
+    call_.axes[i].stride[slot] = broadcast_stride(tensor, dim, order_.size(), axis(i));
   }
   return *this;
 }

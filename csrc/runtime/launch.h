@@ -32,7 +32,7 @@ class Launch {
   Launch& side(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number = -0.0);
   Launch& mask(int slot, const Tensor& tensor);
   // Finds the kernel of a generated program. If there is none, run() does nothing and says so.
-  using FindKernel = c10::function_ref<const void*(Kernel, DType)>;
+  using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
   bool run(FindKernel find = {});
 
  private:

@@ -58,9 +58,10 @@ int find_in(const Infos& infos, const char* op, const char* argument, std::strin
 
 }  // namespace
 
-Activation Activation::find(const char* op, std::string_view name, c10::ArrayRef<double> params,
-                            std::array<bool, kMaxFunctionParams> is_tensor, bool for_users) {
-  Activation act{find_in(Catalogue::info, op, "act", name, for_users)};
+BoundFunction BoundFunction::find(const char* op, std::string_view name,
+                                  c10::ArrayRef<double> params,
+                                  std::array<bool, kMaxFunctionParams> is_tensor, bool for_users) {
+  BoundFunction act{find_in(Catalogue::info, op, "act", name, for_users)};
   const FunctionInfo& info = act.info();
   const size_t given = std::max<size_t>(params.size(), is_tensor[1] ? 2 : is_tensor[0]);
   TORCH_CHECK_TYPE(given <= size_t(info.param_count), op, ": params has ", given,
@@ -79,7 +80,7 @@ Activation Activation::find(const char* op, std::string_view name, c10::ArrayRef
   return act;
 }
 
-double Activation::slope(Slope which) const {
+double BoundFunction::slope(Slope which) const {
   if (which == Slope::kFirstParam) return values[0];
   return which == Slope::kOne ? 1 : which == Slope::kMinusOne ? -1 : 0;
 }

@@ -11,15 +11,16 @@
 namespace torchops {
 
 // A function with all its parameters. The value of one that is a tensor means nothing.
-struct Activation {
+struct BoundFunction {
   int function;
   std::array<double, kMaxFunctionParams> values{};
 
   // Parameters that are not given, as numbers or as tensors, take their defaults. `op` is named in
   // errors. A helper op may ask for a function that is not for users.
-  static Activation find(const char* op, std::string_view name, c10::ArrayRef<double> params = {},
-                         std::array<bool, kMaxFunctionParams> is_tensor = {},
-                         bool for_users = false);
+  static BoundFunction find(const char* op, std::string_view name,
+                            c10::ArrayRef<double> params = {},
+                            std::array<bool, kMaxFunctionParams> is_tensor = {},
+                            bool for_users = false);
 
   const FunctionInfo& info() const { return Catalogue::info[function]; }
   c10::ArrayRef<double> params() const { return {values.data(), size_t(info().param_count)}; }

@@ -52,11 +52,11 @@ Tensor call_reference(const Terms& terms, std::string_view function, c10::ArrayR
 
 }  // namespace
 
-Tensor reference(const Terms& terms, const Activation& act, const Tensor& onto) {
+Tensor reference(const Terms& terms, const BoundFunction& act, const Tensor& onto) {
   return call_reference(terms, act.info().name, act.params(), onto);
 }
 
-Tensor gradient_from_output(const Tensor& grad, const Tensor& output, const Activation& act) {
+Tensor gradient_from_output(const Tensor& grad, const Tensor& output, const BoundFunction& act) {
   return call_reference({.x = output, .other = grad, .gated = true},
                         c10::str("_", act.info().name, "_derivative_from_output"), act.params(),
                         {});

@@ -20,9 +20,9 @@ std::vector<Tensor> gradients(at::TensorList roots, at::TensorList leaves, at::T
                               bool create_graph);
 
 // The result, added to `onto` if that is defined.
-Tensor reference(const Terms& terms, const Activation& act, const Tensor& onto = {});
+Tensor reference(const Terms& terms, const BoundFunction& act, const Tensor& onto = {});
 
 // `grad` times the function's derivative, as found from its output.
-Tensor gradient_from_output(const Tensor& grad, const Tensor& output, const Activation& act);
+Tensor gradient_from_output(const Tensor& grad, const Tensor& output, const BoundFunction& act);
 
 }  // namespace torchops

@@ -17,7 +17,7 @@ inline std::string name_in(const std::string& schema) { return schema.substr(0, 
 
 // An op that chooses its own path. Left to their fallbacks, vmap would loop over the batch and
 // functionalize would raise.
-template <class Kernel>
+template <class KernelKind>
 void define_composite(torch::Library& library, const std::string& schema, Kernel kernel) {
   using Key = c10::DispatchKey;
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
@@ -29,7 +29,7 @@ void define_composite(torch::Library& library, const std::string& schema, Kernel
 
 // `_check.<name>`: a public op's checks of its arguments and no more, for the calls that Python
 // takes another way. It reads no memory, so does not see an overlap.
-template <class Kernel>
+template <class KernelKind>
 void define_check(torch::Library& library, const std::string& name, const std::string& arguments,
                   Kernel kernel) {
   const char* form = ", *, bool in_place=False, Tensor? into=None) -> ()";
@@ -37,7 +37,7 @@ void define_check(torch::Library& library, const std::string& name, const std::s
 }
 
 // An op that runs the fused loops, and knows nothing of autograd.
-template <class Kernel>
+template <class KernelKind>
 void define_helper(torch::Library& library, const std::string& schema, Kernel kernel) {
   using Key = c10::DispatchKey;
   library.def(schema.c_str());

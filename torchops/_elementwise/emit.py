@@ -45,7 +45,7 @@ _FUNCTIONS: dict[str, tuple[str, int]] = {
 # the second takes too long to compile if it is unrolled.
 _LONG, _TOO_LONG_TO_UNROLL = 80, 500
 # More values than this would not stay in registers.
-_MOST_HELD = 8
+_MOST_HOISTED = 8
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,13 @@ def reads(nodes: dict[int, Node]) -> int:
     return slots
 
 
-class Program:
-    """`source` defines `Program`, and `dtype` is that of the call. `sides` are broadcast inputs."""
+class ProgramSource:
+    """`source` defines `Program`, and `dtype` is that of the call. `broadcast` are broadcast inputs."""
 
-    def __init__(self, trace: Trace, request: Request, sides: int, *, on_gpu: bool) -> None:
+    def __init__(self, trace: Trace, request: Request, broadcast: int, *, on_gpu: bool) -> None:
         written = results(trace, request)
         dtypes = [x.dtype for x in trace.inputs] + trace.dtypes
-        self._sides = sides | sides << len(dtypes)
+        self._broadcast = broadcast | broadcast << len(dtypes)
         later = dtypes if trace.saved else dtypes[: len(trace.inputs)]  # gradients, then outputs
         self._dtypes = dtypes + later if request.wanted else dtypes
         self._is_backward = bool(request.wanted)
@@ -94,15 +94,15 @@ class Program:
         self.coarse = trace.coarse and self.dtype.itemsize == 2
 
         roots = [self._unrounded(slot, node) for slot, node in written.items()]
-        roots = shorten(roots, ~sides, trace.stored, on_gpu=on_gpu) if self.coarse else roots
-        self.source = "\n".join(self._lines(roots)) + "\n"
+        roots = shorten(roots, ~broadcast, trace.stored, on_gpu=on_gpu) if self.coarse else roots
+        self.text = "\n".join(self._lines(roots)) + "\n"
 
     def _role(self, slot: int) -> str:
-        side = self._sides >> slot & 1
+        is_broadcast = self._broadcast >> slot & 1
         if self._read >> slot & 1:
-            return "kSide" if side else "kInput"
+            return "kBroadcast" if is_broadcast else "kInput"
         if slot in self._written:
-            return "kReduced" if side else "kOutput"
+            return "kReduced" if is_broadcast else "kOutput"
         return "kUnused"
 
     def _unrounded(self, slot: int, node: Node) -> Node:
@@ -110,22 +110,24 @@ class Program:
         stored = self._role(slot) == "kOutput" and node.op == "rounded"
         return node.args[0] if stored and node.detail == self._dtypes[slot] else node
 
-    def _held(self, roots: list[Node]) -> list[Node]:
-        """What the loop needs of all that depends on side operands alone."""
+    def _hoisted(self, roots: list[Node]) -> list[Node]:
+        """What the loop needs of all that depends on broadcast operands alone."""
 
-        def steady(node: Node) -> bool:
+        def is_invariant(node: Node) -> bool:
             return bool(node.args and node.slots) and not (
-                node.is_mask or node.slots & ~self._sides
+                node.is_mask or node.slots & ~self._broadcast
             )
 
-        held = [node for node in ancestors(roots, steady) if steady(node)]
-        return held if len(held) <= _MOST_HELD else []
+        hoisted = [node for node in ancestors(roots, is_invariant) if is_invariant(node)]
+        return hoisted if len(hoisted) <= _MOST_HOISTED else []
 
     def _lines(self, roots: list[Node]) -> Iterator[str]:
         nodes, slots = ancestors(roots), len(self._dtypes)
-        cost = sum(_cost(node) for node in nodes if node.slots & ~self._sides)
+        cost = sum(_cost(node) for node in nodes if node.slots & ~self._broadcast)
         compact = sum(map(_cost, nodes)) > _TOO_LONG_TO_UNROLL
-        held = {} if compact else {node: slots + i for i, node in enumerate(self._held(roots))}
+        hoisted = (
+            {} if compact else {node: slots + i for i, node in enumerate(self._hoisted(roots))}
+        )
         roles = ", ".join(f"Role::{self._role(slot)}" for slot in range(slots))
         dtypes = ", ".join(DTYPES[FLOATS.index(dtype)] for dtype in self._dtypes)
 
@@ -140,28 +142,30 @@ class Program:
                 yield f"template <class V> TORCHOPS_OUTLINE V call_{node.op}"
                 yield f"(V {', V '.join(names)}) {{ return {self._expression(node, names, {})}; }}"
         yield "struct Formula : ProgramDefaults {"
-        yield f"static constexpr int kSlots = {slots}, kHeld = {len(held)};"
+        yield f"static constexpr int kSlots = {slots}, kHoisted = {len(hoisted)};"
         yield f"static constexpr bool kApproximates = {self.coarse:d}, kLong = {cost > _LONG:d};"
-        yield f"static constexpr bool kCrowded = {self._is_backward or cost > _LONG:d};"
+        yield f"static constexpr bool kNeedsRegisters = {self._is_backward or cost > _LONG:d};"
         yield f"static constexpr Role roles[kSlots] = {{{roles}}};"
         yield f"static constexpr DType dtypes[kSlots] = {{{dtypes}}};"
         yield "template <int kSlot, DType> static constexpr DType kStored = dtypes[kSlot];"
-        yield from self._function("prepare", {slot: node for node, slot in held.items()}, {}, calls)
         yield from self._function(
-            "apply", dict(zip(self._written, roots, strict=True)), held, calls
+            "prepare", {slot: node for node, slot in hoisted.items()}, {}, calls
+        )
+        yield from self._function(
+            "apply", dict(zip(self._written, roots, strict=True)), hoisted, calls
         )
         yield "};"
         yield f"using Program = {'Compact<Formula>' if compact else 'Formula'};"
 
     def _function(
-        self, name: str, writes: dict[int, Node], held: dict[Node, int], calls: dict[str, str]
+        self, name: str, writes: dict[int, Node], hoisted: dict[Node, int], calls: dict[str, str]
     ) -> Iterator[str]:
         yield "template <class V>"
-        yield f"static TORCHOPS_INLINE void {name}(Frame<V, kSlots + kHeld>& f) {{"
+        yield f"static TORCHOPS_INLINE void {name}(Frame<V, kSlots + kHoisted>& f) {{"
         names: dict[Node, str] = {}
-        for node in ancestors(writes.values(), held.__contains__):
-            if node in held:
-                names[node] = f"f[{held[node]}]"
+        for node in ancestors(writes.values(), hoisted.__contains__):
+            if node in hoisted:
+                names[node] = f"f[{hoisted[node]}]"
                 continue
             expression = self._expression(node, [names[arg] for arg in node.args], calls)
             names[node] = f"v{len(names)}" if node.args else expression

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchops._elementwise import emit, graph, reference_backward
 from torchops._elementwise.arguments import Caller
-from torchops._elementwise.emit import Program, Request
+from torchops._elementwise.emit import ProgramSource, Request
 from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.results import as_list
 from torchops._elementwise.trace import Trace, autocast_like_now
@@ -97,7 +97,7 @@ class Formula:
                 )
             return 0
 
-    def _likely_backward(self, outputs: int, sides: int) -> Program | None:
+    def _likely_backward(self, outputs: int, sides: int) -> ProgramSource | None:
         outputs &= _union(j for j, reaches in enumerate(self._reaches) if reaches)
         if not outputs:
             return None
@@ -110,15 +110,15 @@ class Formula:
             )
         return Request(outputs, wanted)
 
-    def _program(self, outputs: int, wanted: int, sides: int) -> Program:
+    def _program(self, outputs: int, wanted: int, sides: int) -> ProgramSource:
         on_gpu = self._device.type == "cuda"
-        return Program(self.trace, self._request(outputs, wanted), sides, on_gpu=on_gpu)
+        return ProgramSource(self.trace, self._request(outputs, wanted), sides, on_gpu=on_gpu)
 
-    def _load(self, program: Program, kind: int) -> int:
+    def _load(self, program: ProgramSource, kind: int) -> int:
         dtype = FLOATS.index(program.dtype)
         if self._device.type == "cpu":
-            return host.load(host.source(program.source, dtype))
-        return gpu.load(self._device.index, kind, program.source, "Program", dtype)
+            return host.load(host.source(program.text, dtype))
+        return gpu.load(self._device.index, kind, program.text, "Program", dtype)
 
     def gradients(
         self,

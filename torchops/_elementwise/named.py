@@ -188,9 +188,9 @@ def _guard(name: str, op: Any) -> None:
     miss an edit or a changed constant.
     """
     op._look_outside()
-    watches = op._state[0]
+    guards = op._state[0]
     guard_recorded_graph(
-        lambda: _registered[name].op is op and all(read() is seen for read, seen in watches),
+        lambda: _registered[name].op is op and all(read() is seen for read, seen in guards),
         f"the formula of {name} is unchanged",
     )
 

@@ -60,7 +60,7 @@ class ElementwiseOp(Generic[P, R]):
         self._label = f"torchops.elementwise({name or getattr(fn, '__name__', 'formula')})"
         self._defaults = defaults_by_count(self._fn)
         self._by_snapshot: dict[object, _Variants] = {}
-        # A watch that fails at once: the function may name what is defined after it.
+        # A guard that fails at once: the function may name what is defined after it.
         self._state: tuple[Any, Any, _Variants] = ([(object, None)], None, {})
         self._traces = 0
         by_name.offer_to_autoreload(self._fn)
@@ -111,8 +111,8 @@ class ElementwiseOp(Generic[P, R]):
                     f"but one is a {kind.__name__}"
                 )
 
-        watches, snapshot, variants = self._state
-        for read, seen in watches:
+        guards, snapshot, variants = self._state
+        for read, seen in guards:
             if read() is not seen:
                 if not _can_fuse(tensors):
                     return self._unfused(*args, **kwargs)
@@ -158,7 +158,7 @@ class ElementwiseOp(Generic[P, R]):
         snapshot = Snapshot(self._label, self._fn, _plain)
         variants = self._by_snapshot.setdefault(snapshot.key, {})
         self._defaults = defaults_by_count(self._fn)
-        self._state = (snapshot.watches, snapshot, variants)
+        self._state = (snapshot.guards, snapshot, variants)
         return snapshot, variants
 
     def _trace(

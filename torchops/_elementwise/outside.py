@@ -1,4 +1,4 @@
-"""What a formula names outside itself: found in its bytecode, and refused unless it can be watched.
+"""What a formula names outside itself: found in its bytecode, and refused unless it can be guarded.
 
 Constants and functions that it names directly can be. The formula is copied with those fixed, so a
 backward that runs it again sees what the forward saw.
@@ -100,29 +100,29 @@ def _tests_identity(code: types.CodeType) -> bool:
 
 
 class Snapshot:
-    """`function` is a copy of the formula that holds while each of `watches` reads as it did."""
+    """`function` is a copy of the formula that holds while each of `guards` reads as it did."""
 
     def __init__(self, name: str, formula: Function, unwrap: Callable[[Any], Any]) -> None:
         self._name, self._unwrap = name, unwrap
         self._copies: dict[object, Any] = {}
-        self._watches: dict[tuple[int, str], tuple[Callable[[], object], object]] = {}
+        self._guards: dict[tuple[int, str], tuple[Callable[[], object], object]] = {}
         self._codes: list[types.CodeType] = []
         self._builtins: set[str] = set()
         self._constants: list[object] = []  # with the enums and named tuples that it names
         self.function: Function = self._fix(formula, _Use("", ["the formula"], None))
-        self.watches = list(self._watches.values())
+        self.guards = list(self._guards.values())
         # Equal for snapshots that compute the same.
-        self.key = tuple(key_of(value) for _, value in self.watches)
+        self.key = tuple(key_of(value) for _, value in self.guards)
 
         # Each name or string that the user's code has, and so each attribute that it can take.
         words = [(code.co_names, code.co_consts) for code in self._codes]
-        self.names = strings_in((*words, *(value for _, value in self.watches)))
+        self.names = strings_in((*words, *(value for _, value in self.guards)))
         if "Buffer" in self.names:
             self.names.add(BUFFER_MARK)
         self.asks_type = bool(self._builtins & _ASKS_TYPE)
         # Whether it can tell an argument from another of the same value. See arguments.py.
         self.inspects = bool(self.names & _INSPECTS) or any(map(_tests_identity, self._codes))
-        self.numbers = [value for _, value in self.watches if type(value) in (int, float)]
+        self.numbers = [value for _, value in self.guards if type(value) in (int, float)]
         self.check_constants(tuple(self._constants))
 
     def refusal(self, reason: str) -> RuntimeError:
@@ -139,10 +139,10 @@ class Snapshot:
                     "as an argument"
                 )
 
-    def _watch(self, owner: object, name: str, read: Callable[[], Any] | None = None) -> Any:
+    def _guard(self, owner: object, name: str, read: Callable[[], Any] | None = None) -> Any:
         """Returns the attribute of this name, or what `read` gives."""
         read = read or functools.partial(getattr, owner, name, None)
-        self._watches[id(owner), name] = (read, value := read())
+        self._guards[id(owner), name] = (read, value := read())
         return value
 
     def _refuse(self, use: _Use, what: str) -> RuntimeError:
@@ -186,7 +186,7 @@ class Snapshot:
         if original not in self._copies:
             copy = self._copies[original] = type(original)(original.__name__, (original,), {})
             for name in ("forward", "setup_context", "backward", "vjp"):
-                method = self._watch(original, name)
+                method = self._guard(original, name)
                 if method is not getattr(torch.autograd.Function, name):
                     setattr(copy, name, staticmethod(self._fix(method, use)))
         return self._copies[original]
@@ -223,7 +223,7 @@ class Snapshot:
 
         # A notebook's %autoreload replaces these three in a function that has been edited.
         for part in ("__code__", "__defaults__", "__kwdefaults__"):
-            self._watch(original, part)
+            self._guard(original, part)
         self._codes += _codes(code)
         default = _Use(
             "", [f"a default of {code.co_name}"], Place(code.co_filename, code.co_firstlineno)
@@ -250,7 +250,7 @@ class Snapshot:
                 raise self._refuse(inner, "reads outside state")
             else:  # a global of that name may yet be defined
                 names = original.__globals__
-                self._watch(names, name, functools.partial(names.get, name))
+                self._guard(names, name, functools.partial(names.get, name))
                 self._builtins.add(name)
         return copy
 
@@ -263,8 +263,8 @@ class Snapshot:
     def _follow(
         self, owner: object, read: Callable[[], Any], use: _Use, at: int, fixed: dict[str, Any]
     ) -> Any:
-        """Watches and fixes `use.names[at]`. `fixed` has the copies of modules made so far."""
-        value, rest = self._watch(owner, use.names[at], read), use.names[at + 1 :]
+        """Guards and fixes `use.names[at]`. `fixed` has the copies of modules made so far."""
+        value, rest = self._guard(owner, use.names[at], read), use.names[at + 1 :]
         if not inspect.ismodule(value):
             own_class = isinstance(value, torch.autograd.function.FunctionMeta)
             has_state = (own_class or inspect.isfunction(value)) and rest not in ([], ["apply"])
@@ -275,7 +275,7 @@ class Snapshot:
             if not _is_steady(".".join([value.__name__, *rest])):
                 raise self._refuse(use, "reads outside state")
             if rest and type(vars(value).get(rest[0])) is float:  # for `p is math.inf`
-                self._watch(value, rest[0])
+                self._guard(value, rest[0])
             return value
         if not rest:
             raise self._refuse(use, "is outside state (a module)")

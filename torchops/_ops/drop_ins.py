@@ -102,7 +102,7 @@ def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    """x / 6 + 1 / 2, held to [0, 1]."""
+    """x / 6 + 1 / 2, clamped to [0, 1]."""
     return _apply("hardsigmoid", input, inplace=inplace)
 
 
@@ -114,7 +114,7 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 def hardtanh(
     input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Tensor:
-    """x held to [min_val, max_val]."""
+    """x clamped to [min_val, max_val]."""
     if not isinstance(above := min_val > max_val, torch.fx.Proxy) and above:
         raise ValueError(f"torchops.hardtanh: min_val, {min_val}, is above max_val, {max_val}")
     return _apply("hardtanh", input, min_val, max_val, inplace=inplace)
@@ -164,7 +164,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    """x held to [0, 6]."""
+    """x clamped to [0, 6]."""
     return _apply("relu6", input, inplace=inplace)
 
 

@@ -36,9 +36,9 @@ def _both(mask: Tensor, condition: Tensor | bool) -> Tensor:
 
 
 def _clamp(x: Tensor, low: Param, high: Param) -> Tensor:
-    held = x.clamp(min=low).clamp(max=high).detach()
-    held = where((x > high) | _both(x < low, high < low), high, held)
-    return where((x >= low) & (x <= high), x, where(_both(x < low, low < high), low, held))
+    clamped = x.clamp(min=low).clamp(max=high).detach()
+    clamped = where((x > high) | _both(x < low, high < low), high, clamped)
+    return where((x >= low) & (x <= high), x, where(_both(x < low, low < high), low, clamped))
 
 
 def _hardtanh(x: Tensor, low: Param, high: Param) -> Tensor:

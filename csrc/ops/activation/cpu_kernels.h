@@ -16,8 +16,8 @@ namespace torchops::cpu {
 template <template <class, Join, bool> class Program, class Visitor>
 void visit_application(const ProgramId& id, const Visitor& visitor) {
   bool found = false;
-  const auto offer = [&](auto program, Join join, bool has_sides) {
-    if (found || id.join != join || id.has_sides != has_sides) return;
+  const auto offer = [&](auto program, Join join, bool has_broadcast) {
+    if (found || id.join != join || id.has_broadcast != has_broadcast) return;
     found = true;
     visitor(program);
   };
@@ -57,7 +57,7 @@ void visit_program(const ProgramId& id, const Visitor& visitor) {
 // slot that the shared program lacks.
 template <class Visitor>
 void visit_own(const ProgramId& id, const Visitor& visitor) {
-  if (id.join != Join::kNone || id.has_sides) return;
+  if (id.join != Join::kNone || id.has_broadcast) return;
   Catalogue::visit(id.function, [&](auto function) {
     using F = typename decltype(function)::type;
     if (id.pass == Pass::kForward) visitor(Tag<Forward<Fixed<F>, Join::kNone>>{});

@@ -31,7 +31,7 @@ bool can_underflow(const Terms& terms, at::ScalarType result) {
 }
 
 // Whether the store can round a value onto a kink, or a kink to another value.
-bool can_round(const Terms& terms, const Activation& act, at::ScalarType result) {
+bool can_round(const Terms& terms, const BoundFunction& act, at::ScalarType result) {
   if (result == c10::promoteTypes(terms.result_type(), at::kFloat)) return false;
   const auto fits = [&](float value) {
     return value == (result == at::kHalf ? float(at::Half(value)) : float(at::BFloat16(value)));
@@ -40,21 +40,23 @@ bool can_round(const Terms& terms, const Activation& act, at::ScalarType result)
          !std::all_of(act.values.begin(), act.values.end(), fits);
 }
 
-Saved choose_saved(const Terms& terms, const Activation& act, Keep keep, at::ScalarType result) {
+Saved choose_saved(const Terms& terms, const BoundFunction& act, Keep keep, at::ScalarType result) {
   if (derives_from_output(terms, act, keep)) return Saved::kOutput;
   if (needs_terms(terms, act)) return Saved::kTerms;
   if (act.info().form == Derivative::kConstant) return Saved::kNothing;
-  const Tells tells =
-      keep == Keep::kOutput ? act.info().output_tells(act.values.data()) : Tells::kNever;
-  const bool by_output = tells == Tells::kUnlessRounded
-                             ? !can_round(terms, act, result)
-                             : tells == Tells::kUnlessUnderflown && !can_underflow(terms, result);
+  const MaskFromOutput tells = keep == Keep::kOutput
+                                   ? act.info().mask_from_output(act.values.data())
+                                   : MaskFromOutput::kNever;
+  const bool by_output =
+      tells == MaskFromOutput::kUnlessRounded
+          ? !can_round(terms, act, result)
+          : tells == MaskFromOutput::kUnlessUnderflown && !can_underflow(terms, result);
   return by_output ? Saved::kOutput : Saved::kMask;
 }
 
 // What a backward knows of its forward, tensors aside.
 struct Record {
-  Activation act;
+  BoundFunction act;
   Saved saved;
   std::optional<int64_t> dim;
   bool gated;
@@ -137,14 +139,15 @@ Tensor signs_of(const Tensor& mask, const Tensor& like, at::IntArrayRef order) {
 
 // The gradients of the reference formula. That of its argument, x + bias + residual, is given as
 // x's.
-Terms differentiate(const Tensor& grad, Terms terms, const Activation& act, const Wanted& wanted) {
+Terms differentiate(const Tensor& grad, Terms terms, const BoundFunction& act,
+                    const Wanted& wanted) {
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode grad_mode(true);
   const at::ScalarType compute = c10::promoteTypes(terms.result_type(), at::kFloat);
   Terms sum{terms.x.to(compute), std::exchange(terms.bias, {}),
             terms.gated ? Tensor() : std::exchange(terms.other, {})};
   sum.dim = terms.dim;
-  terms.x = reference(sum, Activation::find("torchops", Identity::name));
+  terms.x = reference(sum, BoundFunction::find("torchops", Identity::name));
 
   std::vector<Tensor> leaves;
   std::vector<int> places;
@@ -167,7 +170,7 @@ Terms differentiate(const Tensor& grad, Terms terms, const Activation& act, cons
 // casts each gradient to its term's dtype.
 Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor& kept,
                             const Record& record, const Wanted& wanted, autograd::Edge output) {
-  const Activation& act = record.act;
+  const BoundFunction& act = record.act;
   Label label = label_of(saved, act);
   label.backward = true;
   report_reference(label);
@@ -187,8 +190,8 @@ Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor
     if (at::GradMode::is_enabled() && output.is_valid()) {
       torch_private::set_gradient_edge(signs, std::move(output));
     }
-    const Activation like = off == 0 ? Activation::find("torchops", Relu::name)
-                                     : Activation::find("torchops", LeakyRelu::name, off);
+    const BoundFunction like = off == 0 ? BoundFunction::find("torchops", Relu::name)
+                                        : BoundFunction::find("torchops", LeakyRelu::name, off);
     grads = differentiate(sloped(), {signs}, like, {});
   } else if (kept.defined()) {
     grads.x = gradient_from_output(grad.to(compute), kept.to(compute), act);
@@ -214,7 +217,7 @@ Terms backward_by_reference(const Tensor& grad, const Terms& saved, const Tensor
 
 }  // namespace
 
-bool derives_from_output(const Terms& terms, const Activation& act, Keep keep) {
+bool derives_from_output(const Terms& terms, const BoundFunction& act, Keep keep) {
   return can_use_output(terms, act) &&
          (act.info().from_output == FromOutput::kAlways || keep == Keep::kRoundedOutput);
 }
@@ -226,7 +229,7 @@ struct BiasAct : autograd::Function<BiasAct> {
   // The five tensors repeat `terms`, for autograd to see.
   static Tensor forward(autograd::AutogradContext* ctx, const Tensor& x, const MaybeTensor&,
                         const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
-                        const Terms& terms, const Activation& act, Keep keep, bool in_place) {
+                        const Terms& terms, const BoundFunction& act, Keep keep, bool in_place) {
     const Saved saved =
         choose_saved(terms, act, keep, in_place ? x.scalar_type() : terms.result_type());
     const bool copies = saved == Saved::kTerms && (in_place || keep == Keep::kCopy);
@@ -297,7 +300,7 @@ struct BiasAct : autograd::Function<BiasAct> {
   }
 };
 
-Tensor record_bias_act(const Terms& terms, const Activation& act, Keep keep, bool in_place) {
+Tensor record_bias_act(const Terms& terms, const BoundFunction& act, Keep keep, bool in_place) {
   return BiasAct::apply(terms.x, optional(terms.bias), optional(terms.other), optional(terms.first),
                         optional(terms.second), terms, act, keep, in_place);
 }

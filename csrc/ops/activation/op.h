@@ -14,10 +14,10 @@ enum class Keep {
 };
 
 // Whether the backward follows Note [Derivatives from the output].
-bool derives_from_output(const Terms& terms, const Activation& act, Keep keep);
+bool derives_from_output(const Terms& terms, const BoundFunction& act, Keep keep);
 
 // The fused kernels with a gradient recorded, for terms of which at least one requires it. In
 // place, the result is an alias of x: see Note [In place].
-Tensor record_bias_act(const Terms& terms, const Activation& act, Keep keep, bool in_place);
+Tensor record_bias_act(const Terms& terms, const BoundFunction& act, Keep keep, bool in_place);
 
 }  // namespace torchops

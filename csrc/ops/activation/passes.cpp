@@ -41,7 +41,7 @@ Tensor empty_mask(const Tensor& x) {
   return mask;
 }
 
-Tensor empty_kept(const Terms& terms, const Activation& act) {
+Tensor empty_kept(const Terms& terms, const BoundFunction& act) {
   return needs_terms(terms, act) ? unfilled_like(terms.x, terms.x.scalar_type())
                                  : empty_mask(terms.x);
 }
@@ -62,26 +62,27 @@ Addends addends_of(const Terms& terms, std::optional<int64_t> dim, const Tensor&
 }
 
 // For unpacked terms.
-ProgramId program_for(Pass pass, const Terms& terms, const Tensor& other, const Activation& act) {
+ProgramId program_for(Pass pass, const Terms& terms, const Tensor& other,
+                      const BoundFunction& act) {
   const Join join = terms.gated ? Join::kGate : other.defined() ? Join::kResidual : Join::kNone;
   return {pass, act.function, join, terms.has_params()};
 }
 
-std::array<double, 4> params_for(const Terms& terms, const Activation& act) {
+std::array<double, 4> params_for(const Terms& terms, const BoundFunction& act) {
   std::array<double, 4> params{act.values[0], act.values[1]};
   params[kWhichFunction] = act.function;
   params[kIsGated] = terms.gated;
   return params;
 }
 
-// The loops read three of the integer types. A side operand of another is converted first.
+// The loops read three of the integer types. A broadcast operand of another is converted first.
 Tensor readable(const Tensor& side) {
   if (!side.defined()) return side;
   const at::ScalarType dtype = side.scalar_type();
   return is_float(dtype) || is_byte(dtype) || dtype == at::kInt ? side : side.to(at::kFloat);
 }
 
-void launch_forward(const Terms& terms, const Activation& act, const Tensor& onto,
+void launch_forward(const Terms& terms, const BoundFunction& act, const Tensor& onto,
                     const Tensor& out, const Tensor& kept) {
   if (!has_work(out)) return;
   const auto [bias, other] = addends_of(terms, terms.dim, out);
@@ -103,15 +104,15 @@ void launch_forward(const Terms& terms, const Activation& act, const Tensor& ont
       .run();
 }
 
-Activation find_checked(const char* op, std::string_view name, at::ArrayRef<double> params,
-                        const Terms& terms) {
+BoundFunction find_checked(const char* op, std::string_view name, at::ArrayRef<double> params,
+                           const Terms& terms) {
   TORCH_CHECK(!terms.gated || (!terms.bias.defined() && !terms.dim), op,
               ": a gate has no bias and no dim");
-  return Activation::find(op, name, params, {terms.first.defined(), terms.second.defined()});
+  return BoundFunction::find(op, name, params, {terms.first.defined(), terms.second.defined()});
 }
 
-std::pair<Tensor, Tensor> run_forward(const Terms& terms, const Activation& act, const Tensor& onto,
-                                      bool keep) {
+std::pair<Tensor, Tensor> run_forward(const Terms& terms, const BoundFunction& act,
+                                      const Tensor& onto, bool keep) {
   if (terms.is_packed()) return run_forward(terms.unpacked(), act, onto, keep);
   Tensor out = unfilled_like(terms.x, terms.result_type());
   Tensor kept = keep ? empty_kept(terms, act) : Tensor();
@@ -127,7 +128,7 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
                                         bool keep) {
   const char* op = "torchops._bias_act";
   Terms terms = Terms::of(x, bias, other, first, second, dim, gated);
-  const Activation act = find_checked(op, name, params, terms);
+  const BoundFunction act = find_checked(op, name, params, terms);
   terms.check(op, act);
   if (terms.is_packed()) terms = terms.unpacked();
   const bool can_keep = needs_terms(terms, act) ? !gated && is_float(x.scalar_type())
@@ -145,7 +146,7 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
 
 // A saved-tensor hook, or an assignment to .data, can hand back anything.
 void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor& kept,
-                 const Activation& act) {
+                 const BoundFunction& act) {
   check_present(op, {"grad", grad});
   check_memory(op, {"grad", grad});
   saved.check_memory(op, act);
@@ -172,7 +173,7 @@ void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
 }
 
 void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
-                     const Activation& act, at::IntArrayRef order, const Terms& grads) {
+                     const BoundFunction& act, at::IntArrayRef order, const Terms& grads) {
   const Pass pass = saved.x.defined()            ? Pass::kBackward
                     : can_use_output(saved, act) ? Pass::kOutputBackward
                                                  : Pass::kSlopedBackward;
@@ -197,7 +198,7 @@ void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
       .run();
 }
 
-Terms run_backward(const Tensor& grad, Terms saved, const Tensor& kept, const Activation& act,
+Terms run_backward(const Tensor& grad, Terms saved, const Tensor& kept, const BoundFunction& act,
                    at::IntArrayRef order, c10::SymIntArrayRef bias_shape,
                    const std::array<MaybeType, Terms::kCount>& types) {
   const char* op = kBackwardOp;
@@ -208,14 +209,14 @@ Terms run_backward(const Tensor& grad, Terms saved, const Tensor& kept, const Ac
                   (saved.first.defined() || !first_type) &&
                   (saved.second.defined() || !second_type),
               op, ": a gradient is asked for a term that is absent");
-  if (bias_type) check_side_shape(op, "bias", bias_shape, {"x", grad}, saved.dim);
+  if (bias_type) check_broadcast_shape(op, "bias", bias_shape, {"x", grad}, saved.dim);
 
   Terms grads{.gated = saved.gated};
   for (int i = 0; i < Terms::kCount; ++i) {
     if (!types[i]) continue;
     check_float(op, "a gradient", *types[i]);
     const at::TensorOptions options = grad.options().dtype(*types[i]);
-    if (Terms::is_side(i)) {
+    if (Terms::is_broadcast(i)) {
       grads[i] = unfilled(i == Terms::kBias ? bias_shape : saved[i].sym_sizes(), options);
       if (!has_work(grad)) grads[i].zero_();
     } else {
@@ -247,7 +248,7 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> back
 
 }  // namespace
 
-Label label_of(const Terms& terms, const Activation& act) {
+Label label_of(const Terms& terms, const BoundFunction& act) {
   if (act.info().name == Identity::name && terms.bias.defined() && !terms.other.defined()) {
     return {"add_bias", ""};
   }
@@ -255,7 +256,7 @@ Label label_of(const Terms& terms, const Activation& act) {
   return {terms.gated ? "gated" : adds ? "bias_act" : "activation", act.info().name};
 }
 
-std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& act, bool keep,
+std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const BoundFunction& act, bool keep,
                                         const Tensor& onto) {
   if (is_unobserved()) {
     const at::AutoDispatchBelowADInplaceOrView guard;
@@ -268,7 +269,7 @@ std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const Activation& ac
   return {std::move(out), kept.value_or(Tensor())};
 }
 
-Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activation& act,
+Tensor fused_forward_into(const Tensor& out, const Terms& terms, const BoundFunction& act,
                           bool accumulate, bool keep) {
   const Tensor kept = keep ? empty_kept(terms, act) : Tensor();
   launch_forward(terms, act, accumulate ? out : Tensor(), out, kept);
@@ -277,7 +278,7 @@ Tensor fused_forward_into(const Tensor& out, const Terms& terms, const Activatio
 }
 
 Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
-                     const Activation& act, at::IntArrayRef order, const Wanted& wanted) {
+                     const BoundFunction& act, at::IntArrayRef order, const Wanted& wanted) {
   const auto& types = wanted.types;
   const c10::SymIntArrayRef bias_shape = c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape);
   if (is_unobserved()) {

@@ -15,10 +15,10 @@ namespace torchops::cuda {
 namespace {
 
 // The host's stub of each kernel, by its kind, its program's name and its dtype.
-class CommonKernels : public std::map<std::tuple<Kernel, std::string, DType>, const void*> {
+class CommonKernels : public std::map<std::tuple<KernelKind, std::string, DType>, const void*> {
  public:
   CommonKernels() {
-    add<Sum, DType::kFloat32, Kernel::kStrided>();
+    add<Sum, DType::kFloat32, KernelKind::kStrided>();
     add_all<DType::kFloat32>();
     add_all<DType::kBFloat16>();
     add_all<DType::kFloat16>();
@@ -27,7 +27,8 @@ class CommonKernels : public std::map<std::tuple<Kernel, std::string, DType>, co
  private:
   template <DType kType>
   void add_all() {
-    constexpr Kernel kFlat = Kernel::kFlat, kRows = Kernel::kRows, kPlanes = Kernel::kPlanes;
+    constexpr KernelKind kFlat = KernelKind::kFlat, kRows = KernelKind::kRows,
+                         kPlanes = KernelKind::kPlanes;
     add<Forward<Fixed<Identity>, Join::kNone>, kType, kRows, kPlanes>();
     add<SlopedBackward<Identity::Slopes>, kType, kRows, kPlanes>();
     add<Forward<Fixed<Identity>, Join::kResidual>, kType, kFlat>();
@@ -48,40 +49,41 @@ class CommonKernels : public std::map<std::tuple<Kernel, std::string, DType>, co
 
   template <class F, DType kType>
   void add_self_gated() {
-    add_both_passes<F, Join::kNone, kType, Kernel::kFlat, Kernel::kRows>();
-    add_both_passes<F, Join::kGate, kType, Kernel::kFlat>();
+    add_both_passes<F, Join::kNone, kType, KernelKind::kFlat, KernelKind::kRows>();
+    add_both_passes<F, Join::kGate, kType, KernelKind::kFlat>();
     // A bias beside a single row, as in decoding, is passed as a residual.
-    add<Forward<Fixed<F>, Join::kResidual>, kType, Kernel::kFlat>();
+    add<Forward<Fixed<F>, Join::kResidual>, kType, KernelKind::kFlat>();
   }
 
-  template <class F, Join kJoin, DType kType, Kernel... kKinds>
+  template <class F, Join kJoin, DType kType, KernelKind... kKinds>
   void add_both_passes() {
     add<Forward<Fixed<F>, kJoin>, kType, kKinds...>();
     add<Backward<Fixed<F>, kJoin>, kType, kKinds...>();
   }
 
-  template <class Program, DType kType, Kernel... kKinds>
+  template <class Program, DType kType, KernelKind... kKinds>
   void add() {
     (emplace(std::tuple(kKinds, name_of(typeid(Program)), kType),
              reinterpret_cast<const void*>(stub<Program, kType, kKinds>())),
      ...);
   }
 
-  template <class Program, DType kType, Kernel kKind>
+  template <class Program, DType kType, KernelKind kKind>
   static auto stub() {
-    if constexpr (kKind == Kernel::kFlat) return flat_kernel<Program, kType>;
-    if constexpr (kKind == Kernel::kRows) return rows_kernel<Program, kType>;
-    if constexpr (kKind == Kernel::kPlanes) return planes_kernel<Program, kType>;
-    if constexpr (kKind == Kernel::kStrided) return strided_kernel<Program, kType>;
+    if constexpr (kKind == KernelKind::kFlat) return flat_kernel<Program, kType>;
+    if constexpr (kKind == KernelKind::kRows) return rows_kernel<Program, kType>;
+    if constexpr (kKind == KernelKind::kPlanes) return planes_kernel<Program, kType>;
+    if constexpr (kKind == KernelKind::kStrided) return strided_kernel<Program, kType>;
   }
 };
 
 }  // namespace
 
 // A CUkernel for the current device, whose major compute capability is `major`; or null. Code that
-// was compiled for an older generation is passed over, as it may not wait: see Note [Early start].
+// was compiled for an older generation is passed over, as it may not wait: see
+// Note [Programmatic dependent launch].
 extern "C" __attribute__((visibility("default"))) const void* torchops_common_kernel(
-    Kernel kind, const char* program, DType dtype, int major) {
+    KernelKind kind, const char* program, DType dtype, int major) {
   static const CommonKernels kernels;
   const auto found = kernels.find({kind, program, dtype});
   if (found == kernels.end()) return nullptr;

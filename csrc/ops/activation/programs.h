@@ -17,16 +17,16 @@ enum class Join : int {
 // Where a call's choices lie among its params, after the function's own.
 enum : int { kWhichFunction = kMaxFunctionParams, kIsGated };
 
-// What a forward and its backward share. F is a Fixed, or cpu::Any. With kSideParams, its
-// parameters are side operands, and otherwise numbers.
-template <class F, Join kJoin, bool kSideParams>
+// What a forward and its backward share. F is a Fixed, or cpu::Any. With kTensorParams, its
+// parameters are broadcast operands, and otherwise numbers.
+template <class F, Join kJoin, bool kTensorParams>
 struct Applying : ProgramDefaults {
   static constexpr bool kGeneral = kJoin == Join::kAny;
   static constexpr bool kApproximates = F::kMayBeSmooth;
 
  protected:
   static constexpr bool kBiased = kJoin != Join::kGate, kJoined = kJoin != Join::kNone;
-  static constexpr int kSides = kSideParams ? F::kParams : 0;
+  static constexpr int kParamSlots = kTensorParams ? F::kParams : 0;
 
   template <class Frame>
   static TORCHOPS_INLINE bool is_gated(const Frame& f) {
@@ -45,8 +45,8 @@ struct Applying : ProgramDefaults {
   // Parameter i, of those whose slots start at `first`.
   template <class Frame>
   static TORCHOPS_INLINE const auto& param(const Frame& f, int first, int i) {
-    if constexpr (kSideParams) {
-      return f.slot[first + (i < kSides ? i : 0)];
+    if constexpr (kTensorParams) {
+      return f.slot[first + (i < kParamSlots ? i : 0)];
     } else {
       return f.params[i];
     }
@@ -68,21 +68,22 @@ struct ForwardSlots {
 
 // out = onto + the function, and what the backward will need: a mask, or, when out takes the place
 // of x, a copy of x.
-template <class F, Join kJoin, bool kSideParams = false>
-struct Forward : ForwardSlots, Applying<F, kJoin, kSideParams> {
-  using Base = Applying<F, kJoin, kSideParams>;
-  static constexpr bool kMasks = F::kMayHaveMask && (Base::kGeneral || !kSideParams);
-  static constexpr bool kCrowded = Base::kGeneral || F::kCrowded, kTakesIntegers = Base::kGeneral;
+template <class F, Join kJoin, bool kTensorParams = false>
+struct Forward : ForwardSlots, Applying<F, kJoin, kTensorParams> {
+  using Base = Applying<F, kJoin, kTensorParams>;
+  static constexpr bool kMasks = F::kMayHaveMask && (Base::kGeneral || !kTensorParams);
+  static constexpr bool kNeedsRegisters = Base::kGeneral || F::kNeedsRegisters,
+                        kTakesIntegers = Base::kGeneral;
   static constexpr unsigned kOptional = Base::kGeneral ? 1 << kOther | 1 << kOnto : 0;
   static constexpr Role roles[kSlots] = {
       Role::kInput,
-      only_if(Base::kBiased, Role::kSide),
+      only_if(Base::kBiased, Role::kBroadcast),
       only_if(Base::kJoined, Role::kInput),
-      only_if(Base::kSides > 0, Role::kSide),
-      only_if(Base::kSides > 1, Role::kSide),
+      only_if(Base::kParamSlots > 0, Role::kBroadcast),
+      only_if(Base::kParamSlots > 1, Role::kBroadcast),
       only_if(Base::kGeneral, Role::kInput),
       Role::kOutput,
-      only_if(Base::kBiased && (F::kMayBeSmooth || kSideParams), Role::kOutput),
+      only_if(Base::kBiased && (F::kMayBeSmooth || kTensorParams), Role::kOutput),
       only_if(kMasks, Role::kMaskOut),
   };
 
@@ -122,25 +123,25 @@ struct BackwardSlots {
 
 // The gradients of Forward, from its inputs. x and a residual share one, which is written twice
 // only when their dtypes differ.
-template <class F, Join kJoin, bool kSideParams = false>
-struct Backward : BackwardSlots, Applying<F, kJoin, kSideParams> {
-  using Base = Applying<F, kJoin, kSideParams>;
-  static constexpr int kSlots = kSideParams ? kAllSlots : kFewSlots;
-  static constexpr bool kCrowded = kSideParams || F::kCrowded;
+template <class F, Join kJoin, bool kTensorParams = false>
+struct Backward : BackwardSlots, Applying<F, kJoin, kTensorParams> {
+  using Base = Applying<F, kJoin, kTensorParams>;
+  static constexpr int kSlots = kTensorParams ? kAllSlots : kFewSlots;
+  static constexpr bool kNeedsRegisters = kTensorParams || F::kNeedsRegisters;
   static constexpr unsigned kOptional = Base::kGeneral ? 1 << kOther : 0;
   static constexpr Role roles[kAllSlots] = {
       Role::kInput,
       Role::kInput,
-      only_if(Base::kBiased, Role::kSide),
+      only_if(Base::kBiased, Role::kBroadcast),
       only_if(Base::kJoined, Role::kInput),
       Role::kUnused,
       Role::kOutput,
       Role::kOutput,
       only_if(Base::kBiased, Role::kReduced),
-      only_if(Base::kSides > 0, Role::kSide),
-      only_if(Base::kSides > 1, Role::kSide),
-      only_if(Base::kSides > 0, Role::kReduced),
-      only_if(Base::kSides > 1, Role::kReduced),
+      only_if(Base::kParamSlots > 0, Role::kBroadcast),
+      only_if(Base::kParamSlots > 1, Role::kBroadcast),
+      only_if(Base::kParamSlots > 0, Role::kReduced),
+      only_if(Base::kParamSlots > 1, Role::kReduced),
   };
 
   template <class V>
@@ -152,7 +153,7 @@ struct Backward : BackwardSlots, Applying<F, kJoin, kSideParams> {
     const auto grads = Base::gradients(function, gated ? f[kGrad] * f[kOther] : f[kGrad], z, a, b);
     f[kGradX] = f[kGradBias] = grads.x;
     f[kGradOther] = gated ? f[kGrad] * Base::value(function, z, a, b).value : grads.x;
-    if constexpr (kSideParams) {
+    if constexpr (kTensorParams) {
       f[kGradFirst] = grads.first;
       f[kGradSecond] = grads.second;
     }

@@ -27,7 +27,7 @@ Keep find_keep(const char* op, std::string_view keep) {
 struct Application {
   const char* op;
   Terms terms;
-  Activation act;
+  BoundFunction act;
   Keep keep;
 
   Tensor to_new() {
@@ -107,18 +107,18 @@ struct Application {
   void round_argument(at::ScalarType dtype) {
     if (terms.result_type() == dtype) return;
     Application sum = *this;
-    sum.act = Activation::find(op, Identity::name);
+    sum.act = BoundFunction::find(op, Identity::name);
     terms = {sum.to_new().to(dtype)};
   }
   void check_holdable_terms() const {
     for (int i = 0; i < Terms::kCount && saves_terms(); ++i) {
-      check_holdable(op, terms.named(i, act));
+      check_savable(op, terms.named(i, act));
     }
   }
   void check_destination(Named destination) const {
     check_writable(op, destination);
     for (int i = 0; i < Terms::kCount; ++i) {
-      check_apart(op, terms.named(i, act), Terms::is_side(i) ? terms.dim : std::nullopt,
+      check_apart(op, terms.named(i, act), Terms::is_broadcast(i) ? terms.dim : std::nullopt,
                   destination);
     }
   }
@@ -126,9 +126,9 @@ struct Application {
 
 Application checked(const char* op, Terms terms, std::string_view name, Numbers params = {},
                     std::string_view keep = "mask") {
-  const Activation act =
-      Activation::find(op, name, params.value_or(at::ArrayRef<double>()),
-                       {terms.first.defined(), terms.second.defined()}, /*for_users=*/true);
+  const BoundFunction act =
+      BoundFunction::find(op, name, params.value_or(at::ArrayRef<double>()),
+                          {terms.first.defined(), terms.second.defined()}, /*for_users=*/true);
   terms.check(op, act);
   return {op, std::move(terms), act, find_keep(op, keep)};
 }
@@ -137,7 +137,8 @@ Application relu(const char* op, const Tensor& input, bool propagate_nan, std::s
   check_present(op, {"input", input});
   check_memory(op, {"input", input});
   // Nothing may throw inside the braces below: GCC 12 would destroy the inner ones' tensors twice.
-  const Activation act = Activation::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name);
+  const BoundFunction act =
+      BoundFunction::find(op, propagate_nan ? Relu::name : ReluDroppingNan::name);
   const Keep kept = find_keep(op, keep);
   return {op, {input}, act, kept, /*stock=*/!is_float(input.scalar_type())};
 }

@@ -12,14 +12,14 @@ void check_storable(const char* op, Named operand) {
 
 void check_dtype(const char* op, const Terms& terms, int i, Named operand) {
   const at::ScalarType dtype = operand.tensor.scalar_type();
-  if (!Terms::is_side(i) && !terms.gated) {
+  if (!Terms::is_broadcast(i) && !terms.gated) {
     check_storable(op, operand);
     const at::ScalarType lead = terms.x.scalar_type();
     TORCH_CHECK(dtype == lead || (is_float(dtype) && is_float(lead)), op, ": x is ",
                 c10::getDtypeNames(lead).first, " and residual is ",
                 c10::getDtypeNames(dtype).first,
                 ", but an 8-bit result needs both in its own dtype");
-  } else if (Terms::is_side(i) && is_byte(terms.x.scalar_type())) {
+  } else if (Terms::is_broadcast(i) && is_byte(terms.x.scalar_type())) {
     TORCH_CHECK(!c10::isComplexType(dtype) && !c10::isQIntType(dtype), op, ": ", operand.name,
                 " must be of a real dtype, but is ", c10::getDtypeNames(dtype).first);
   } else {
@@ -36,7 +36,7 @@ Terms Terms::of(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& oth
   return {x, get(bias), get(other), get(first), get(second), dim, gated};
 }
 
-Named Terms::named(int i, const Activation& act) const {
+Named Terms::named(int i, const BoundFunction& act) const {
   const char* names[] = {gated ? "gate" : "x", "bias", gated ? "up" : "residual",
                          act.info().params[0].name, act.info().params[1].name};
   return {names[i], (*this)[i]};
@@ -52,13 +52,13 @@ Terms Terms::unpacked() const {
   return halves;
 }
 
-void Terms::check_memory(const char* op, const Activation& act) const {
+void Terms::check_memory(const char* op, const BoundFunction& act) const {
   for (int i = 0; i < kCount; ++i) {
     if ((*this)[i].defined()) torchops::check_memory(op, named(i, act));
   }
 }
 
-void Terms::check_metadata(const char* op, const Activation& act) {
+void Terms::check_metadata(const char* op, const BoundFunction& act) {
   check_present(op, named(kX, act));
   // Alone, x may have any layout that PyTorch's own function takes.
   const bool alone = !gated && !bias.defined() && !other.defined() && !has_params();
@@ -85,7 +85,8 @@ void Terms::check_metadata(const char* op, const Activation& act) {
       check_full(op, term, named(kX, act));
     } else {
       check_device(op, term, named(kX, act));
-      check_side_shape(op, term.name, term.tensor.sym_sizes(), {named(kX, act).name, lead}, dim);
+      check_broadcast_shape(op, term.name, term.tensor.sym_sizes(), {named(kX, act).name, lead},
+                            dim);
     }
   }
   if (dim && *dim < 0) *dim += x.dim();

@@ -14,7 +14,7 @@ struct Terms {
 
   Tensor x, bias, other;
   Tensor first, second;        // the function's parameters, where they are tensors
-  std::optional<int64_t> dim;  // of the side operands; from 0 once checked
+  std::optional<int64_t> dim;  // of the broadcast operands; from 0 once checked
   bool gated = false;
 
   static Terms of(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& other,
@@ -23,8 +23,8 @@ struct Terms {
 
   Tensor& operator[](int i) { return this->*kMembers[i]; }
   const Tensor& operator[](int i) const { return this->*kMembers[i]; }
-  Named named(int i, const Activation& act) const;
-  static constexpr bool is_side(int i) { return i != kX && i != kOther; }
+  Named named(int i, const BoundFunction& act) const;
+  static constexpr bool is_broadcast(int i) { return i != kX && i != kOther; }
 
   bool has_params() const { return first.defined() || second.defined(); }
   // Whether x holds the gate in the first half of its last axis, and the rest in the second.
@@ -37,13 +37,13 @@ struct Terms {
                            : x.scalar_type();
   }
 
-  void check(const char* op, const Activation& act) {
+  void check(const char* op, const BoundFunction& act) {
     check_memory(op, act);
     check_metadata(op, act);
   }
-  void check_memory(const char* op, const Activation& act) const;
+  void check_memory(const char* op, const BoundFunction& act) const;
   // Checks shapes, dtypes and devices, and wraps `dim`.
-  void check_metadata(const char* op, const Activation& act);
+  void check_metadata(const char* op, const BoundFunction& act);
 
  private:
   static constexpr Tensor Terms::* kMembers[kCount] = {&Terms::x, &Terms::bias, &Terms::other,

@@ -167,8 +167,8 @@ Tensor binary(const Tensor& x, const Y& y, std::string_view name) {
     return by_reference(pair);
   }
   if (!records(pair)) return fused_binary(pair);
-  if (Binary::reads_of(pair) & kReadsX) check_holdable(op, {"x", pair.x});
-  if (Binary::reads_of(pair) & kReadsY) check_holdable(op, {"y", pair.y});
+  if (Binary::reads_of(pair) & kReadsX) check_savable(op, {"x", pair.x});
+  if (Binary::reads_of(pair) & kReadsY) check_savable(op, {"y", pair.y});
   return Binary::apply(pair.x, optional(pair.y), pair, /*in_place=*/false);
 }
 

@@ -14,7 +14,8 @@ namespace {
 
 using S = BinarySlots;
 
-// A 0-d operand does not widen the arithmetic, so it stays a side operand beside a single element.
+// A 0-d operand does not widen the arithmetic, so it stays a broadcast operand beside a single
+// element.
 bool is_full(c10::SymIntArrayRef shape, const Tensor& result) {
   return shape.empty() ? result.dim() == 0 : c10::multiply_integers(shape) == result.sym_numel();
 }
@@ -32,10 +33,10 @@ Tensor empty_for(c10::SymIntArrayRef shape, at::TensorOptions options, at::Tenso
 // How x and y take a program's slots.
 struct Arrangement {
   bool has_side;
-  bool swapped;  // x is the side operand
+  bool swapped;  // x is the broadcast operand
 
   ProgramId program(Pass pass, const Pair& pair) const {
-    return {.pass = pass, .function = pair.operation, .has_sides = has_side};
+    return {.pass = pass, .function = pair.operation, .has_broadcast = has_side};
   }
   std::array<double, 4> params(const Pair& pair, bool wants_x = false, bool wants_y = false) const {
     std::array<double, 4> params;
@@ -62,7 +63,7 @@ void launch_forward(const Pair& pair, const Tensor& onto, const Tensor& out) {
   const auto fastest =
       std::find_if(order.rbegin(), order.rend(), [&](int64_t axis) { return out.size(axis) > 1; });
   const bool swapped =
-      !x_full && (y_full || side_stride(pair.x, std::nullopt, out.dim(), *fastest) == 0);
+      !x_full && (y_full || broadcast_stride(pair.x, std::nullopt, out.dim(), *fastest) == 0);
   const Arrangement slots{!(x_full && y_full), swapped};
   const Tensor x = pair.info().value_reads & kReadsX ? pair.x : Tensor();
   slots
@@ -92,13 +93,14 @@ Tensor binary_forward(const Tensor& x, const MaybeTensor& y, double number, std:
 // Writes grad_x and grad_y, of which at most one is broadcast.
 void launch_backward(const Tensor& grad, const Pair& saved, const Tensor& grad_x,
                      const Tensor& grad_y) {
-  const auto is_side = [&](const Tensor& operand) {
+  const auto is_broadcast = [&](const Tensor& operand) {
     return operand.defined() && !is_full(operand.sym_sizes(), grad);
   };
   const bool swapped =
-      is_side(grad_x) || (is_side(saved.x) && !grad_x.defined() && !is_side(grad_y));
+      is_broadcast(grad_x) || (is_broadcast(saved.x) && !grad_x.defined() && !is_broadcast(grad_y));
   const bool y_is_number = !saved.y.defined() && !grad_y.defined();
-  const bool y_is_side = grad_y.defined() ? is_side(grad_y) : y_is_number || is_side(saved.y);
+  const bool y_is_side =
+      grad_y.defined() ? is_broadcast(grad_y) : y_is_number || is_broadcast(saved.y);
   const Arrangement slots{swapped || y_is_side, swapped};
   const Tensor &of_full = swapped ? grad_y : grad_x, &of_other = swapped ? grad_x : grad_y;
 
@@ -141,7 +143,7 @@ std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const M
       TORCH_CHECK(same_shape(operand.tensor.sym_sizes(), shape), op, ": ", operand.name,
                   " has shape ", operand.tensor.sym_sizes(), ", but had shape ", shape);
     }
-    check_side_shape(op, operand.name, shape, {"grad", grad}, std::nullopt);
+    check_broadcast_shape(op, operand.name, shape, {"grad", grad}, std::nullopt);
     if (!type) return Tensor();
     check_float(op, "a gradient", *type);
     const at::TensorOptions options = grad.options().dtype(*type);

@@ -120,45 +120,45 @@ struct Operations {
 using Arithmetic = Operations<0, 7, false>;
 using Power = Operations<7, kOperations, true>;
 
-// Slot kFull is walked at full size, and so is kOther unless it is a side operand. They hold x and
-// y, or, if the call swaps them, y and x. One that no formula reads may be absent.
+// Slot kFull is walked at full size, and so is kOther unless it is a broadcast operand. They hold x
+// and y, or, if the call swaps them, y and x. One that no formula reads may be absent.
 struct BinarySlots : ProgramDefaults {
   enum : int { kFull, kOther, kOnto, kOut, kGrad = kOnto, kGradFull, kGradOther };
   enum : int { kWhichOperation, kIsSwapped, kWantsX, kWantsY };  // among the params
 };
 
 // out = onto + the operation
-template <class Among, bool kSide>
+template <class Among, bool kBroadcast>
 struct BinaryForward : BinarySlots {
-  static constexpr bool kLong = Among::kLong, kCrowded = true;
+  static constexpr bool kLong = Among::kLong, kNeedsRegisters = true;
   static constexpr int kSlots = 4;
   static constexpr unsigned kOptional = 1 << kFull | 1 << kOnto;
-  static constexpr Role roles[kSlots] = {Role::kInput, kSide ? Role::kSide : Role::kInput,
+  static constexpr Role roles[kSlots] = {Role::kInput, kBroadcast ? Role::kBroadcast : Role::kInput,
                                          Role::kInput, Role::kOutput};
 
   template <class V>
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const int operation = static_cast<int>(f.params[kWhichOperation]);
-    const bool swapped = kSide && f.params[kIsSwapped] != 0;
+    const bool swapped = kBroadcast && f.params[kIsSwapped] != 0;
     V x = f[kFull], y = f[kOther];
     if (swapped) x = f[kOther], y = f[kFull];
     f[kOut] = f[kOnto] + Among::apply(operation, [&](auto op) { return op.value(x, y); });
   }
 };
 
-template <class Among, bool kSide>
+template <class Among, bool kBroadcast>
 struct BinaryBackward : BinarySlots {
-  static constexpr bool kLong = Among::kLong, kCrowded = true;
+  static constexpr bool kLong = Among::kLong, kNeedsRegisters = true;
   static constexpr int kSlots = 5;
   static constexpr unsigned kOptional = 1 << kFull | 1 << kOther;
-  static constexpr Role roles[kSlots] = {Role::kInput, kSide ? Role::kSide : Role::kInput,
+  static constexpr Role roles[kSlots] = {Role::kInput, kBroadcast ? Role::kBroadcast : Role::kInput,
                                          Role::kInput, Role::kOutput,
-                                         kSide ? Role::kReduced : Role::kOutput};
+                                         kBroadcast ? Role::kReduced : Role::kOutput};
 
   template <class V>
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const int operation = static_cast<int>(f.params[kWhichOperation]);
-    const bool swapped = kSide && f.params[kIsSwapped] != 0;
+    const bool swapped = kBroadcast && f.params[kIsSwapped] != 0;
     V x = f[kFull], y = f[kOther], by_x(0), by_y(0);
     if (swapped) x = f[kOther], y = f[kFull];
     Among::apply(operation, [&](auto op) {

@@ -92,7 +92,7 @@ Effects Formula::effects(const Tensor& handle, Request request) {
   });
 }
 
-const void* Formula::kernel(const Tensor& handle, Request request, Set sides, Kernel kind,
+const void* Formula::kernel(const Tensor& handle, Request request, Set sides, KernelKind kind,
                             DType dtype) {
   return kernels_.get({request.outputs, request.wanted, sides, int64_t(kind)}, [&] {
     return reinterpret_cast<const void*>(call_python("torchops::_formula_kernel", handle,

@@ -61,7 +61,8 @@ class Formula {
 
   Effects effects(const Tensor& handle, Request request);
   // Null if it cannot be compiled. `sides` are the inputs that are broadcast.
-  const void* kernel(const Tensor& handle, Request request, Set sides, Kernel kind, DType dtype);
+  const void* kernel(const Tensor& handle, Request request, Set sides, KernelKind kind,
+                     DType dtype);
 
  private:
   Memo<std::array<int64_t, 2>, Effects> effects_;

@@ -74,7 +74,7 @@ class FormulaLaunch {
     std::array<Role, kMaxSlots> roles{};
     for (size_t slot = 0; slot < slots; ++slot) {
       const bool side = has(sides_ | sides_ << gradients_, slot);
-      if (has(effects_.reads, slot)) roles[slot] = side ? Role::kSide : Role::kInput;
+      if (has(effects_.reads, slot)) roles[slot] = side ? Role::kBroadcast : Role::kInput;
       if (has(effects_.writes, slot)) {
         roles[slot] = side ? Role::kReduced : Role::kOutput;
         tensors_[slot] = allocate(slot, side);
@@ -90,10 +90,10 @@ class FormulaLaunch {
                   formula.in_float64 ? at::kDouble : formula.outputs[first].dtype, formula.device,
                   shape_, order_);
     for (size_t slot = 0; slot < slots; ++slot) {
-      const bool side = roles[slot] == Role::kSide || roles[slot] == Role::kReduced;
+      const bool side = roles[slot] == Role::kBroadcast || roles[slot] == Role::kReduced;
       side ? launch.side(slot, tensors_[slot], std::nullopt) : launch.full(slot, tensors_[slot]);
     }
-    return launch.run([&](Kernel kind, DType dtype) {
+    return launch.run([&](KernelKind kind, DType dtype) {
       return call_.formula.kernel(call_.handle, request_, sides_, kind, dtype);
     });
   }
