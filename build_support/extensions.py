@@ -2,7 +2,7 @@
 
 The core holds the ops, autograd and the GPU's launcher. Each instruction set has a library of its
 own, so that the linker can never hand an older CPU the AVX-512 copy of an inline function. With an
-nvcc, one more has the GPU's common kernels.
+nvcc, one more has the GPU's precompiled kernels.
 """
 
 import json
@@ -79,17 +79,28 @@ def _library(name: str, sources: list[Path], flags: list[str], *, cuda: bool = F
     )
 
 
-def libraries() -> list[Extension]:
-    plan = CSRC / "plan"
-    gpu = [*CSRC.glob("cuda/*.cpp"), plan / "tables.cpp", plan / "cuda_selector.cpp"]
-    found = [_library("core", [*CSRC.glob("core/*.cpp"), *gpu], [])]
+def _unit(folder: Path, prologue: str = "") -> Path:
+    """One file that includes all of a folder's sources for the core.
 
-    cpu = [
-        *CSRC.glob("cpu/*.cpp"),
-        *CSRC.glob("ops/*/cpu*.cpp"),
-        plan / "tables.cpp",
-        plan / "cpu_selector.cpp",
-    ]
+    PyTorch's headers take most of a file's time to compile, so each folder reads them once.
+    """
+    sources = sorted(set(folder.glob("*.cpp")) - set(folder.glob("cpu*.cpp")))
+    text = prologue + "".join(f'#include "{file.relative_to(CSRC)}"\n' for file in sources)
+    unit = Path("build/units", folder.name + ".cpp")
+    unit.parent.mkdir(parents=True, exist_ok=True)
+    if not unit.exists() or unit.read_text() != text:  # a new date would compile it again
+        unit.write_text(text)
+    return unit
+
+
+def libraries() -> list[Extension]:
+    """Each folder of csrc/ops is a family. Its cpu*.cpp files go to the CPU's libraries."""
+    for_cpu, for_both = CSRC / "plan/cpu_selector.cpp", CSRC / "plan/tables.cpp"
+    core = [*set(CSRC.glob("plan/*.cpp")) - {for_cpu}, *CSRC.glob("cuda/*.cpp")]
+    core += [_unit(family, "#define TORCHOPS_WITH_AUTOGRAD\n") for family in CSRC.glob("ops/*/")]
+    found = [_library("core", [*core, _unit(CSRC / "runtime")], [])]
+
+    cpu = [*CSRC.glob("cpu/*.cpp"), *CSRC.glob("ops/*/cpu*.cpp"), for_cpu, for_both]
     for name, flags in _instruction_sets().items():
         found.append(_library(f"cpu_{name.lower()}", cpu, flags))
 

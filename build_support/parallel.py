@@ -12,8 +12,8 @@ from setuptools import Extension
 from torch.utils.cpp_extension import BuildExtension
 
 JOBS = int(os.environ.get("MAX_JOBS") or 0) or len(os.sched_getaffinity(0))
-# The files that take longest, in that order. They start first, so that the cores finish together.
-SLOWEST = ["precompiled.cu", "cpu_32_64bit.cpp", "cpu_16bit.cpp", "dispatch.cpp", "autograd.cpp"]
+# Where the files that take longest are. They start first, so that the cores finish together.
+SLOWEST = ("csrc/ops/activation/", "build/units/")
 
 # ninja is beside this Python, whose environment may not have been activated.
 os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
@@ -53,8 +53,7 @@ class ParallelBuild(BuildExtension.with_options(no_python_abi_suffix=True)):
 
     def _queue_all(self) -> None:
         files = [(library, source) for library in self.extensions for source in library.sources]
-        places = {name: place for place, name in enumerate(SLOWEST)}
-        files.sort(key=lambda file: places.get(Path(file[1]).name, len(places)))
+        files.sort(key=lambda file: not file[1].startswith(SLOWEST))
         for number, (library, source) in enumerate(files, 1):
             self._objects[library.name, source] = self._pool.submit(
                 self._compile, library, source, f"[{number}/{len(files)}]"
@@ -64,7 +63,7 @@ class ParallelBuild(BuildExtension.with_options(no_python_abi_suffix=True)):
         name = library.name.removeprefix("torchops.libtorchops_")
         say(f"{progress} {name}: {source}")
         # Each object has a folder, in which ninja records what it was made from.
-        folder = Path(self.build_temp, torch.__version__, name, Path(source).stem)
+        folder = Path(self.build_temp, torch.__version__, name, source.replace("/", "-"))
         return self.compiler.compile(
             [source],
             output_dir=str(folder),

@@ -39,7 +39,7 @@ constexpr int size_of(DType dtype) {
 enum class Role : int {
   kUnused,
   kInput,      // full size, read; an absent one reads as -0.0, the identity of addition
-  kBroadcast,  // broadcast, read; an absent one reads as a number, -0.0 unless the call has another
+  kBroadcast,  // smaller than the result, read; an absent one reads as a number, by default -0.0
   kOutput,     // full size, written unless absent
   kReduced,    // summed down to a broadcast operand's shape, unless absent
   kMaskIn,     // one bit per element, read

@@ -22,7 +22,8 @@ struct Frame {
   TORCHOPS_INLINE V& operator[](int i) { return slot[i]; }
 };
 
-// What a program need not say, beside kSlots, roles and apply().
+// What a program need not say. It must have kSlots, roles and apply(), and a built-in one also has
+// `header`, the file that NVRTC includes for it.
 struct ProgramDefaults {
   // Whether it has approximations that may be shorter for 16-bit results.
   static constexpr bool kApproximates = false;
@@ -50,7 +51,19 @@ struct ProgramDefaults {
 template <class Program, class V>
 using FrameOf = Frame<V, Program::kSlots + Program::kHoisted>;
 
-// The same program for full-size operands of several dtypes, which are listed by slot.
+// Adds up the partial sums that another program's loop left.
+struct Sum : ProgramDefaults {
+  static constexpr auto header = "program.h";
+  enum : int { kTerms, kTotal, kSlots };
+  static constexpr Role roles[kSlots] = {Role::kInput, Role::kReduced};
+
+  template <class V>
+  static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
+    f[kTotal] = f[kTerms];
+  }
+};
+
+// A program for full-size operands of several dtypes, which are listed by slot.
 template <class Program, DType... kTypes>
 struct Mixed : Program {
   static constexpr DType dtypes[] = {kTypes...};
@@ -58,7 +71,7 @@ struct Mixed : Program {
   static constexpr DType kStored = dtypes[kSlot];
 };
 
-// The same program with one copy of its code, which is called for each register in turn. It is
+// A program with one copy of its code, which is called for each register in turn. It is
 // for formulas that would take minutes to compile if unrolled.
 template <class Program>
 struct Compact : Program {

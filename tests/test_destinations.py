@@ -13,7 +13,7 @@ import torchops
 
 pytestmark = pytest.mark.kernels
 
-# Of x, another full-size operand and a side operand.
+# Of x, another full-size operand and a broadcast operand.
 CALLS = {
     "add_bias": lambda x, y, side, **to: torchops.add_bias(x, side, **to),
     "activation": lambda x, y, side, **to: torchops.activation(x, "elu", side, **to),

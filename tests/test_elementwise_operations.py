@@ -132,7 +132,7 @@ def test_values_and_gradients_at_kinks_and_elsewhere(device, names, dtype):
             )  # fmt: skip
 
 
-# Those that csrc/functions/elementary.h computes itself.
+# Those that csrc/math/elementary.h computes itself.
 OWN = ["exp", "expm1", "tanh", "sigmoid", "sin", "cos", "erf"]
 
 

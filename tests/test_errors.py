@@ -142,7 +142,7 @@ def test_an_inference_tensor_is_not_held(device, name, inplace):
     x = torch.ones(3, device=device, requires_grad=True) * 1
     with torch.inference_mode():
         arguments = {"bias": None, name: torch.ones(3, device=device), "inplace": inplace}
-    with refused(RuntimeError, f"{name} must be held for the backward"):
+    with refused(RuntimeError, f"{name} must be saved for the backward"):
         torchops.bias_act(x, act="gelu", **arguments)
     assert (x == 1).all()
     assert_same(torchops.bias_act(x, act="relu", **arguments).detach(), [2, 2, 2])

@@ -10,12 +10,14 @@ from formulas import PUBLISHED, X, check_formula, samples, snake
 from test_elementwise_operations import GROUPS, OPERATIONS, selector
 
 import torchops
-from torchops._elementwise.emit import Program, Request
+from torchops._elementwise.emit import ProgramSource, Request
 from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.trace import Input, trace
 from torchops._kernels import cache, gpu, nvrtc
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with torch for CUDA")
+
+BUILT_IN = '#include "ops/activation/programs.h"\n#include "ops/binary/programs.h"\n'
 
 
 def check_compiles(kind, definitions, program, dtype, architecture="sm_90"):
@@ -27,7 +29,7 @@ def check_compiles(kind, definitions, program, dtype, architecture="sm_90"):
 
 
 def check_built_in(kind, program, dtype, architecture="sm_90"):
-    check_compiles(kind, gpu.BUILT_IN + "using namespace torchops;", program, dtype, architecture)
+    check_compiles(kind, BUILT_IN + "using namespace torchops;", program, dtype, architecture)
 
 
 def compile_both_passes(fn, dtypes, sides, loop, architecture="sm_90"):
@@ -35,8 +37,8 @@ def compile_both_passes(fn, dtypes, sides, loop, architecture="sm_90"):
     traced = trace("test", fn, lambda tensors, _: fn(*tensors), inputs, [], torch.device("cpu"))
     outputs = 2 ** len(traced.outputs) - 1
     for wanted in (0, 2 ** len(inputs) - 1):
-        program = Program(traced, Request(outputs, wanted), sides, on_gpu=True)
-        check_compiles(loop, program.source, "Program", program.dtype, architecture)
+        program = ProgramSource(traced, Request(outputs, wanted), sides, on_gpu=True)
+        check_compiles(loop, program.text, "Program", program.dtype, architecture)
 
 
 @pytest.mark.parametrize("kind", gpu.KINDS)
@@ -57,7 +59,7 @@ def test_every_function(dtype):
     """A gate's backward with tensor parameters has the value and every derivative."""
     assert len(FUNCTIONS) > len(torchops.functions())
     steps = (f"Backward<Fixed<{name}>, Join::kGate, true>::apply(f);" for name in FUNCTIONS)
-    definitions = f"""{gpu.BUILT_IN} using namespace torchops;
+    definitions = f"""{BUILT_IN} using namespace torchops;
     struct All : Backward<Fixed<Selu>, Join::kGate, true> {{
       template <class F> static TORCHOPS_INLINE void apply(F& f) {{ {"".join(steps)} }}
     }};"""

@@ -103,8 +103,8 @@ def test_a_call_with_no_side_operand_fits_every_loop(device, shape, loop):
 @pytest.mark.parametrize(
     ("forced", "layout", "message"),
     [
-        (("flat",), {}, "kernel='flat', block_size=None.* a side operand varies"),
-        (("planes",), {}, "a side operand varies along the fastest axis"),
+        (("flat",), {}, "kernel='flat', block_size=None.* a broadcast operand varies"),
+        (("planes",), {}, "a broadcast operand varies along the fastest axis"),
         (("rows",), {"steps": [1, 2]}, "has a stride of 2 along the fastest axis"),
     ],
 )

@@ -10,7 +10,8 @@ from torchops._elementwise.op import elementwise
 from torchops._fuse.api import fuse, unfuse
 from torchops._inspection import explain, force
 from torchops._interop.tracers import refuse_script as _refuse_script
-from torchops._ops.activation import activation, add_bias, bias_act, binary, fill_, gated, relu
+from torchops._ops.activation import activation, add_bias, bias_act, gated, relu
+from torchops._ops.binary import binary, fill_
 from torchops._ops.catalogue import functions
 from torchops._ops.drop_ins import (
     celu,

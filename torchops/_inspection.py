@@ -1,4 +1,4 @@
-"""`explain` shows what the selector chose, and `force` overrides it. See csrc/runtime/inspection.h."""
+"""`explain` shows what the selector chose, and `force` overrides it."""
 
 import contextlib
 import ctypes
@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from torchops import _native
-from torchops._native import core
+from torchops._native import constants, core
 
-_KERNELS = ("flat", "rows", "planes", "strided", "reference")
+_KERNELS = (*constants.loops(), "reference")
+_LONGEST_RUN: int = constants.longest_run()
 
 _Listener = ctypes.CFUNCTYPE(
     None, c_char_p, c_char_p, c_bool, c_char_p, c_int, c_longlong, c_int, c_int, c_int
@@ -117,9 +118,9 @@ _lock = threading.Lock()
 
 
 def _publish() -> None:
-    kernel = next((k for k, _ in reversed(_forcing.values()) if k), None)
+    kernel = next((k for k, _ in reversed(_forcing.values()) if k), "")
     block_size = next((size for _, size in reversed(_forcing.values()) if size), 0)
-    core.torchops_force(_KERNELS.index(kernel) if kernel else -1, block_size)
+    core.torchops_force(kernel.encode(), block_size)
 
 
 @contextlib.contextmanager
@@ -137,9 +138,12 @@ def force(kernel: str | None = None, block_size: int | None = None) -> Iterator[
         )
     if block_size is not None and (isinstance(block_size, bool) or not isinstance(block_size, int)):
         raise TypeError(f"torchops.force: block_size must be an integer, but is {block_size!r}")
-    if block_size is not None and block_size not in [2**i for i in range(3, 13)]:
+    if block_size is not None and block_size not in [
+        2**i for i in range(3, _LONGEST_RUN.bit_length())
+    ]:
         raise ValueError(
-            f"torchops.force: block_size must be a power of two from 8 to 4096, but is {block_size}"
+            f"torchops.force: block_size must be a power of two from 8 to {_LONGEST_RUN}, "
+            f"but is {block_size}"
         )
     key = object()
     with _lock:

@@ -4,9 +4,13 @@ import ctypes
 import functools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., object])
 
 _REINSTALL = "install --no-cache-dir --force-reinstall --no-deps <torchops source>"
 
@@ -39,3 +43,20 @@ if instruction_set not in build["instruction_sets"]:
 core = library("core")
 core.torchops_attach(library(f"cpu_{instruction_set.lower()}").torchops_backend)
 ops = torch.ops.torchops
+# The limits and orders that C++ defines, each as a function: see csrc/runtime/constants.cpp.
+constants = torch.ops.torchops_constants
+
+_fragment = functools.cache(lambda namespace: torch.library.Library(namespace, "FRAGMENT"))
+
+
+def define(
+    schema: str, namespace: str = "torchops", tags: tuple[torch.Tag, ...] = ()
+) -> Callable[[F], F]:
+    """Makes a function an op as well, which is how C++ calls Python."""
+
+    def register(function: F) -> F:
+        name = _fragment(namespace).define(schema, tags=tags)
+        _fragment(namespace).impl(name, function, "CompositeImplicitAutograd")
+        return function
+
+    return register

@@ -3,10 +3,10 @@
 #include <cstring>
 #include <vector>
 
+#include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/runner.h"
 #include "cpu/total.h"
-#include "ops/activation/cpu_kernels.h"
 
 namespace torchops::cpu {
 namespace {
@@ -163,36 +163,30 @@ void sum(const Call& call, const Plan& plan) {
 }
 
 template <class C>
-void launch_program(const Call& call, const Plan& plan) {
+void launch_program(Call& call, const Plan& plan) {
   for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
     if (call.operands[i].role != Role::kMaskOut) continue;
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
-  const auto built_in = size_of(call.dtype) == 2 ? narrow_run : wide_run;
-  const Run run = call.kernel ? reinterpret_cast<Run>(const_cast<void*>(call.kernel))
-                              : built_in(call.program, call.dtype);
+  const Run run =
+      call.kernel ? reinterpret_cast<Run>(const_cast<void*>(call.kernel)) : find_kernel(call);
   plan.outer_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
 }
 
 template <class C>
-Geometry launch_as(const Call& call, const Plan& plan) {
-  call.program.pass == Pass::kSum ? sum<C>(call, plan) : launch_program<C>(call, plan);
+Geometry launch_as(Call& call, const Plan& plan) {
+  call.is_sum ? sum<C>(call, plan) : launch_program<C>(call, plan);
   return {Vector<C>::kWidth};
 }
 
-Geometry launch(const Call& call, const Plan& plan) {
+Geometry launch(Call& call, const Plan& plan) {
   return call.dtype == DType::kFloat64 ? launch_as<double>(call, plan)
                                        : launch_as<float>(call, plan);
-}
-
-void assign_slots(Call& call) {
-  visit_program(call.program,
-                [&](auto tag) { call.take_slots_of<typename decltype(tag)::type>(); });
 }
 
 }  // namespace
 
 extern "C" __attribute__((visibility("default")))
-const Backend torchops_backend = {assign_slots, plan_cpu, launch};
+const Backend torchops_backend = {plan_cpu, launch};
 
 }  // namespace torchops::cpu

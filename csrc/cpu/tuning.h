@@ -17,7 +17,7 @@ constexpr Index kRunMultiple = 64;
 constexpr Index kGrain = 32768;
 // The fewest bytes of a result that are streamed past the cache.
 constexpr Index kStreamedBytes = 32 << 20;
-// The most totals that one task of Sum holds.
+// The most totals that one task of Sum keeps.
 constexpr Index kSumWidth = 256;
 
 }  // namespace torchops::cpu

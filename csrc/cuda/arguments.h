@@ -58,8 +58,8 @@ template <int kSlots, class T>
 struct FlatArguments {
   Index numel;
   Index aligned;  // numel if all full-size operands are contiguous and aligned to packets, else 0
-  unsigned
-      first_wave;  // about as many as may start early: see Note [Programmatic dependent launch]
+  // About as many blocks as start at once. See Note [Programmatic dependent launch].
+  unsigned first_wave;
   T params[kMaxParams];
   struct {
     void* data;

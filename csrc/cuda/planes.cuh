@@ -1,4 +1,4 @@
-// The planes loop: each warp walks one chunk of a plane, over which broadcast operands are
+// The planes loop: each warp takes one chunk of a plane, over which broadcast operands are
 // constant. With a single plane, it serves the flat calls that have no kernel in flat.cuh.
 #pragma once
 

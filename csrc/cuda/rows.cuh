@@ -1,5 +1,5 @@
-// The rows loop: each thread holds one packet's columns, with their broadcast operands and sums in
-// registers, and walks down the rows.
+// The rows loop: each thread takes one packet's columns, keeps their broadcast operands and sums in
+// registers, and goes down the rows.
 #pragma once
 
 #include "cuda/sweep.cuh"

@@ -1,4 +1,4 @@
-// Any function of the catalogue, chosen as a program runs. It has the interface of Fixed.
+// Any function of the catalogue, chosen as a program runs on a CPU. It has the interface of Fixed.
 #pragma once
 
 #include <array>
@@ -7,14 +7,14 @@
 
 #include "functions/fixed.h"
 
-namespace torchops::cpu {
+namespace torchops {
 
 // Each formula is compiled once, and called for each vector. A table of small functions compiles
 // sooner than one function that holds them all.
 template <class Indices = std::make_integer_sequence<int, kFunctions>>
-struct Table;
+struct FunctionTable;
 template <int... kIndex>
-struct Table<std::integer_sequence<int, kIndex...>> {
+struct FunctionTable<std::integer_sequence<int, kIndex...>> {
   static constexpr bool kMayHaveMask = true, kMayBeSmooth = true, kNeedsRegisters = false;
   static constexpr int kParams = kMaxFunctionParams;
 
@@ -85,6 +85,6 @@ struct Table<std::integer_sequence<int, kIndex...>> {
   }
 };
 
-using Any = Table<>;
+using AnyFunction = FunctionTable<>;
 
-}  // namespace torchops::cpu
+}  // namespace torchops

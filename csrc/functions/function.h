@@ -22,7 +22,7 @@ enum class Derivative : int {
 // A value of a derivative that is constant in pieces.
 enum class Slope : int { kZero, kOne, kMinusOne, kFirstParam };
 
-// When passes(value(x)) is passes(x), so that a backward can work from the output.
+// When a two-valued function's output gives its mask, as passes(value(x)) is passes(x).
 enum class MaskFromOutput : int { kNever, kUnlessRounded, kUnlessUnderflown };
 
 // Note [Derivatives from the output]

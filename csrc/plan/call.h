@@ -3,9 +3,10 @@
 
 #include <stddef.h>
 #include <array>
+#include <typeinfo>
 #include <vector>
 
-#include "functions/catalogue.h"
+#include "program.h"
 
 namespace torchops {
 
@@ -42,8 +43,24 @@ struct Operand {
   bool is_mask() const { return data && (role == Role::kMaskIn || role == Role::kMaskOut); }
 };
 
+// What host code knows of a built-in program. Each device finds a kernel by the type's name.
+struct ProgramInfo {
+  const std::type_info& type;
+  const char* header;
+  const Role* roles;
+  int slots;
+  // A more general program, for a CPU that has no kernel of this one; or null. It has each slot
+  // that this one uses, in the same place.
+  const ProgramInfo* fallback;
+};
+
+template <class Program, const ProgramInfo* kFallback = nullptr>
+inline constexpr ProgramInfo kProgramInfo{typeid(Program), Program::header, Program::roles,
+                                          Program::kSlots, kFallback};
+
 struct Call {
-  ProgramId program;
+  const ProgramInfo* program = nullptr;   // null for a generated one, which comes with its kernel
+  const ProgramInfo* backward = nullptr;  // the likely one, which a GPU compiles at the same time
   DType dtype;  // holds any value of any full-size operand; sets the precision of the arithmetic
   int slots;
   std::array<Operand, kMaxSlots> operands;
@@ -51,12 +68,12 @@ struct Call {
   Axes axes;
   int device = 0;                // a GPU's index
   const void* kernel = nullptr;  // of a generated program, for the loop that was chosen
+  bool is_sum = false;           // it adds up the partial sums of another call
   bool sum_follows = false;      // the next launch adds up partial sums
 
-  template <class Program>
-  void take_slots_of() {
-    slots = Program::kSlots;
-    for (int i = 0; i < slots; ++i) operands[i].role = Program::roles[i];
+  void take_slots(const Role* roles, int count) {
+    slots = count;
+    for (int i = 0; i < slots; ++i) operands[i].role = roles[i];
   }
 
   bool has(Role role) const {

@@ -68,7 +68,7 @@ Plan plan_rows(const Call& call, Index longest) {
 }  // namespace
 
 Plan plan_cpu(const Call& call, const Forced& forced) {
-  if (call.program.pass == Pass::kSum) return plan_sum(call);
+  if (call.is_sum) return plan_sum(call);
   const Index longest = forced.block_size ? forced.block_size : kLongestRun;
   if (longest < 8 || longest > kLongestRun) {
     throw Unfit("on a CPU a block is 8 to " + std::to_string(kLongestRun) + " elements");

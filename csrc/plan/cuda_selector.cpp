@@ -56,7 +56,7 @@ class Selector {
 
   Plan select() const {
     const int contiguous = contiguous_axes(call_);
-    if (contiguous == 0 || call_.program.pass == Pass::kSum) return strided();
+    if (contiguous == 0 || call_.is_sum) return strided();
     if (call_.axes[0].size >= warp_width_ / 4 && has_unaligned_rows(call_, lanes_)) {
       Plan plan = planes();
       plan.interleaves = true;

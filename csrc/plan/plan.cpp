@@ -37,7 +37,8 @@ bool sums_are_final(const Plan& plan, int slot) {
 Call divert_sums(Call& call, Plan& plan, int slot, void* scratch) {
   Operand& output = call.operands[slot];
   Call sum;
-  sum.program = {Pass::kSum};
+  sum.program = &kProgramInfo<Sum>;
+  sum.is_sum = true;
   sum.dtype = compute_type(call.dtype);
   sum.device = call.device;
   sum.slots = Sum::kSlots;

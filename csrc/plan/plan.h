@@ -9,7 +9,7 @@
 namespace torchops {
 
 enum class Loop { kFlat, kRows, kPlanes, kStrided };
-constexpr const char* kLoopNames[] = {"flat", "rows", "planes", "strided"};
+inline constexpr std::array kLoopNames = {"flat", "rows", "planes", "strided"};
 
 // What torchops.force asks of a selector.
 struct Forced {
@@ -20,12 +20,11 @@ struct Forced {
 // A selector throws this, with the reason, for what it was forced to do and cannot.
 using Unfit = std::domain_error;
 
-// Every loop sees a call as a table of outer x inner elements. A task holds a few positions of the
-// first kind, with their broadcast operands and running sums, while it walks one chunk of the
-// second.
+// How a loop divides a call. Every loop is a nest of two: a task takes a few positions of the outer
+// axes, loads their broadcast operands once, and then goes over one chunk of the inner axes.
 //
-//   loop      outer                          inner
-//   flat      nothing                       everything
+//   loop      outer axes                    inner axes
+//   flat      none                          all
 //   rows      the columns                   the rows
 //   planes    the planes                    the elements of one plane
 //   strided   the axes that a sum keeps     the other axes
@@ -53,14 +52,17 @@ struct Plan {
 Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
-// A GPU's kernels, each in cuda/<name>.cuh. The first four are named after their loops.
+// The kinds of kernel that a GPU has, each in cuda/<name>.cuh.
 enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved };
+inline constexpr std::array kKernelKindNames = {"flat", "rows", "planes", "strided", "interleaved"};
 
-// The flat kernel takes no tensor as a broadcast operand, so such a call runs as a single plane.
+// The kind that runs a plan. The flat kernel takes no tensor as a broadcast operand, so such a call
+// runs as a single plane.
 inline KernelKind kernel_for(const Call& call, const Plan& plan) {
   if (plan.interleaves) return KernelKind::kInterleaved;
-  if (plan.loop == Loop::kFlat && call.has_broadcast()) return KernelKind::kPlanes;
-  return static_cast<KernelKind>(plan.loop);
+  if (plan.loop == Loop::kFlat && !call.has_broadcast()) return KernelKind::kFlat;
+  if (plan.loop == Loop::kRows) return KernelKind::kRows;
+  return plan.loop == Loop::kStrided ? KernelKind::kStrided : KernelKind::kPlanes;
 }
 
 // Drops axes of size 1 and merges neighbours that every operand crosses evenly. Leaves at least
@@ -83,9 +85,8 @@ struct Geometry {
 
 // What the core needs of a kind of device.
 struct Backend {
-  void (*assign_slots)(Call&);  // their number and roles, for the call's built-in program
   Plan (*plan)(const Call&, const Forced&);
-  Geometry (*launch)(const Call&, const Plan&);
+  Geometry (*launch)(Call&, const Plan&);
 };
 
 }  // namespace torchops

@@ -22,7 +22,7 @@ Index leading_extent(const Call& call, int count);
 // strides.
 void check_fit(const Call& call, Loop loop);
 
-// Walks the `axes` fastest axes. The flat loop if they are all.
+// The `axes` fastest axes are the inner ones. The flat loop if they are all.
 Plan as_planes(const Call& call, int axes);
 
 // Note [Folded rows]
@@ -30,24 +30,25 @@ Plan as_planes(const Call& call, int axes);
 // row of `fold` periods can be made a multiple of the vector width whatever the period: odd widths,
 // three channels and 7x7 planes all become wide, aligned rows. Only the last may be short.
 //
-// Holds the `axes` fastest axes, `fold` times. The inner axis has strides only if the call's
-// remaining axes are evenly spaced.
+// The outer axes are the `axes` fastest ones, repeated `fold` times. The inner axis has strides
+// only if the call's remaining axes are evenly spaced.
 Plan as_rows(const Call& call, int axes, Index fold);
 
 // Note [Blocks of rows]
 // A broadcast operand of shape [B, 1, D] on [B, T, D] has no short period, but it repeats down the
-// T rows of each block. So the blocks are outer as well as the columns.
+// T rows of each block. So the blocks are an outer axis, as the columns are.
 //
 // The first axis, past the fastest, that has at least `fewest` such rows; 0 if none has.
 int block_axis(const Call& call, Index fewest);
 
-// Walks `axis` and holds all others. Rows are folded towards `width`, as far as they divide evenly.
+// `axis` is the inner axis, and all others are outer. Rows are folded towards `width`, as far as
+// they divide evenly.
 Plan as_blocks(const Call& call, int axis, Index width);
 
 // The smallest fold that makes a row a multiple of `multiple`.
 Index fold_for(Index period, Index multiple);
 
-// Holds the axes along which a reduced output varies.
+// The outer axes are those along which a reduced output varies.
 Plan as_strided(const Call& call);
 
 // The chunk, a multiple of `multiple`, that cuts `length` evenly into pieces of about `most`.

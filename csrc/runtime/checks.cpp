@@ -19,16 +19,10 @@ bool is_float(at::ScalarType dtype) {
 
 bool is_byte(at::ScalarType dtype) { return dtype == at::kChar || dtype == at::kByte; }
 
-bool requires_grad(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
-
 bool is_in_storage(const Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  static const c10::DispatchKeySet kKeys{Key::CPU,          Key::CUDA,         Key::ADInplaceOrView,
-                                         Key::AutogradCPU,  Key::AutogradCUDA, Key::AutocastCPU,
-                                         Key::AutocastCUDA, Key::Negative};
-  // Inside a meta kernel, a view of a fake tensor has only such keys.
-  return (tensor.key_set() | kKeys) == kKeys && tensor.has_storage() &&
-         tensor.storage().device_type() != at::kMeta;
+  // Inside a meta kernel, a view of a fake tensor has only plain keys.
+  return kPlainKeys.add(c10::DispatchKey::Negative).isSupersetOf(tensor.key_set()) &&
+         tensor.has_storage() && tensor.storage().device_type() != at::kMeta;
 }
 
 void check_memory(const char* op, Named operand) {
@@ -60,6 +54,13 @@ void check_dense(const char* op, Named operand) {
   if (layout == at::kJagged) return;
   TORCH_CHECK(layout == at::kStrided && !tensor.is_nested(), op, ": ", name,
               " must be dense or jagged, but is ", tensor.is_nested() ? "nested and " : "", layout);
+}
+
+void check_float_tensor(const char* op, Named operand) {
+  check_present(op, operand);
+  check_float(op, operand.name, operand.tensor.scalar_type());
+  check_dense(op, operand);
+  check_memory(op, operand);
 }
 
 void check_device(const char* op, Named operand, Named lead) {
@@ -107,20 +108,15 @@ void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef
 }
 
 void check_savable(const char* op, Named operand) {
-  TORCH_CHECK(!operand.tensor.defined() || !operand.tensor.is_inference(), op, ": ", operand.name,
-              " must be held for the backward, but was made in inference mode; pass a clone");
+  TORCH_CHECK(!operand.tensor.is_inference(), op, ": ", operand.name,
+              " must be saved for the backward, but was made in inference mode; pass a clone");
 }
 
-int64_t broadcast_stride(const Tensor& side, std::optional<int64_t> dim, int64_t rank,
-                         int64_t axis) {
-  if (!dim) {
-    const int64_t own = axis - (rank - side.dim());
-    return own >= 0 && side.size(own) != 1 ? side.stride(own) : 0;
-  }
-  for (int64_t own = 0; axis == *dim && own < side.dim(); ++own) {
-    if (side.size(own) != 1) return side.stride(own);
-  }
-  return 0;
+Tensor moved_if_scalar(const char* op, Named operand, c10::Device device) {
+  const Tensor& tensor = operand.tensor;
+  if (tensor.dim() > 0 || !tensor.is_cpu() || device.is_cpu()) return tensor;
+  check_memory(op, operand);
+  return tensor.to(device);
 }
 
 }  // namespace torchops

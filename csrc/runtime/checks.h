@@ -4,18 +4,36 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
 
 namespace torchops {
 
 using at::Tensor;
+using Tensors = std::vector<Tensor>;
 using MaybeTensor = std::optional<Tensor>;
 using MaybeType = std::optional<at::ScalarType>;
 
 inline MaybeTensor optional(const Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
+
+// A set of inputs, outputs or slots, one bit each.
+using Set = int64_t;
+constexpr Set kEvery = -1;
+constexpr bool has(Set set, size_t member) { return set >> member & 1; }
+constexpr Set only(size_t member) { return Set{1} << member; }
+
+// The dispatch keys of a plain tensor. It lists those known to be harmless, so that a key which
+// PyTorch adds later is not ignored.
+constexpr c10::DispatchKeySet kPlainKeys{c10::DispatchKey::CPU,
+                                         c10::DispatchKey::CUDA,
+                                         c10::DispatchKey::ADInplaceOrView,
+                                         c10::DispatchKey::AutogradCPU,
+                                         c10::DispatchKey::AutogradCUDA,
+                                         c10::DispatchKey::AutocastCPU,
+                                         c10::DispatchKey::AutocastCUDA};
 
 // An argument, and what the user calls it.
 struct Named {
@@ -25,7 +43,6 @@ struct Named {
 
 bool is_float(at::ScalarType dtype);
 bool is_byte(at::ScalarType dtype);
-bool requires_grad(const Tensor& tensor);  // false for an undefined one
 // False for a subclass or a wrapper, which may keep its elements elsewhere, or have none.
 bool is_in_storage(const Tensor& tensor);
 
@@ -35,6 +52,8 @@ void check_memory(const char* op, Named operand);
 void check_present(const char* op, Named operand);
 void check_float(const char* op, const char* name, at::ScalarType dtype);
 void check_dense(const char* op, Named operand);
+// All of the above.
+void check_float_tensor(const char* op, Named operand);
 void check_device(const char* op, Named operand, Named lead);
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 // That `operand` has the shape and device of `lead`.
@@ -42,11 +61,23 @@ void check_full(const char* op, Named operand, Named lead);
 // That a broadcast operand of this shape can be laid along `dim` of `lead`, or be broadcast to it.
 void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef shape, Named lead,
                            std::optional<int64_t> dim);
-// That a backward may hold the operand.
+// That a backward may save the operand.
 void check_savable(const char* op, Named operand);
 
-// The stride of a checked broadcast operand along one of the result's `rank` axes.
-int64_t broadcast_stride(const Tensor& side, std::optional<int64_t> dim, int64_t rank,
-                         int64_t axis);
+// The operand on `device` if it is a 0-d CPU tensor, which goes with any device as in PyTorch.
+// Otherwise the operand as it is.
+Tensor moved_if_scalar(const char* op, Named operand, c10::Device device);
+
+// The stride of a checked operand, with these sizes and strides, along one of the result's `rank`
+// axes.
+inline int64_t broadcast_stride(at::IntArrayRef sizes, at::IntArrayRef strides,
+                                std::optional<int64_t> dim, int64_t rank, int64_t axis) {
+  const auto is_long = [](int64_t size) { return size != 1; };
+  const int64_t count = sizes.size(),
+                own = dim ? std::find_if(sizes.begin(), sizes.end(), is_long) - sizes.begin()
+                          : axis - (rank - count);
+  return own >= 0 && own < count && sizes[own] != 1 && dim.value_or(axis) == axis ? strides[own]
+                                                                                  : 0;
+}
 
 }  // namespace torchops

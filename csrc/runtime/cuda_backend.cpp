@@ -1,10 +1,10 @@
 #include "runtime/cuda_backend.h"
 
 #include <c10/util/StringUtil.h>
+#include <c10/util/Type.h>
 
 #include "cuda/driver.h"
 #include "cuda/launch.h"
-#include "cuda/programs.h"
 #include "runtime/memo.h"
 #include "runtime/registration.h"
 #include "runtime/torch_private.h"
@@ -26,12 +26,8 @@ int64_t mixed_dtypes(const Call& call, KernelKind kind) {
   return bits;
 }
 
-std::string name_of(const ProgramId& id) {
-  std::string name;
-  cuda::visit_program(
-      id, [&](auto tag) { name = cuda::name_of(typeid(typename decltype(tag)::type)); });
-  return name;
-}
+// Such as "torchops::Forward<torchops::Fixed<torchops::Gelu>, (torchops::Join)0, false>".
+std::string name_of(const ProgramInfo* program) { return c10::demangle(program->type.name()); }
 
 std::string mixed_name(const Call& call) {
   std::string name = "torchops::Mixed<" + name_of(call.program);
@@ -41,58 +37,33 @@ std::string mixed_name(const Call& call) {
   return name + ">";
 }
 
-// The name of the program that will most likely differentiate this one, or an empty one. It is
-// compiled meanwhile, so a wrong guess costs little.
-std::string likely_backward(ProgramId id) {
-  if (id.pass == Pass::kBinaryForward) {
-    id.pass = Pass::kBinaryBackward;
-  } else if (id.pass != Pass::kForward || id.join == Join::kAny) {
-    return "";
-  } else if (id.join == Join::kGate || id.has_broadcast) {
-    id.pass = Pass::kBackward;
-  } else {
-    const FunctionInfo& function = Catalogue::info[id.function];
-    id.pass = function.form != Derivative::kSmooth          ? Pass::kSlopedBackward
-              : function.from_output == FromOutput::kAlways ? Pass::kOutputBackward
-                                                            : Pass::kBackward;
-  }
-  return name_of(id);
-}
-
 const void* built_in_kernel(const Call& call, KernelKind kind) {
   // Never destroyed, since other threads may still launch while the process exits.
-  static auto& kernels = *new Memo<std::array<int64_t, 8>, const void*>;
-  const ProgramId& id = call.program;
+  static auto& kernels = *new Memo<std::array<int64_t, 5>, const void*>;
   const int64_t mixed = mixed_dtypes(call, kind);
   const auto ask = [&] {
-    const std::string program = mixed ? mixed_name(call) : name_of(id);
-    const std::string backward = mixed ? "" : likely_backward(id);
-    return reinterpret_cast<const void*>(call_python("torchops_gpu::kernel", call.device, int(kind),
-                                                     program, backward, int(call.dtype))
-                                             .toInt());
+    const std::string program = mixed ? mixed_name(call) : name_of(call.program);
+    const std::string backward = mixed || !call.backward ? "" : name_of(call.backward);
+    const c10::IValue handle =
+        call_python("torchops_gpu::kernel", call.device, int(kind), call.program->header, program,
+                    backward, int(call.dtype));
+    return reinterpret_cast<const void*>(handle.toInt());
   };
-  return kernels.get({id.function, int(id.pass), int(id.join), id.has_broadcast, int(kind),
-                      int(call.dtype), mixed, call.device},
-                     ask);
-}
-
-void assign_slots(Call& call) {
-  cuda::visit_program(call.program,
-                      [&](auto tag) { call.take_slots_of<typename decltype(tag)::type>(); });
+  return kernels.get({intptr_t(call.program), int(kind), int(call.dtype), mixed, call.device}, ask);
 }
 
 Plan plan_on_gpu(const Call& call, const Forced& forced) {
   return plan_cuda(call, forced, cuda::Gpu::at(call.device).multiprocessors());
 }
 
-Geometry launch_on_gpu(const Call& call, const Plan& plan) {
+Geometry launch_on_gpu(Call& call, const Plan& plan) {
   const void* kernel = call.kernel ? call.kernel : built_in_kernel(call, kernel_for(call, plan));
   return cuda::launch(call, plan, kernel, torch_private::current_cuda_stream(call.device));
 }
 
 }  // namespace
 
-const Backend cuda_backend = {assign_slots, plan_on_gpu, launch_on_gpu};
+const Backend cuda_backend = {plan_on_gpu, launch_on_gpu};
 
 const std::string& why_unsupported(int device) {
   static auto& reasons = *new Memo<int, std::string>;

@@ -1,6 +1,13 @@
-#include "runtime/destination.h"
+// The part of the skeleton that writes a result into a tensor that exists: in place, or to `out`.
+//
+// Note [Writes under a mode]
+// A dispatch mode may answer an op without running it, as selective checkpointing does from its
+// cache. A write of ours could then be lost unnoticed. So under a mode a result is made in new
+// memory and then copied, since modes know what to do with copy_.
+#include <c10/core/InferenceMode.h>
 
 #include "plan/overlap.h"
+#include "runtime/op.h"
 #include "runtime/torch_private.h"
 
 namespace torchops {
@@ -14,39 +21,19 @@ Region region(const Tensor& tensor) {
   return region;
 }
 
-bool is_exact_alias(const Tensor& operand, std::optional<int64_t> dim, const Tensor& of) {
-  if (operand.const_data_ptr() != of.const_data_ptr() || operand.dtype() != of.dtype())
-    return false;
-  for (int64_t axis = 0; axis < of.dim(); ++axis) {
-    if (of.size(axis) > 1 && broadcast_stride(operand, dim, of.dim(), axis) != of.stride(axis))
-      return false;
+// Whether the input is the destination when laid over it. Each element is then read before it is
+// written.
+bool is_exact_alias(const Input& input, const Tensor& of) {
+  const Tensor& read = *input.tensor;
+  bool same = read.const_data_ptr() == of.const_data_ptr() && read.dtype() == of.dtype();
+  for (int64_t axis = 0; same && axis < of.dim(); ++axis) {
+    same = of.size(axis) == 1 || broadcast_stride(read.sizes(), read.strides(), input.dim, of.dim(),
+                                                  axis) == of.stride(axis);
   }
-  return true;
+  return same;
 }
 
-}  // namespace
-
-void check_out(const char* op, const Tensor& out, c10::SymIntArrayRef shape, at::ScalarType dtype,
-               Named lead) {
-  check_present(op, {"out", out});
-  check_memory(op, {"out", out});
-  check_dense(op, {"out", out});
-  check_device(op, {"out", out}, lead);
-  TORCH_CHECK(same_shape(out.sym_sizes(), shape), op, ": out has shape ", out.sym_sizes(),
-              ", but the result has shape ", shape, ", and out is never resized");
-  TORCH_CHECK(out.scalar_type() == dtype, op, ": out is ",
-              c10::getDtypeNames(out.scalar_type()).first, ", but the result is ",
-              c10::getDtypeNames(dtype).first);
-  check_no_gradient(op, {"out", out});
-  check_mutable(op, {"out", out});
-}
-
-void check_no_gradient(const char* op, Named operand) {
-  TORCH_CHECK(!at::GradMode::is_enabled() || !requires_grad(operand.tensor), op,
-              ": a call with out is not differentiable, but ", operand.name,
-              " requires grad; leave out `out`, or use torch.no_grad()");
-}
-
+// Refuses an inference tensor outside inference mode. A stock op would write to it, and then raise.
 void check_mutable(const char* op, Named destination) {
   const auto& [name, tensor] = destination;
   TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled() || !is_in_storage(tensor),
@@ -54,38 +41,94 @@ void check_mutable(const char* op, Named destination) {
               ", which is an inference tensor outside InferenceMode; pass a clone");
 }
 
-void check_writable(const char* op, Named destination) {
-  const auto& [name, tensor] = destination;
+// Also refuses a destination that overlaps itself, or partly overlaps an input.
+void check_writable(const char* op, Named destination, const Inputs& inputs) {
+  const auto& [name, written] = destination;
   check_mutable(op, destination);
-  TORCH_CHECK(tensor.numel() == 0 || tensor.is_non_overlapping_and_dense() ||
-                  !may_overlap_itself(region(tensor)),
-              op, ": cannot write to ", name, ", which overlaps itself (shape ", tensor.sizes(),
-              ", strides ", tensor.strides(), "); pass a clone");
+  if (written.numel() == 0) return;
+  TORCH_CHECK(written.is_non_overlapping_and_dense() || !may_overlap_itself(region(written)), op,
+              ": cannot write to ", name, ", which overlaps itself (shape ", written.sizes(),
+              ", strides ", written.strides(), "); pass a clone");
+  for (const Input& input : inputs) {
+    const Tensor& read = *input.tensor;
+    if (!read.defined() || is_exact_alias(input, written)) continue;
+    TORCH_CHECK(!may_overlap(region(read), region(written)), op, ": ", input.name, " (shape ",
+                read.sizes(), ", strides ", read.strides(), ") partly overlaps ", name, " (shape ",
+                written.sizes(), ", strides ", written.strides(),
+                "), which is written; pass a clone of ", input.name);
+  }
 }
 
-void check_apart(const char* op, Named operand, std::optional<int64_t> dim, Named destination) {
-  const Tensor &read = operand.tensor, &written = destination.tensor;
-  if (!read.defined() || written.numel() == 0 || is_exact_alias(read, dim, written)) return;
-  TORCH_CHECK(!may_overlap(region(read), region(written)), op, ": ", operand.name, " (shape ",
-              read.sizes(), ", strides ", read.strides(), ") partly overlaps ", destination.name,
-              " (shape ", written.sizes(), ", strides ", written.strides(),
-              "), which is written; pass a clone of ", operand.name);
+void check_no_gradient(const char* op, const char* name, const Tensor& tensor) {
+  TORCH_CHECK(!at::GradMode::is_enabled() || !tensor.defined() || !tensor.requires_grad(), op,
+              ": a call with out is not differentiable, but ", name,
+              " requires grad; leave out `out`, or use torch.no_grad()");
 }
 
-Tensor assign(const Tensor& x, const Tensor& result) {
-  // There copy_ becomes aten::copy, which has no derivative. Adding -0.0 changes no value.
+}  // namespace
+
+Tensor Op::run_in_place() {
+  const Inputs all = inputs();
+  const Tensor x = *all[0].tensor;
+  if (fuses(all)) {
+    check_writable(name, {"x", *all[0].tensor}, all);
+    // x is no longer the input if it was the pending result of a collective.
+    if (x.is_same(*all[0].tensor) && !torch_private::under_a_mode()) {
+      run_fused(all, x);
+      return x;
+    }
+  }
+  check_mutable(name, {"x", x});
+  return copy_result_to(x);
+}
+
+Tensor Op::copy_result_to(const Tensor& x) {
+  const Inputs all = inputs();
+  const bool fused = fuses(all);
+  const Tensor written = *all[0].tensor;
+  // As in run_fused, no backward may save x's storage. That of stock ops may save any input.
+  for (size_t i = 0; i < all.size(); ++i) {
+    Tensor& tensor = *all[i].tensor;
+    if (!tensor.defined()) continue;
+    if (fused && !(wanted && has(saved_inputs(), i))) continue;
+    if (!fused || tensor.is_alias_of(written)) tensor = tensor.clone();
+  }
+  // Under torch.func.functionalize, copy_ has no derivative. Adding to -0.0 changes no value.
   const bool functional = x.key_set().has(c10::DispatchKey::Functionalize) &&
                           !x.key_set().has(c10::DispatchKey::Python) && is_float(x.scalar_type());
+  const Tensor result = run()[0];
   return functional ? x.fill_(-0.0).add_(result) : x.copy_(result);
 }
 
-void record_in_place(const char* op, const Tensor& x, c10::function_ref<Tensor()> write) {
-  try {
-    torch_private::check_inplace(x, true);
-  } catch (const c10::Error& error) {
-    TORCH_CHECK(false, op, ": ", error.what_without_backtrace());
+void Op::check_out(const Tensor& out) {
+  const Inputs all = inputs();
+  const c10::SymDimVector shape = result_sizes();
+  check_present(name, {"out", out});
+  check_memory(name, {"out", out});
+  check_dense(name, {"out", out});
+  check_device(name, {"out", out}, {all[0].name, *all[0].tensor});
+  TORCH_CHECK(same_shape(out.sym_sizes(), shape), name, ": out has shape ", out.sym_sizes(),
+              ", but the result has shape ", shape, ", and out is never resized");
+  TORCH_CHECK(out.scalar_type() == result_type(), name, ": out is ",
+              c10::getDtypeNames(out.scalar_type()).first, ", but the result is ",
+              c10::getDtypeNames(result_type()).first);
+  check_no_gradient(name, "out", out);
+  check_mutable(name, {"out", out});
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (has(differentiable, i)) check_no_gradient(name, all[i].name, *all[i].tensor);
   }
-  torch_private::rebase_history(x, {write().grad_fn(), 0});
+}
+
+Tensor Op::run_out(const Tensor& out, bool accumulate) {
+  check_out(out);
+  const Inputs all = inputs();
+  const Tensor onto = accumulate ? out : Tensor();
+  if (!fuses(all, out)) return out.copy_(run_reference(onto)[0]);
+  check_writable(name, {"out", out}, all);
+  if (torch_private::under_a_mode()) return out.copy_(fused_forward({}, onto)[0]);
+  fused_forward(out, onto);
+  torch_private::bump_version(out);
+  return out;
 }
 
 }  // namespace torchops

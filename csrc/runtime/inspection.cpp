@@ -1,18 +1,21 @@
 #include "runtime/inspection.h"
 
+#include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <string>
 #include <utility>
 
 namespace torchops {
 namespace {
 
-// `kernel` is a Loop, or one of these.
-enum : int { kSelectorDecides = -1, kReference = 4 };
+// What torchops.force asks for. `loop` is past the last one if it names none.
 struct alignas(8) Setting {
-  int kernel, block_size;
+  uint8_t loop;
+  bool reference;
+  int block_size;
 };
-std::atomic<Setting> setting{{kSelectorDecides, 0}};
+std::atomic<Setting> setting{{kLoopNames.size(), false, 0}};
 
 using Listener = void (*)(const char* op, const char* function, bool backward, const char* kernel,
                           int vector_width, Index grid, int block_x, int block_y, int sums);
@@ -20,8 +23,11 @@ thread_local Listener listener = nullptr;
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) void torchops_force(int kernel, int block_size) {
-  setting = {kernel, block_size};
+extern "C" __attribute__((visibility("default"))) void torchops_force(const char* kernel,
+                                                                      int block_size) {
+  const std::string_view name = kernel;
+  const auto loop = std::find(kLoopNames.begin(), kLoopNames.end(), name) - kLoopNames.begin();
+  setting = {uint8_t(loop), name == "reference", block_size};
 }
 
 // Returns the listener that this replaces.
@@ -30,12 +36,12 @@ extern "C" __attribute__((visibility("default"))) Listener torchops_listen(Liste
 }
 
 Forced forced() {
-  const auto [kernel, block_size] = setting.load(std::memory_order_relaxed);
-  const bool is_loop = kernel != kSelectorDecides && kernel != kReference;
-  return {is_loop ? std::optional(Loop(kernel)) : std::nullopt, block_size};
+  const Setting now = setting.load(std::memory_order_relaxed);
+  return {now.loop < kLoopNames.size() ? std::optional(Loop(now.loop)) : std::nullopt,
+          now.block_size};
 }
 
-bool reference_is_forced() { return setting.load(std::memory_order_relaxed).kernel == kReference; }
+bool reference_is_forced() { return setting.load(std::memory_order_relaxed).reference; }
 
 void report(const Label& label, const char* kernel, const Geometry& geometry, int sums) {
   if (!listener) return;

@@ -15,6 +15,8 @@ struct Label {
   const char* op;
   std::string_view function;  // may be empty
   bool backward = false;
+
+  Label of_backward() const { return {op, function, true}; }
 };
 
 // MaskFromOutput this thread's listener, if it has one. `sums` launches follow to add up partial

@@ -24,24 +24,9 @@ const Backend& backend_for(c10::Device device) {
 }
 
 DType dtype_of(at::ScalarType type) {
-  switch (type) {
-    case at::kHalf:
-      return DType::kFloat16;
-    case at::kBFloat16:
-      return DType::kBFloat16;
-    case at::kFloat:
-      return DType::kFloat32;
-    case at::kDouble:
-      return DType::kFloat64;
-    case at::kChar:
-      return DType::kInt8;
-    case at::kByte:
-      return DType::kUInt8;
-    case at::kInt:
-      return DType::kInt32;
-    default:
-      TORCH_INTERNAL_ASSERT(false, "torchops: no loop reads ", type);
-  }
+  const auto found = std::find(kScalarTypes.begin(), kScalarTypes.end(), type);
+  TORCH_INTERNAL_ASSERT(found != kScalarTypes.end(), "torchops: no loop reads ", type);
+  return DType(found - kScalarTypes.begin());
 }
 
 Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
@@ -57,7 +42,8 @@ Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
   }
 }
 
-// Returns the launch's geometry, and how many sums were added up after it.
+// Launches a call, and then a Sum for each reduced output of which the loop leaves partial sums.
+// Returns the first launch's geometry, and how many followed it.
 std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device, Call& call,
                                  Plan& plan) {
   // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
@@ -73,8 +59,7 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
   call.sum_follows = !sums.empty();
   Geometry geometry;
   {
-    RECORD_FUNCTION(std::string("torchops::") +
-                        (call.program.pass == Pass::kSum ? "sum" : kLoopNames[int(plan.loop)]),
+    RECORD_FUNCTION(std::string("torchops::") + (call.is_sum ? "sum" : kLoopNames[int(plan.loop)]),
                     c10::ArrayRef<const c10::IValue>());
     geometry = backend.launch(call, plan);
   }
@@ -104,12 +89,12 @@ at::DimVector axis_order(const Tensor& tensor) {
   return order;
 }
 
-Launch::Launch(const Label& label, const ProgramId& program, c10::ArrayRef<double> params,
+Launch::Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
                const Tensor& like, at::IntArrayRef order)
-    : Launch(label, {}, params, is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(),
-             like.device(), like.sizes(), order) {
-  call_.program = program;
-  backend_.assign_slots(call_);
+    : Launch(label, {program.roles, size_t(program.slots)}, params,
+             is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(), like.device(),
+             like.sizes(), order.empty() ? at::IntArrayRef(axis_order(like)) : order) {
+  call_.program = &program;
 }
 
 Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,
@@ -120,18 +105,17 @@ Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<doub
       device_(device),
       order_(order),
       dtype_(narrowest) {
-  call_.program = {Pass::kGenerated};
   call_.device = device.index();
   std::copy(params.begin(), params.end(), call_.params.begin());
-  call_.slots = static_cast<int>(roles.size());
-  for (int i = 0; i < call_.slots; ++i) call_.operands[i].role = roles[i];
+  call_.take_slots(roles.data(), roles.size());
   call_.axes.resize(order.size());
   for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = shape[axis(i)];
 }
 
-bool Launch::attach(int slot, const Tensor& tensor) {
+Launch& Launch::with(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number) {
   Operand& operand = call_.operands[slot];
-  if (!tensor.defined() || operand.role == Role::kUnused) return false;
+  operand.number = number;
+  if (!tensor.defined() || operand.role == Role::kUnused) return *this;
   const bool read_only = operand.role == Role::kInput || operand.role == Role::kBroadcast ||
                          operand.role == Role::kMaskIn;
   operand.data = read_only ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
@@ -139,36 +123,12 @@ bool Launch::attach(int slot, const Tensor& tensor) {
   TORCH_CHECK(operand.data && tensor.storage().nbytes() > 0, "torchops: a tensor of shape ",
               tensor.sizes(), " has no memory behind it");
   operand.dtype = dtype_of(tensor.scalar_type());
-  return true;
-}
-
-Launch& Launch::full(int slot, const Tensor& tensor) {
-  if (!attach(slot, tensor)) return *this;
-  dtype_ = c10::promoteTypes(dtype_, tensor.scalar_type());
+  if (operand.is_full()) dtype_ = c10::promoteTypes(dtype_, tensor.scalar_type());
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  const int64_t missing = order_.size() - strides.size();  // leading axes of size 1
-  for (size_t i = 0; i < order_.size(); ++i) {
-    const int64_t own = axis(i) - missing;
-    call_.axes[i].stride[slot] = own < 0 || sizes[own] == 1 ? 0 : strides[own];
-  }
-  return *this;
-}
-
-Launch& Launch::values(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number) {
-  call_.operands[slot].number = number;
-  if (!attach(slot, tensor)) return *this;
-  for (size_t i = 0; i < order_.size(); ++i) {
-    call_.axes[i].stride[slot] = broadcast_stride(tensor, dim, order_.size(), axis(i));
-  }
-  return *this;
-}
-
-Launch& Launch::mask(int slot, const Tensor& tensor) {
-  if (!attach(slot, tensor)) return *this;
-  Index dense = 1;
-  for (Axis& axis : call_.axes) {
-    axis.stride[slot] = dense;
-    dense *= axis.size;
+  Index dense = 1;  // a mask's stride: see Note [Mask layout]
+  for (size_t i = 0; i < order_.size(); dense *= call_.axes[i++].size) {
+    call_.axes[i].stride[slot] =
+        operand.is_mask() ? dense : broadcast_stride(sizes, strides, dim, order_.size(), axis(i));
   }
   return *this;
 }

@@ -11,39 +11,43 @@ namespace torchops {
 
 inline bool has_work(const Tensor& tensor) { return !tensor.is_meta() && tensor.numel() > 0; }
 
+// The dtypes that the loops read, in the order of DType.
+inline constexpr std::array kScalarTypes = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble,
+                                            at::kChar, at::kByte,     at::kInt};
+
 // A tensor's axes from the slowest to the fastest.
 at::DimVector axis_order(const Tensor& tensor);
 
-// Operands must have been checked. One that is undefined, or that the program has no use for, is
-// absent.
+// One pass over memory: a program, a tensor for each of its slots, and run(). The tensors must have
+// been checked. One that is undefined, or that the program has no use for, is absent.
 class Launch {
  public:
-  // The loop covers the shape of `like` on its device, in the given order of axes.
-  Launch(const Label& label, const ProgramId& program, c10::ArrayRef<double> params,
-         const Tensor& like, at::IntArrayRef order);
+  // The loop covers the shape of `like` on its device, in the given order of axes, or else its own.
+  Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
+         const Tensor& like, at::IntArrayRef order = {});
   // For a generated program, whose arithmetic is at least as wide as `narrowest`.
   Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,
          at::ScalarType narrowest, c10::Device device, at::IntArrayRef shape,
          at::IntArrayRef order);
 
-  // A tensor that is smaller than the loop is broadcast.
-  Launch& full(int slot, const Tensor& tensor);
-  // If it is absent, it reads as `number`.
-  Launch& side(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number = -0.0);
-  Launch& mask(int slot, const Tensor& tensor);
-  // Finds the kernel of a generated program. If there is none, run() does nothing and says so.
+  // Names the program that will most likely differentiate this one. See Call::backward.
+  void expect(const ProgramInfo& backward) { call_.backward = &backward; }
+  // Puts a tensor in a slot, whose role says how it is used. It broadcasts to the loop's shape, or
+  // is laid along `dim` if that is given. An absent broadcast operand reads as `number`.
+  Launch& with(int slot, const Tensor& tensor, std::optional<int64_t> dim = {},
+               double number = -0.0);
+  // `find` gives the kernel of a generated program. If it has none, run() only returns false.
   using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
   bool run(FindKernel find = {});
 
  private:
-  bool attach(int slot, const Tensor& tensor);
   int64_t axis(size_t fastest_first) const { return order_[order_.size() - 1 - fastest_first]; }
 
   const Backend& backend_;
   Call call_;
   const Label label_;
   const c10::Device device_;
-  const at::IntArrayRef order_;
+  const at::DimVector order_;
   at::ScalarType dtype_;
 };
 

@@ -3,7 +3,7 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
-#include <cmath>
+#include <cctype>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -28,12 +28,14 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-template <class Infos>
-int find_in(const Infos& infos, const char* op, const char* argument, std::string_view name,
-            bool for_users) {
-  const auto info =
-      std::find_if(infos.begin(), infos.end(), [&](auto& f) { return f.name == name; });
-  if (info != infos.end() && !(for_users && name[0] == '_')) return int(info - infos.begin());
+constexpr auto kFunctionNames = map_functions([](auto f) { return std::string_view(f.name); });
+
+}  // namespace
+
+int find_name(c10::ArrayRef<std::string_view> names, const char* op, const char* argument,
+              std::string_view name, bool for_users) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found != names.end() && !(for_users && name[0] == '_')) return int(found - names.begin());
 
   if (name.size() > kLongestName) {
     size_t end = kLongestName;
@@ -46,22 +48,20 @@ int find_in(const Infos& infos, const char* op, const char* argument, std::strin
     return abbreviates ? 1 : edit_distance(name, known);
   };
   std::string all;
-  std::string_view nearest = infos[0].name;
-  for (const auto& known : infos) {
-    if (known.name[0] == '_') continue;
-    all.append(all.empty() ? "" : ", ").append(known.name);
-    if (distance(known.name) < distance(nearest)) nearest = known.name;
+  std::string_view nearest = names[0];
+  for (const std::string_view known : names) {
+    if (known[0] == '_') continue;
+    all.append(all.empty() ? "" : ", ").append(known);
+    if (distance(known) < distance(nearest)) nearest = known;
   }
   TORCH_CHECK_VALUE(false, op, ": ", argument, " is '", name, "'; did you mean '", nearest, "'? ",
                     argument, " must be one of ", all);
 }
 
-}  // namespace
-
 BoundFunction BoundFunction::find(const char* op, std::string_view name,
                                   c10::ArrayRef<double> params,
                                   std::array<bool, kMaxFunctionParams> is_tensor, bool for_users) {
-  BoundFunction act{find_in(Catalogue::info, op, "act", name, for_users)};
+  BoundFunction act{find_name(kFunctionNames, op, "act", name, for_users)};
   const FunctionInfo& info = act.info();
   const size_t given = std::max<size_t>(params.size(), is_tensor[1] ? 2 : is_tensor[0]);
   TORCH_CHECK_TYPE(given <= size_t(info.param_count), op, ": params has ", given,
@@ -83,23 +83,6 @@ BoundFunction BoundFunction::find(const char* op, std::string_view name,
 double BoundFunction::slope(Slope which) const {
   if (which == Slope::kFirstParam) return values[0];
   return which == Slope::kOne ? 1 : which == Slope::kMinusOne ? -1 : 0;
-}
-
-int find_operation(const char* op, std::string_view name, bool for_users) {
-  return find_in(kOperationInfo, op, "op", name, for_users);
-}
-
-// For torchops/_ops/catalogue.py: the name of a function, or null past the last, and its
-// parameters.
-extern "C" __attribute__((visibility("default"))) const char* torchops_function(size_t index,
-                                                                                Param* params) {
-  if (index >= Catalogue::info.size()) return nullptr;
-  const FunctionInfo& info = Catalogue::info[index];
-  std::copy_n(info.params, kMaxFunctionParams, params);
-  for (int i = 0; i < kMaxFunctionParams; ++i) {
-    if (params[i].fallback == kRequired) params[i].fallback = std::nan("");
-  }
-  return info.name.data();
 }
 
 }  // namespace torchops

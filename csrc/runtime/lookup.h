@@ -1,5 +1,4 @@
-// From the name that a user gives to a function of the catalogue, or to an operation of two
-// operands.
+// From the name that a user gives to a function of the catalogue, or to one of any list of names.
 #pragma once
 
 #include <c10/util/ArrayRef.h>
@@ -22,12 +21,14 @@ struct BoundFunction {
                             std::array<bool, kMaxFunctionParams> is_tensor = {},
                             bool for_users = false);
 
-  const FunctionInfo& info() const { return Catalogue::info[function]; }
+  const FunctionInfo& info() const { return kFunctionInfo[function]; }
   c10::ArrayRef<double> params() const { return {values.data(), size_t(info().param_count)}; }
   double slope(Slope which) const;
 };
 
-// An index into kOperationInfo.
-int find_operation(const char* op, std::string_view name, bool for_users = false);
+// The place of `name` among `names`. It raises, with the nearest one, if there is none, or if it is
+// `for_users` and starts with _. `op` and `argument` are named in that error.
+int find_name(c10::ArrayRef<std::string_view> names, const char* op, const char* argument,
+              std::string_view name, bool for_users);
 
 }  // namespace torchops

@@ -1,3 +1,4 @@
+// A cache of what C++ has asked Python.
 #pragma once
 
 #include <map>

@@ -1,28 +1,23 @@
-// The way to torchops/_ops/reference.py: the same formulas in stock PyTorch ops.
+// What C++ asks about a call before it takes the fused kernels. Op::fuses puts the answers
+// together.
 #pragma once
 
-#include "ops/activation/terms.h"
+#include "runtime/checks.h"
 
 namespace torchops {
 
-// Whether anything about these tensors, or the thread's state, is beyond the fused kernels.
-// Undefined tensors are passed over.
-bool needs_reference(c10::ArrayRef<const Tensor*> tensors);
+// Whether the thread's state is beyond the kernels: torch.func, make_fx or force("reference").
+bool state_needs_reference();
+// Whether a tensor is: a subclass, a lazy view, a tangent or another device. False if undefined.
+bool needs_reference(const Tensor& tensor);
+// Whether neither is.
+bool can_fuse(at::TensorList tensors);
 
-// Note [Compiled autograd]
-// It runs each node's backward on fake tensors, whose sizes may be symbolic, and so gets the
-// reference formula. It may reuse that trace for any node with equal lists in its saved_data, so
-// those lists must hold all that a backward depends on, tensors aside.
+// Whether no mode, tracer or profiler is active, so that the dispatcher would only call a kernel.
+bool is_unobserved();
 
-// As torch.autograd.grad, with an undefined tensor for an unused leaf. It goes through Python,
-// since compiled autograd runs a backward with the GIL held, which the engine's C++ entry refuses.
-std::vector<Tensor> gradients(at::TensorList roots, at::TensorList leaves, at::TensorList incoming,
-                              bool create_graph);
-
-// The result, added to `onto` if that is defined.
-Tensor reference(const Terms& terms, const BoundFunction& act, const Tensor& onto = {});
-
-// `grad` times the function's derivative, as found from its output.
-Tensor gradient_from_output(const Tensor& grad, const Tensor& output, const BoundFunction& act);
+// If the tensor is the pending result of a collective, waits for it, and puts the plain tensor in
+// its place. Tensor parallelism hands these out, forward and backward. Gradients pass through.
+void await_collective(Tensor& tensor);
 
 }  // namespace torchops

@@ -1,23 +1,22 @@
-// How ops are registered with the dispatcher, and how helper ops are called.
+// How ops are registered with the dispatcher, and how C++ calls helper ops and Python.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/record_function.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <string>
 
-#include "runtime/torch_private.h"
+#include "runtime/path.h"
 
 namespace torchops {
 
 inline std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
 
-// An op that chooses its own path. Left to their fallbacks, vmap would loop over the batch and
-// functionalize would raise.
-template <class KernelKind>
+// Defines an op that chooses its own path. Left to their fallbacks, vmap would loop over the batch
+// and functionalize would raise.
+template <class Kernel>
 void define_composite(torch::Library& library, const std::string& schema, Kernel kernel) {
   using Key = c10::DispatchKey;
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
@@ -27,45 +26,78 @@ void define_composite(torch::Library& library, const std::string& schema, Kernel
   }
 }
 
-// `_check.<name>`: a public op's checks of its arguments and no more, for the calls that Python
-// takes another way. It reads no memory, so does not see an overlap.
-template <class KernelKind>
-void define_check(torch::Library& library, const std::string& name, const std::string& arguments,
-                  Kernel kernel) {
-  const char* form = ", *, bool in_place=False, Tensor? into=None) -> ()";
-  define_composite(library, c10::str("_check.", name, "(", arguments, form), kernel);
+// The names of a public op's forms. An empty one is a form that it does not have.
+struct Forms {
+  std::string result, in_place = "", out = "";
+  // `_check.<check>` checks the arguments and does no more, for the calls that Python takes another
+  // way. It reads no memory, so does not see an overlap.
+  std::string check = result;
+};
+
+// Defines a public op in all its forms. `checked` takes the name for errors and the arguments, the
+// first of which is a tensor, and returns the family's Op.
+template <class Family, class... Arguments>
+void define_op(torch::Library& library, const Forms& forms, const std::string& arguments,
+               Family (*checked)(const char*, Arguments...)) {
+  const auto public_name = [](const std::string& form) {
+    return "torchops." + form.substr(0, form.find('.'));
+  };
+  const std::string op = public_name(forms.result.empty() ? forms.in_place : forms.result);
+  const std::string op_in_place = public_name(forms.in_place);
+  define_composite(library,
+                   "_check." + forms.check + "(" + arguments +
+                       ", *, bool in_place=False, Tensor? into=None) -> ()",
+                   [=](Arguments... args, bool in_place, const MaybeTensor& out) {
+                     Family call = checked(
+                         (in_place && !forms.in_place.empty() ? op_in_place : op).c_str(), args...);
+                     if (out) call.check_out(*out);
+                   });
+  if (!forms.result.empty()) {
+    define_composite(library, forms.result + "(" + arguments + ") -> Tensor",
+                     [=](Arguments... args) { return checked(op.c_str(), args...).run()[0]; });
+  }
+  if (!forms.in_place.empty()) {
+    const std::string rest = arguments.substr(arguments.find(' '));
+    define_composite(
+        library, forms.in_place + "(Tensor(a!)" + rest + ") -> Tensor(a!)",
+        [=](Arguments... args) { return checked(op_in_place.c_str(), args...).run_in_place(); });
+  }
+  if (!forms.out.empty()) {
+    define_composite(
+        library,
+        forms.out + "(" + arguments + ", *, bool accumulate=False, Tensor(a!) out) -> Tensor(a!)",
+        [=](Arguments... args, bool accumulate, const Tensor& out) {
+          return checked(op.c_str(), args...).run_out(out, accumulate);
+        });
+  }
 }
 
-// An op that runs the fused loops, and knows nothing of autograd.
-template <class KernelKind>
-void define_helper(torch::Library& library, const std::string& schema, Kernel kernel) {
+// Defines a helper op: one pass of a family, which launches kernels and knows nothing of autograd.
+// It checks its own arguments, since a saved-tensor hook or a dispatch mode can hand it anything.
+template <auto& kPass>
+void define_helper(torch::Library& library, const std::string& schema) {
   using Key = c10::DispatchKey;
   library.def(schema.c_str());
   for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
-    library.impl(name_in(schema).c_str(), torch::dispatch(key, Kernel(kernel)));
+    library.impl(name_in(schema).c_str(), torch::dispatch(key, TORCH_FN(kPass)));
   }
   library.impl(name_in(schema).c_str(),
                torch::dispatch(Key::Autograd, torch::autograd::autogradNotImplementedFallback()));
 }
 
-// Whether no mode, tracer or profiler is active, so that the dispatcher would only call a helper's
-// kernel.
-inline bool is_unobserved() {
-  const c10::DispatchKeySet included = torch_private::included_keys();
-  return (included | c10::default_included_set) == c10::default_included_set && !at::hasCallbacks();
-}
-
-// Through the dispatcher, so that dispatch modes see it.
-template <auto& kKernel, class... Arguments>
+// Calls a helper op. It goes through the dispatcher only if a mode or a profiler would see it
+// there.
+template <auto& kPass, class... Arguments>
 auto call_helper(const char* name, const Arguments&... arguments) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  if (is_unobserved()) return kPass(arguments...);
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow(name, "")
-                             .typed<std::remove_reference_t<decltype(kKernel)>>();
-  const at::AutoDispatchBelowADInplaceOrView guard;
+                             .typed<std::remove_reference_t<decltype(kPass)>>();
   return op.call(arguments...);
 }
 
-// Straight to an op's Python function, so that a mode or a subclass sees only what that calls.
+// Calls an op's Python function directly, so that a mode or a subclass sees only what that calls.
 template <class... Arguments>
 c10::IValue call_python(const char* name, const Arguments&... arguments) {
   torch::jit::Stack stack{c10::IValue(arguments)...};
@@ -75,19 +107,27 @@ c10::IValue call_python(const char* name, const Arguments&... arguments) {
 }
 
 // To and from a `Tensor?[]`, in which None stands for an undefined tensor.
-inline c10::List<std::optional<at::Tensor>> optionals(at::TensorList tensors) {
-  c10::List<std::optional<at::Tensor>> list;
-  for (const at::Tensor& tensor : tensors) {
-    list.push_back(tensor.defined() ? std::optional(tensor) : std::nullopt);
-  }
+using MaybeTensors = c10::List<MaybeTensor>;
+inline MaybeTensors optionals(at::TensorList tensors) {
+  MaybeTensors list;
+  list.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) list.push_back(optional(tensor));
   return list;
 }
-inline std::vector<at::Tensor> tensors_in(const c10::IValue& list) {
-  std::vector<at::Tensor> tensors;
+inline Tensors tensors_in(const c10::IValue& list) {
+  Tensors tensors;
+  tensors.reserve(list.toListRef().size());
   for (const c10::IValue& each : list.toListRef()) {
-    tensors.push_back(each.isNone() ? at::Tensor() : each.toTensor());
+    tensors.push_back(each.isNone() ? Tensor() : each.toTensor());
   }
   return tensors;
+}
+// From the results of a helper op, of which each may be None.
+template <class... Results>
+Tensors tensors_in(const std::tuple<Results...>& results) {
+  return std::apply(
+      [](const auto&... each) { return Tensors{MaybeTensor(each).value_or(Tensor())...}; },
+      results);
 }
 
 }  // namespace torchops

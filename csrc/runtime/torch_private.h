@@ -9,8 +9,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-// Autograd's headers are slow to compile, so only core/autograd.cpp asks for the part that needs
-// them.
+// Autograd's headers are slow to compile. Only the families need them, and the build defines this
+// for those alone.
 #ifdef TORCHOPS_WITH_AUTOGRAD
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>

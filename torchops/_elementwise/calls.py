@@ -14,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.recorder import Recorder
-from torchops._ops import inline
-from torchops._ops.stock_functions import FUNCTIONS, OPERATIONS
-from torchops._torch_private import name_of_op, schema_of
+from torchops._interop.description import BY_NAME
+from torchops._torch_private import name_of_op
 
 MAX_OPERATIONS = 2000
 
@@ -184,17 +183,11 @@ class Screen(TorchFunctionMode):
             )
 
         def reference(*args: Any, **kwargs: Any) -> Tensor:
-            names = [a.name for a in schema_of(getattr(op, "default", op)).arguments]
-            given = {**dict(zip(names, args, strict=False)), **kwargs}
-            if given.get("dim") is not None:
-                self._recorder.refuse(
-                    f"`{name}` with `dim` depends on shapes. Let its operands broadcast"
-                )
-            if name == "gated" and given.get("up") is None:
-                self._recorder.refuse("`gated` of one tensor depends on shapes. Pass both halves")
-            for argument, known in (("act", FUNCTIONS), ("op", OPERATIONS)):
-                if argument in given and given[argument] not in known:
-                    self._recorder.refuse(f"`{name}` has no function {given[argument]!r}")
-            return inline.call(name, given.pop(names[0]), **given)
+            described = BY_NAME[name.removesuffix("_")]
+            given = {**described.named(args), **kwargs}
+            if reason := described.refusal_in_formula(given):
+                self._recorder.refuse(reason)
+            first = given.pop(described.arguments[0])
+            return described.inline(first, inplace=name.endswith("_"), **given)
 
         return reference

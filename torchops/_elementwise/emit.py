@@ -14,8 +14,6 @@ from torchops._elementwise.graph import FLOATS, Node, ancestors
 from torchops._elementwise.shortcuts import shorten
 from torchops._elementwise.trace import Trace
 
-DTYPES = ("DType::kFloat16", "DType::kBFloat16", "DType::kFloat32", "DType::kFloat64")
-
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "neg": "-", "greater": ">", "at_or_above": ">=",
     "equal": "==", "and": "&", "or": "|", "xor": "^", "not": "~",
@@ -74,7 +72,7 @@ def reads(nodes: dict[int, Node]) -> int:
 
 
 class ProgramSource:
-    """`source` defines `Program`, and `dtype` is that of the call. `broadcast` are broadcast inputs."""
+    """A program as C++. `text` defines `Program`, and `dtype` is that of the call."""
 
     def __init__(self, trace: Trace, request: Request, broadcast: int, *, on_gpu: bool) -> None:
         written = results(trace, request)
@@ -111,7 +109,7 @@ class ProgramSource:
         return node.args[0] if stored and node.detail == self._dtypes[slot] else node
 
     def _hoisted(self, roots: list[Node]) -> list[Node]:
-        """What the loop needs of all that depends on broadcast operands alone."""
+        """The values that depend on broadcast operands alone, and so can leave the inner loop."""
 
         def is_invariant(node: Node) -> bool:
             return bool(node.args and node.slots) and not (
@@ -129,7 +127,7 @@ class ProgramSource:
             {} if compact else {node: slots + i for i, node in enumerate(self._hoisted(roots))}
         )
         roles = ", ".join(f"Role::{self._role(slot)}" for slot in range(slots))
-        dtypes = ", ".join(DTYPES[FLOATS.index(dtype)] for dtype in self._dtypes)
+        dtypes = ", ".join(f"DType({FLOATS.index(dtype)})" for dtype in self._dtypes)
 
         yield '#include "functions/activations.h"'
         yield '#include "program.h"'
@@ -185,7 +183,7 @@ class ProgramSource:
             wide = self.dtype == torch.float64
             return f"V({_literal(node.detail if wide else ctypes.c_float(node.detail).value)})"
         if op == "rounded":
-            return f"V::template rounded<{DTYPES[FLOATS.index(node.detail)]}>({args[0]})"
+            return f"V::template rounded<DType({FLOATS.index(node.detail)})>({args[0]})"
         if op in _OPERATORS:
             return f" {_OPERATORS[op]} ".join(args) if len(args) == 2 else _OPERATORS[op] + args[0]
         if op in calls:

@@ -1,4 +1,4 @@
-"""The Python half of a Formula in csrc/ops/formula/formula.h: it answers for programs and kernels."""
+"""The Python half of a Formula in csrc/ops/formula/: it answers for programs and kernels."""
 
 import functools
 import warnings
@@ -16,7 +16,7 @@ from torchops._elementwise.results import as_list
 from torchops._elementwise.trace import Trace, autocast_like_now
 from torchops._kernels import gpu, host
 from torchops._kernels.cache import CompileError
-from torchops._native import ops
+from torchops._native import define, ops
 from torchops._threads import in_new_thread
 from torchops._torch_private import DisableTorchDispatch, DisableTorchFunction
 
@@ -41,7 +41,7 @@ class Formula:
         trace = self.trace
         incoming = (1 << len(trace.outputs)) - 1 << len(trace.inputs)
         gradients = [item for found in trace.gradients.values() for item in found.items()]
-        held = _union(
+        saved_inputs = _union(
             i for _, node in gradients for i in range(len(trace.inputs)) if node.slots >> i & 1
         )
         nonlinear = _union(
@@ -62,7 +62,7 @@ class Formula:
                 [output.shaped_by for output in trace.outputs],
                 self._reaches,
                 trace.made_from,
-                held | trace.divisors,
+                saved_inputs | trace.divisors,
                 trace.saved,
                 nonlinear,
                 trace.in_float64,
@@ -76,15 +76,17 @@ class Formula:
         written = emit.results(self.trace, self._request(outputs, wanted))
         return [emit.reads(written), _union(written)]
 
-    def kernel(self, outputs: int, wanted: int, sides: int, kind: int, dtype: int) -> int:
-        """Its address, or 0 after a warning."""
-        if sides >> len(self.trace.inputs) or kind not in range(len(gpu.KINDS)):
-            raise ValueError(f"{self.name}: there is no kernel for sides={sides} and kind={kind}")
-        program = self._program(outputs, wanted, sides)
+    def kernel(self, outputs: int, wanted: int, broadcast: int, kind: int, dtype: int) -> int:
+        """The address of a program's kernel, or 0 after a warning."""
+        if broadcast >> len(self.trace.inputs) or kind not in range(len(gpu.KINDS)):
+            raise ValueError(
+                f"{self.name}: there is no kernel for broadcast={broadcast} and kind={kind}"
+            )
+        program = self._program(outputs, wanted, broadcast)
         assert program.dtype == FLOATS[dtype]
         # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it
         # will find so for itself.
-        backward = None if wanted else self._likely_backward(outputs, sides)
+        backward = None if wanted else self._likely_backward(outputs, broadcast)
         try:
             with in_new_thread(lambda: backward and self._load(backward, kind)):
                 return self._load(program, kind)
@@ -97,11 +99,11 @@ class Formula:
                 )
             return 0
 
-    def _likely_backward(self, outputs: int, sides: int) -> ProgramSource | None:
+    def _likely_backward(self, outputs: int, broadcast: int) -> ProgramSource | None:
         outputs &= _union(j for j, reaches in enumerate(self._reaches) if reaches)
         if not outputs:
             return None
-        return self._program(outputs, _union(self.trace.gradients[outputs]), sides)
+        return self._program(outputs, _union(self.trace.gradients[outputs]), broadcast)
 
     def _request(self, outputs: int, wanted: int) -> Request:
         if not outputs or outputs >> len(self.trace.outputs) or wanted >> len(self.trace.inputs):
@@ -110,9 +112,9 @@ class Formula:
             )
         return Request(outputs, wanted)
 
-    def _program(self, outputs: int, wanted: int, sides: int) -> ProgramSource:
+    def _program(self, outputs: int, wanted: int, broadcast: int) -> ProgramSource:
         on_gpu = self._device.type == "cuda"
-        return ProgramSource(self.trace, self._request(outputs, wanted), sides, on_gpu=on_gpu)
+        return ProgramSource(self.trace, self._request(outputs, wanted), broadcast, on_gpu=on_gpu)
 
     def _load(self, program: ProgramSource, kind: int) -> int:
         dtype = FLOATS.index(program.dtype)
@@ -147,15 +149,10 @@ class Formula:
         return [as_list(result)[j] for j in self.trace.results.outputs]
 
 
-_library = torch.library.Library("torchops", "FRAGMENT")
-
-
 def _answer(method: Callable[..., Any], signature: str) -> None:
-    name = f"_formula_{method.__name__}"
-    _library.define(f"{name}(Tensor formula, {signature}")
-    _library.impl(
-        name, lambda handle, *args: method(handle.formula, *args), "CompositeImplicitAutograd"
-    )
+    """Lets C++ call a method, as an op that takes the handle."""
+    register = define(f"_formula_{method.__name__}(Tensor formula, {signature}")
+    register(lambda handle, *args: method(handle.formula, *args))
 
 
 _answer(Formula.effects, "int outputs, int wanted) -> int[]")

@@ -5,11 +5,15 @@ from typing import Any, Union
 
 import torch
 
+from torchops._native import constants
 from torchops._rounding import rounded
 
 Operand = Union["Node", float]
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # as DType in csrc/common.h
+# The float types, in the order of DType in csrc/common.h.
+FLOATS: tuple[torch.dtype, ...] = tuple(
+    getattr(torch, name) for name in constants.dtypes() if "float" in name
+)
 
 _MASKS = {"greater", "at_or_above", "equal", "and", "or", "xor", "not"}
 

@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
-MAX_PARAMS = 16  # kMaxParams in csrc/common.h
+from torchops._native import constants
+
+MAX_PARAMS: int = constants.max_params()
 
 Step = Callable[[list[Any]], Any]
 

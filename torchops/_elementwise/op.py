@@ -8,7 +8,6 @@ from typing import Any, Generic, NamedTuple, ParamSpec, SupportsIndex, TypeVar, 
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from torchops._elementwise import by_name, named, trace
@@ -19,12 +18,12 @@ from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.outside import Snapshot
 from torchops._elementwise.trace import MAX_INPUTS, Input, Trace
 from torchops._inspection import Launch, note
-from torchops._interop import dtensor, local_tensor, tracers
+from torchops._interop import dtensor, local_tensor, route, tracers
+from torchops._interop.route import Route, is_ordinary
 from torchops._native import ops
 from torchops._torch_private import (
     function_of,
     is_any_autocast_enabled,
-    is_jit_tracing,
     is_pending,
     is_transformed,
     local_shard,
@@ -66,7 +65,7 @@ class ElementwiseOp(Generic[P, R]):
         by_name.offer_to_autoreload(self._fn)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if is_compiling() or is_jit_tracing():
+        if not (args and is_ordinary(args)) and route.choose(()) is Route.TRACER:
             return self._fn(*args, **kwargs)
         key: list[object] = [
             _is_grad_enabled(),
@@ -197,7 +196,7 @@ class ElementwiseOp(Generic[P, R]):
         return _Variant(traced, Formula(self._label, traced, call, scalars, device).handle())
 
     def _lay_along_channels(self, tensors: list[Tensor], weights: dict[int, int]) -> None:
-        """As F.prelu does."""
+        """Reshapes each weight of a prelu to lie along axis 1, as F.prelu does."""
         for i, shaped_by in weights.items():
             shapes = [x.shape for j, x in enumerate(tensors) if shaped_by >> j & 1]
             rank = max(map(len, shapes), default=0)
@@ -266,7 +265,7 @@ def _can_fuse(tensors: list[Tensor]) -> bool:
 
 
 def _on_shards(variant: _Variant, tensors: list[Tensor], numbers: object) -> list[Tensor]:
-    """Nothing, unless each result is full-size and each rank can sum its own part of a gradient."""
+    """A call on DTensors, if each result is full-size and each rank can sum its own gradients."""
     if not _can_fuse(tensors):
         return []
     shapes = [x.shape for x in tensors]

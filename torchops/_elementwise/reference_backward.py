@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchops._elementwise.stored import past_saved
-from torchops._ops import inline
-from torchops._ops.reference import gradients
+from torchops._interop.description import BY_NAME
+from torchops._interop.engine import gradients
 from torchops._torch_private import name_of_op
 
 
@@ -20,9 +20,10 @@ class _AsTraced(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        op = name_of_op(func)
-        if op.startswith("torchops::"):
-            return inline.call(op.removeprefix("torchops::"), *args, **kwargs or {})
+        namespace, _, name = name_of_op(func).partition("::")
+        if namespace == "torchops":
+            op, inplace = BY_NAME[name.removesuffix("_")], name.endswith("_")
+            return op.inline(*args, inplace=inplace, **kwargs or {})
         return func(*args, **kwargs or {})
 
 

@@ -20,12 +20,14 @@ from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
 from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
+from torchops._native import constants
 from torchops._rounding import SHORT_FLOATS
 from torchops._threads import in_new_thread
 from torchops._torch_private import run_backward
 
-MAX_INPUTS, MAX_OUTPUTS = 8, 4  # as in csrc/ops/formula/formula.h
-_MAX_SLOTS = 20  # kMaxSlots in csrc/common.h
+MAX_INPUTS: int = constants.max_inputs()
+MAX_OUTPUTS: int = constants.max_outputs()
+_MAX_SLOTS: int = constants.max_slots()
 
 # Held while a formula is traced, since PyTorch keeps a few flags on modes for the whole process. A
 # fork waits for it, or the child would keep both the lock and the flags.
@@ -42,7 +44,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Trace:
-    """Slots are numbered as in csrc/ops/formula/formula.h, and sets are integers with a bit for each."""
+    """What one run of a formula showed. Slots and sets are as in csrc/ops/formula/formula.h."""
 
     inputs: list[Input]
     dtypes: list[torch.dtype]  # of the outputs

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.op import elementwise
 from torchops._fuse.program import Activation, Step
-from torchops._interop import description as ops
-from torchops._ops.activation import Keep, activation, bias_act, gated
+from torchops._ops.activation import BIAS_ACT, Keep, activation, bias_act, gated
 from torchops._torch_private import base_of, convolution_of, is_cudnn_enabled, runs_only_forward
 
 # These need only a mask or their output for the backward, and not their input.
@@ -103,7 +102,7 @@ class Residual(Activated):
         super().__init__(step)
         self._add = add
         # This site gains little, so it skips the Python function's checks: its callers made them.
-        self._op = ops.BIAS_ACT.in_place if inplace else ops.BIAS_ACT.new
+        self._op = BIAS_ACT.in_place if inplace else BIAS_ACT.new
         self._between = (None, self.act.name, list(self.act.params) or None, None)
 
     def __call__(self, x: Tensor, y: Tensor, source: Any = None, *others: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
-"""The ways that a call takes when it is not an eager one on plain tensors.
+"""How an op works with the rest of PyTorch: tracers, DTensors, jagged tensors and subclasses.
 
-`route.py` chooses among the others. None of them imports Dynamo or torch.distributed.tensor: until
-a program has done so itself, it has no use for them.
+`route.py` chooses among the other files, which learn about an op from its `description.py` alone.
+None imports Dynamo or torch.distributed.tensor: until a program has, it has no use for them.
 """

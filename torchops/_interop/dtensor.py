@@ -1,8 +1,9 @@
 """Runs the fused kernels on each rank's shard of DTensors.
 
 Along each axis of the mesh, the result is cut where its first sharded operand is, and the others
-are cut to match. Partial sums are added first, since the functions are not linear. An operand that
-is broadcast across a cut stays whole, and each rank finds a partial sum of its gradient.
+are cut to match. An operand that is sharded along a reduced axis is gathered, and partial sums are
+added first, since the functions are not linear. An operand that is broadcast across a cut stays
+whole, and each rank finds a partial sum of its gradient.
 """
 
 import sys
@@ -12,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._interop.description import ROUNDED_OUTPUT, SIDES, Op
+from torchops._interop.description import Arguments, Op, Role
 from torchops._interop.local_tensor import FromLocal, Spread, ToLocal
-from torchops._ops.stock_functions import FROM_OUTPUT
 from torchops._torch_private import is_transformed, is_view
 
 # For each axis of the result that an operand runs along, that axis in the operand.
@@ -30,7 +30,10 @@ def is_distributed(value: object) -> bool:
 
 
 def can_take(tensors: Sequence[Any]) -> bool:
-    """What is left goes by DTensor's rules for stock ops, which also raise where they must."""
+    """Whether these are DTensors of one mesh, with placements that this file knows.
+
+    Any other call goes by DTensor's rules for stock ops, which also raise where they must.
+    """
     if not tensors or not is_distributed(tensors[0]) or is_transformed():
         return False
     known = (_module().Shard, _module().Replicate, _module().Partial)
@@ -97,34 +100,30 @@ class Cuts:
         return FromLocal.apply(local, self._spread(shape, axes, next(full, None)), written)
 
 
-def _axes_of(op: Op, named: dict[str, Any]) -> tuple[torch.Size, dict[str, Axes]]:
-    """The result's shape, and how each tensor lies along it."""
-    tensors = {name: x for name, x in named.items() if isinstance(x, Tensor)}
-    shape = tensors[op.arguments[0]].shape
-    packed = op.name == "gated" and "up" not in tensors
-    if op.name == "binary":
-        shape = torch.broadcast_shapes(*(x.shape for x in tensors.values()))
-    elif packed:
-        shape = torch.Size([*shape[:-1], shape[-1] // 2])
+def _axes_of(op: Op, named: Arguments, shape: torch.Size) -> dict[str, Axes]:
+    """For each tensor argument, the axes of the result along which it may be cut."""
+    reduced = {axis % len(shape) for axis in op.reduced_axes(named)}
     found = {}
-    for name, x in tensors.items():
-        if name in SIDES and named.get("dim") is not None:
-            axis = named["dim"] % len(shape)
-            along = [own for own, size in enumerate(x.shape) if size != 1]
-            found[name] = {axis: along[0]} if along else {}
+    for name, x in named.items():
+        if not isinstance(x, Tensor):
+            continue
+        if op.roles[name] is Role.ALONG_DIM and named.get("dim") is not None:
+            axes = {named["dim"] % len(shape): own for own, size in enumerate(x.shape) if size != 1}
+        elif op.roles[name] is Role.FULL:
+            axes = {axis: axis for axis in range(len(shape))}
         else:
-            found[name] = {} if name == "value" else broadcast_axes(x, shape)
-        if packed:  # a cut there would part the gate from its other half
-            found[name].pop(len(shape) - 1, None)
-    return shape, found
+            axes = broadcast_axes(x, shape)
+        found[name] = {axis: own for axis, own in axes.items() if axis not in reduced}
+    return found
 
 
 def call(
     op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
 ) -> Tensor:
     op.check.decompose(*args)  # on the global shapes, so that every rank raises alike
-    named = dict(zip(op.arguments, args, strict=False))
-    shape, axes = _axes_of(op, named)
+    named = op.named(args)
+    shape = op.result_shape(named)
+    axes = _axes_of(op, named, shape)
     destination: Any = args[0] if inplace else out
     if destination is None:
         cuts = Cuts([(named[name], axes[name]) for name in axes])
@@ -135,6 +134,10 @@ def call(
             f"torchops.{op.name}: a DTensor of partial sums cannot be written to, and this one is "
             f"{destination.placements}. Let the op return a new tensor"
         )
+    elif any(
+        p.is_shard(a % len(shape)) for p in destination.placements for a in op.reduced_axes(named)
+    ):
+        raise RuntimeError(f"torchops.{op.name}: cannot write to shards of an axis that it reduces")
     else:
         cuts = Cuts([(destination, broadcast_axes(destination, shape))])
 
@@ -143,18 +146,17 @@ def call(
     if inplace and records:
         # mark_dirty would make a saved output look stale, and does not know which views and leaves
         # may be written. So those calls write to a copy, and leave the rest to copy_.
-        saves_output = named.get("act") in FROM_OUTPUT or named.get("keep") == ROUNDED_OUTPUT
         is_leaf = destination.is_leaf and destination.requires_grad
-        if saves_output or is_leaf or is_view(destination):
+        if op.saves_result(named) or is_leaf or is_view(destination):
             copies = tuple(x.clone() if isinstance(x, Tensor) else x for x in named.values())
-            return destination.copy_(cuts.whole(op(copies, True, None, False), shape))  # type: ignore[no-any-return]
-        if named.get("keep"):
-            named["keep"] = "mask"
+            return destination.copy_(cuts.whole(op.dispatch(copies, True, None, False), shape))  # type: ignore[no-any-return]
 
     if out is not None:
-        op(tuple(named.values()), False, cuts.local(out, broadcast_axes(out, shape)), accumulate)
+        op.dispatch(
+            tuple(named.values()), False, cuts.local(out, broadcast_axes(out, shape)), accumulate
+        )
         return out
-    result = op(tuple(named.values()), inplace, None, False)
+    result = op.dispatch(tuple(named.values()), inplace, None, False)
     if inplace and not records:
         return destination  # type: ignore[no-any-return]
     return cuts.whole(result, shape, destination)  # type: ignore[no-any-return]

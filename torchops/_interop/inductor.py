@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._native import define
 from torchops._torch_private import (
     FunctionalTensor,
     is_exporting,
@@ -41,6 +42,7 @@ def _is_product(x: Tensor) -> bool:
     return node is not None and node.name().partition("Backward")[0] in _PRODUCTS
 
 
+@define("_add_bias(Tensor x, Tensor bias) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 def _add_bias(x: Tensor, bias: Tensor) -> Tensor:
     """x + bias, in the dtype of bias. Dynamo keeps this whole, and AOTAutograd traces it."""
     if type(x) is FunctionalTensor and not is_transformed() and _is_product(x):
@@ -48,14 +50,11 @@ def _add_bias(x: Tensor, bias: Tensor) -> Tensor:
     return x.to(bias.dtype) + bias
 
 
-_library = torch.library.Library("torchops", "FRAGMENT")
-_library.define("_add_bias(Tensor x, Tensor bias) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-_library.impl("_add_bias", _add_bias, "CompositeImplicitAutograd")
 _op = torch.ops.torchops._add_bias.default
 
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor | None:
-    """None, unless torch.compile is tracing a GPU call whose bias needs a gradient."""
+    """x + bias with that backward, if torch.compile is tracing a GPU's step. Otherwise None."""
     if not torch.compiler.is_dynamo_compiling() or is_exporting():
         return None
     plain = type(x) is Tensor and type(bias) in (Tensor, torch.nn.Parameter)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._interop.description import SIDES, Op
+from torchops._interop.description import Op, Role
 from torchops._torch_private import is_transformed, known_row_lengths, ragged_axis
 
 
@@ -16,7 +16,7 @@ def is_jagged(value: object) -> bool:
 
 
 def _jagged_as(x: Any) -> Callable[[Tensor], Tensor]:
-    """Makes values into a jagged tensor with the rows of x, and does not hold x."""
+    """Makes values into a jagged tensor with the rows of x, and does not keep x alive."""
     shortest, longest = known_row_lengths(x)
     return functools.partial(
         torch.nested.nested_tensor_from_jagged,
@@ -27,7 +27,7 @@ def _jagged_as(x: Any) -> Callable[[Tensor], Tensor]:
 
 
 class _Values(torch.autograd.Function):
-    """`x.values()` holds x for its backward, which would then fail after `x += relu(x)`."""
+    """The values of x. `x.values()` would save x, and its backward fail after `x += relu(x)`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -55,23 +55,28 @@ def _values(operand: Tensor, x: Any, *, along_dim: bool) -> Tensor | None:
 
 
 def call(op: Op, args: tuple[Any, ...], inplace: bool) -> Tensor | None:
-    """None if x is not jagged along axis 1 with no gaps, or an operand varies along the batch."""
-    x = args[0]
-    if not is_jagged(x) or ragged_axis(x) != 1 or x.lengths() is not None or op.name == "fill":
+    """The op's result, or None if it cannot run on the values.
+
+    It can if x is jagged along axis 1 with no gaps, and the op neither reduces along the first two
+    axes nor has an operand that varies along them.
+    """
+    x, named = args[0], op.named(args)
+    if not is_jagged(x) or ragged_axis(x) != 1 or x.lengths() is not None or op.new is None:
         return None
-    named = dict(zip(op.arguments, args, strict=False))
+    if any(axis % x.dim() < 2 for axis in op.reduced_axes(named)):
+        return None
     dim = named.get("dim")
     if dim is not None:
         if not (2 <= dim < x.dim() or 2 - x.dim() <= dim < 0):
             return None
         named["dim"] = dim - (dim > 0)
-    if op.name == "gated" and named["up"] is None and x.dim() == 2:
-        return None
     for name, operand in named.items():
         if isinstance(operand, Tensor):
-            # The backward must not hold what is about to be overwritten.
+            # The backward must not save what is about to be overwritten.
             operand = operand.clone() if inplace and operand.is_nested else operand
-            values = _values(operand, x, along_dim=dim is not None and name in SIDES)
+            values = _values(
+                operand, x, along_dim=dim is not None and op.roles[name] is Role.ALONG_DIM
+            )
             if values is None:
                 return None
             named[name] = values

@@ -1,7 +1,7 @@
 """Steps between a distributed tensor and the plain one inside it, differentiable to any order.
 
 DTensor's own `to_local` and `from_local` are not, and give the two tensors separate version
-counters, so that a backward would not notice a write to what it holds.
+counters, so that a backward would not notice a write to what it saved.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from torchops._native import ops
+from torchops._native import define, ops
 from torchops._torch_private import is_pending, is_transformed, is_zero_tensor, local_shard
 
 # (a, b) gives an alias of b that has the version counter of a.
@@ -27,14 +27,10 @@ class _Await(Function):
         return grad
 
 
+@define("_awaited(Tensor(a) x) -> Tensor(a)")
 def awaited(value: Any) -> Any:
     """The plain tensor, if `value` is the pending result of a collective. Otherwise `value`."""
     return _Await.apply(value) if is_pending(value) and not is_transformed() else value
-
-
-_library = torch.library.Library("torchops", "FRAGMENT")
-_library.define("_awaited(Tensor(a) x) -> Tensor(a)")  # for csrc/runtime/collectives.cpp
-_library.impl("_awaited", awaited, "CompositeImplicitAutograd")
 
 
 class Spread(NamedTuple):
@@ -71,7 +67,7 @@ class ToLocal(Function):
 class FromLocal(Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spread: Spread, written: Tensor | None) -> Any:
-        """`written` is the DTensor that holds `local` already, after an op in place."""
+        """`written` is the DTensor that contains `local` already, after an op in place."""
         ctx.spread = spread
         ctx.set_materialize_grads(False)
         if written is not None:

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from torchops._interop.description import BINARY_NUMBER, FILL_NUMBER, Op
+from torchops._interop.description import Op
 from torchops._interop.stock_class import torch_class
-from torchops._ops import inline as _inline
 from torchops._torch_private import (
     base_of,
     has_forward_hooks,
@@ -24,26 +23,6 @@ from torchops._torch_private import (
     run_outside_graph,
     unrecorded,
 )
-
-_WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
-# These both compare a number and select it. Left symbolic, such a number goes stale: AOTAutograd
-# fixes it in the graph, and its cache forgets the guard.
-_FIXED_WHEN_COMPILED = ("clamp", "threshold")
-
-
-def is_tracing() -> bool:
-    return is_dynamo_compiling() or is_exporting() or is_jit_tracing()
-
-
-def _without_numbers(op: Op, args: tuple[Any, ...]) -> list[Any]:
-    """A number that reaches C++ is fixed in the graph, which would then serve no other value."""
-    if op is BINARY_NUMBER or op is FILL_NUMBER:
-        return [args[0], 1.0, *args[2:]]
-    compiled = is_dynamo_compiling() and not is_exporting()
-    fixed = _WITH_RULES_FOR_NUMBERS + (_FIXED_WHEN_COMPILED if compiled else ())
-    if any(type(arg) is str and arg in fixed for arg in args):
-        return list(args)
-    return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
 
 
 def _is_size(arg: object) -> bool:
@@ -62,12 +41,13 @@ def _refuse_a_slice_for_onnx(op: Op, destination: Tensor | None) -> None:
 def inline(
     op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
 ) -> Tensor:
+    """Checks the arguments, out of the tracer's sight, and then runs the reference."""
     check, inplace = op.check, bool(inplace)
     if not is_dynamo_compiling() and is_jit_tracing():  # where a size is a 0-d tensor
         args = (args[0], *(arg.double() if _is_size(arg) else arg for arg in args[1:]))
         with unrecorded():
             _refuse_a_slice_for_onnx(op, args[0] if inplace else out)
-    sample = _without_numbers(op, args)
+    sample = op.for_checks(args)
     if is_dynamo_compiling() and is_exporting():  # which would keep any node
         run_outside_graph(check, *sample, in_place=inplace, into=out)
     elif is_dynamo_compiling():
@@ -75,9 +55,7 @@ def inline(
     elif all(isinstance(arg, Tensor) for arg in args if hasattr(arg, "__torch_function__")):
         with unrecorded():
             check.decompose(*sample, in_place=inplace, into=out)
-    if op.name == "fill":
-        return args[0].fill_(args[1])  # type: ignore[no-any-return]
-    return _inline.call(op.name + "_" * inplace, *args, out=out, accumulate=accumulate)
+    return op.inline(*args, inplace=inplace, out=out, accumulate=accumulate)
 
 
 def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -109,15 +87,9 @@ def _path_of_drop_in(tracer: Any) -> str:
 def leaf_of_op(
     op: Op, args: tuple[Any, ...], inplace: bool, out: Tensor | None, accumulate: bool
 ) -> Tensor:
-    if op.name == "fill":
-        return leaf("fill_", *args)
-    named = dict(zip(op.arguments[1:], args[1:], strict=False))
-    tensors = named.pop("first", None), named.pop("second", None)
-    if "params" in named:
-        numbers = named["params"] or []
-        merged = [n if t is None else t for n, t in zip(numbers, tensors, strict=False)]
-        named["params"] = (*merged, *numbers[2:])
-    if inplace:
+    """A torch.fx node that calls the op's Python function."""
+    named = op.as_keywords(dict(zip(op.arguments[1:], args[1:], strict=False)))
+    if inplace and op.new is not None:
         named["inplace"] = True
     if out is not None:
         named.update(out=out, accumulate=accumulate)
@@ -125,7 +97,7 @@ def leaf_of_op(
 
 
 def refuse_script(*_: object) -> NoReturn:
-    """To be `__prepare_scriptable__`, which torch.jit.script calls before it reads any source."""
+    """Raises. It serves as `__prepare_scriptable__`, which torch.jit.script calls first."""
     raise RuntimeError(
         "torchops: torch.jit.script cannot take torchops' Python functions or modules. Use "
         "torch.export or torch.jit.trace, or call torch.ops.torchops in the scripted code"

@@ -1,4 +1,4 @@
-"""Finds, compiles and loads a GPU's kernels, which csrc/runtime/cuda_backend.cpp asks for and launches.
+"""Finds, compiles and loads a GPU's kernels, for csrc/runtime/cuda_backend.cpp to launch.
 
 A kernel is one of the kinds in csrc/cuda/, for one program and one dtype. Its handle is a CUkernel.
 """
@@ -13,8 +13,7 @@ from torchops import _native
 from torchops._kernels import cache, nvrtc
 from torchops._threads import in_new_thread, once
 
-KINDS = ("flat", "rows", "planes", "strided", "interleaved")  # Kernel, in csrc/plan/plan.h
-BUILT_IN = '#include "ops/binary/programs.h"\n#include "ops/activation/programs.h"\n'
+KINDS: list[str] = _native.constants.kernel_kinds()
 
 # Kernels read their arguments in place, and those may exceed 4,096 bytes. That takes both of these.
 _OLDEST_GPU, _OLDEST_DRIVER = (7, 0), (12, 1)
@@ -43,6 +42,7 @@ def _dotted(version: tuple[int, int]) -> str:
     return "{}.{}".format(*version)
 
 
+@_native.define("why_unsupported(int device) -> str", "torchops_gpu")
 def why_unsupported(device: int) -> str:
     """Why no kernel can run on this GPU, in one sentence. Empty if kernels can."""
     if torch.version.hip:
@@ -90,27 +90,25 @@ def load(device: int, kind: int, definitions: str, program: str, dtype: int) -> 
 
 
 def precompiled(device: int, kind: int, program: str, dtype: int) -> int | None:
-    """The kernel from csrc/ops/activation/precompiled.cu, if the build has it for this GPU."""
+    """The kernel that nvcc compiled, if the build has it for this GPU."""
     if "missing" in _native.build["nvcc"]:
         return None
-    find = _native.library("cuda").torchops_common_kernel
+    find = _native.library("cuda").torchops_precompiled
     find.restype = c_void_p
     major, _ = torch.cuda.get_device_capability(device)
     handle: int | None = find(kind, program.encode(), dtype, major)
     return handle
 
 
-def kernel(device: int, kind: int, program: str, backward: str, dtype: int) -> int:
-    """That of a built-in program. If it must be compiled, so is `backward` meanwhile, if named."""
+@_native.define(
+    "kernel(int device, int kind, str header, str program, str backward, int dtype) -> int",
+    "torchops_gpu",
+)
+def kernel(device: int, kind: int, header: str, program: str, backward: str, dtype: int) -> int:
+    """A built-in program's kernel. If it must be compiled, so is `backward` meanwhile, if named."""
     if handle := precompiled(device, kind, program, dtype):
         return handle
+    include = f'#include "{header}"\n'
     # Should the backward fail to compile, it will find so for itself.
-    with in_new_thread(lambda: backward and load(device, kind, BUILT_IN, backward, dtype)):
-        return load(device, kind, BUILT_IN, program, dtype)
-
-
-_library = torch.library.Library("torchops_gpu", "DEF")
-_library.define("why_unsupported(int device) -> str")
-_library.impl("why_unsupported", why_unsupported, "CompositeImplicitAutograd")
-_library.define("kernel(int device, int kind, str program, str backward, int dtype) -> int")
-_library.impl("kernel", kernel, "CompositeImplicitAutograd")
+    with in_new_thread(lambda: backward and load(device, kind, include, backward, dtype)):
+        return load(device, kind, include, program, dtype)

@@ -1,29 +1,99 @@
-"""The Python functions. Argument checks, autograd and the choice of path are in csrc/ops/."""
+"""relu, add_bias, activation, bias_act and gated, which apply a function of the catalogue.
 
-from typing import Literal
+csrc/ops/activation/ has their checks, kernels and backward.
+"""
 
+from typing import Any, ClassVar, Literal
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchops._interop import description as ops
 from torchops._interop import route
+from torchops._interop.description import Arguments, Op, Role
 from torchops._interop.route import is_ordinary
-from torchops._ops.catalogue import TENSORS, Params, as_arguments, as_number
+from torchops._ops.activation_reference import apply
+from torchops._ops.catalogue import FROM_OUTPUT, PARAMETERS, Params, as_arguments
+from torchops._torch_private import is_exporting
 
 Keep = Literal["mask", "output"]
+# The values of `keep` that are not for users: see Keep in csrc/ops/activation/op.h.
+ROUNDED_OUTPUT: Any = "_rounded_output"
+COPY: Any = "_copy"
+
+# Functions whose checks look at their numbers.
+_WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
+# Functions that both compare a number and select it. Left symbolic, such a number goes stale:
+# AOTAutograd fixes it in the graph, and its cache forgets the guard.
+_FIXED_WHEN_COMPILED = ("clamp", "threshold")
 
 
-def _call(
-    op: ops.Op,
-    args: tuple[object, ...],
-    inplace: bool = False,
-    out: Tensor | None = None,
-    accumulate: bool = False,
-) -> Tensor:
-    """Each argument in `args` costs time, so callers leave out the last ones if they can."""
-    if out is None and not accumulate and is_ordinary(args):
-        return op.in_place(*args) if inplace else op.new(*args)
-    return route.call(op, args, inplace, out, accumulate)
+class _Activation(Op):
+    """Describes all five. They differ only in the arguments that they have."""
+
+    roles: ClassVar = {
+        **dict.fromkeys(("input", "x", "gate", "residual", "up"), Role.FULL),
+        **dict.fromkeys(("bias", "first", "second"), Role.ALONG_DIM),
+    }
+
+    def __init__(self, name: str, default_act: str = "relu", is_gate: bool = False) -> None:
+        super().__init__(name)
+        self.default_act, self.is_gate = default_act, is_gate
+
+    def reference(self, *args: Any, **kwargs: Any) -> Tensor:
+        x, get = args[0], {**self.named(args), **kwargs}.get
+        act = get("act", self.default_act) if get("propagate_nan", True) else "_relu_dropping_nan"
+        params = list(get("params") or ())
+        params += [p.default or 0.0 for p in PARAMETERS[act][len(params) :]]
+        dim = None if get("dim") is None else range(x.dim())[get("dim", 0)]
+        terms = get("bias"), get("up" if self.is_gate else "residual"), get("first"), get("second")
+        return apply(x, *terms, dim, self.is_gate, act, params, get("onto"))
+
+    def reduced_axes(self, named: Arguments) -> tuple[int, ...]:
+        """A packed gate reads both halves of its last axis."""
+        return (-1,) if self.is_gate and named.get("up") is None else ()
+
+    def result_shape(self, named: Arguments) -> torch.Size:
+        shape = super().result_shape(named)
+        return torch.Size([*shape[:-1], shape[-1] // 2]) if self.reduced_axes(named) else shape
+
+    def reference_in_place(self, *args: Any, **kwargs: Any) -> Tensor:
+        named = {**self.named(args), **kwargs}
+        if named.get("act") not in FROM_OUTPUT or named.get("residual") is None:
+            return super().reference_in_place(*args, **kwargs)
+        # The output that autograd saves must be the one that x gets, as in BiasAct::copy_result_to.
+        x, bias, act = named["x"], named["bias"], named["act"]
+        total = self.reference(x, bias, "identity", None, named.get("dim"), named["residual"])
+        return x.copy_(self.reference(total.to(x.dtype), None, act))  # type: ignore[no-any-return]
+
+    def saves_result(self, named: Arguments) -> bool:
+        return named.get("act") in FROM_OUTPUT or named.get("keep") in ("output", ROUNDED_OUTPUT)
+
+    def for_checks(self, args: tuple[Any, ...]) -> list[Any]:
+        compiled = torch.compiler.is_dynamo_compiling() and not is_exporting()
+        fixed = _WITH_RULES_FOR_NUMBERS + (_FIXED_WHEN_COMPILED if compiled else ())
+        if any(type(arg) is str and arg in fixed for arg in args):
+            return list(args)
+        return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
+
+    def as_keywords(self, named: Arguments) -> Arguments:
+        tensors = named.pop("first", None), named.pop("second", None)
+        if "params" in named:
+            numbers = named["params"] or []
+            merged = [n if t is None else t for n, t in zip(numbers, tensors, strict=False)]
+            named["params"] = (*merged, *numbers[2:])
+        return named
+
+    def refusal_in_formula(self, named: Arguments) -> str:
+        if named.get("act", "relu") not in PARAMETERS:
+            return f"`{self.name}` has no function {named['act']!r}"
+        if self.reduced_axes(named):
+            return "`gated` of one tensor depends on shapes. Pass both halves"
+        return super().refusal_in_formula(named)
+
+
+RELU, ACTIVATION, BIAS_ACT = map(_Activation, ("relu", "activation", "bias_act"))
+ADD_BIAS, GATED = _Activation("add_bias", "identity"), _Activation("gated", "silu", is_gate=True)
 
 
 def relu(
@@ -34,16 +104,16 @@ def relu(
     Args:
         inplace: Write the result over `input`.
         propagate_nan: If false, a NaN gives 0, with gradient 0.
-        keep: What to hold for the backward: a `"mask"` of one bit per element, or the `"output"`.
+        keep: What to save for the backward: a `"mask"` of one bit per element, or the `"output"`.
     """
     if not propagate_nan or keep != "mask":
-        return _call(ops.RELU, (input, propagate_nan, keep), inplace)
+        return route.call(RELU, (input, propagate_nan, keep), inplace)
     args = (input,)
     if is_ordinary(args):
-        return ops.RELU.in_place(input) if inplace else ops.RELU.new(input)
+        return RELU.in_place(input) if inplace else RELU.new(input)
     if route.wants_stock("relu", args):
         return F.relu(input, inplace)
-    return route.call(ops.RELU, args, inplace, None, False)
+    return route.call(RELU, args, inplace)
 
 
 def add_bias(
@@ -62,9 +132,9 @@ def add_bias(
         dim: 1 for NCHW, -1 for NHWC and for the output of a Linear.
         inplace: Write the result over `x`.
         out: Write it here. Such a call is not differentiable.
-        accumulate: Add it to what `out` holds.
+        accumulate: Add it to what is in `out`.
     """
-    return _call(ops.ADD_BIAS, (x, bias, dim), inplace, out, accumulate)
+    return route.call(ADD_BIAS, (x, bias, dim), inplace, out, accumulate)
 
 
 def activation(
@@ -84,7 +154,7 @@ def activation(
         act: One of `torchops.functions()`.
         params: The function's parameters, in order. A tensor is laid out as a bias is, and gets a
             gradient. Those that are left out take their defaults.
-        keep: What a function with a two-valued derivative should hold for the backward: a `"mask"`
+        keep: What a function with a two-valued derivative should save for the backward: a `"mask"`
             of one bit per element, or the `"output"`.
         dim, inplace, out, accumulate: As in `add_bias`.
     """
@@ -92,7 +162,7 @@ def activation(
     if type(params) is not tuple or params or dim is not None or keep != "mask":
         numbers, tensors = as_arguments("torchops.activation", params)
         args += (numbers, dim, keep, *tensors)
-    return _call(ops.ACTIVATION, args, inplace, out, accumulate)
+    return route.call(ACTIVATION, args, inplace, out, accumulate)
 
 
 def bias_act(
@@ -121,11 +191,11 @@ def bias_act(
         args = (x, bias, act, numbers, dim, residual, keep, *tensors)
     elif residual is not None or keep != "mask":
         args += (residual, keep)
-    return _call(ops.BIAS_ACT, args, inplace, out, accumulate)
+    return route.call(BIAS_ACT, args, inplace, out, accumulate)
 
 
 def gated(gate: Tensor, up: Tensor | None = None, act: str = "silu", params: Params = ()) -> Tensor:
-    """act(gate) * up, holding only the two for the backward.
+    """act(gate) * up, saving only the two for the backward.
 
     Args:
         up: Of the shape of `gate`. If None, `gate` holds both along its last axis, the gate in the
@@ -136,26 +206,4 @@ def gated(gate: Tensor, up: Tensor | None = None, act: str = "silu", params: Par
     if type(params) is not tuple or params:
         numbers, tensors = as_arguments("torchops.gated", params)
         args += (numbers, *tensors)
-    return _call(ops.GATED, args)
-
-
-def binary(
-    x: Tensor, y: Tensor | float, op: str, *, out: Tensor | None = None, accumulate: bool = False
-) -> Tensor:
-    """op(x, y). The two broadcast together, and promote, as in PyTorch.
-
-    Args:
-        op: add, sub, mul, div, maximum, minimum or pow.
-        out, accumulate: As in `add_bias`.
-    """
-    if isinstance(y, TENSORS):
-        return _call(ops.BINARY, (x, y, op), False, out, accumulate)
-    number = as_number("torchops.binary", "y", y)
-    return _call(ops.BINARY_NUMBER, (x, number, op), False, out, accumulate)
-
-
-def fill_(x: Tensor, value: Tensor | float) -> Tensor:
-    """Writes a number, or a 0-d tensor, to each element of `x`, and returns `x`."""
-    if isinstance(value, TENSORS):
-        return _call(ops.FILL, (x, value), True)
-    return _call(ops.FILL_NUMBER, (x, as_number("torchops.fill_", "value", value)), True)
+    return route.call(GATED, args)

@@ -1,16 +1,12 @@
 """The built-in functions' names and parameters, as csrc/functions/ defines them."""
 
-import ctypes
-import itertools
-import math
-from collections.abc import Iterator
 from numbers import Real
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from torchops._native import core
+from torchops._native import constants
 
 Params = float | Tensor | tuple[float | Tensor, ...] | list[float | Tensor]
 # What is passed on as a tensor. A proxy of torch.fx may yet turn out to be a number.
@@ -22,22 +18,12 @@ class Parameter(NamedTuple):
     default: float | None
 
 
-class _Param(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("default", ctypes.c_double))
-
-
-def _read() -> Iterator[tuple[str, tuple[Parameter, ...]]]:
-    core.torchops_function.restype = ctypes.c_char_p
-    params = (_Param * 2)()
-    for index in itertools.count():
-        name = core.torchops_function(ctypes.c_size_t(index), params)
-        if name is None:
-            return
-        found = ((p.name, None if math.isnan(p.default) else p.default) for p in params if p.name)
-        yield name.decode(), tuple(Parameter(own.decode(), default) for own, default in found)
-
-
-PARAMETERS = dict(_read())
+_FUNCTIONS = constants.functions()
+PARAMETERS: dict[str, tuple[Parameter, ...]] = {
+    name: tuple(map(Parameter, params, defaults)) for name, params, defaults, _ in _FUNCTIONS
+}
+# Those that are differentiated from their stored output. See Note [Derivatives from the output].
+FROM_OUTPUT = tuple(name for name, *_, from_output in _FUNCTIONS if from_output)
 
 
 def functions() -> tuple[str, ...]:

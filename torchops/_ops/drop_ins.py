@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._interop import route, tracers
-from torchops._interop.description import ACTIVATION, COPY, ROUNDED_OUTPUT
-from torchops._interop.route import is_ordinary
-from torchops._ops.activation import activation
+from torchops._interop.route import Route, is_ordinary
+from torchops._ops.activation import ACTIVATION, COPY, ROUNDED_OUTPUT, activation
 from torchops._rounding import SHORT_FLOATS, rounded, rounds_limit
 from torchops._torch_private import is_any_autocast_enabled
 
@@ -25,7 +24,7 @@ def _stand_in(name: str, input: Any, *rest: Any, **named: Any) -> Tensor | None:
     args = (input, *rest)
     stock = isinstance(input, Tensor) and input.dtype not in _FLOATS
     if not stock and not is_ordinary(args):
-        if route.has_proxy(args):
+        if route.choose(args) is Route.PROXY:
             return tracers.leaf(name, *args, **named)
         # Unlike PyTorch's, ours take a tensor for any parameter, and mix dtypes.
         stock = _fits_stock(name, input, rest) and route.wants_stock(name, args)
@@ -59,7 +58,7 @@ def _apply(name: str, input: Tensor, *params: Any, inplace: bool = False) -> Ten
 def _limit(name: str, input: Any, limit: Any) -> Any:
     """The number that PyTorch's function of this name compares `input` with."""
     is_short = isinstance(input, Tensor) and input.dtype in SHORT_FLOATS
-    if not is_short or tracers.is_tracing() or not isinstance(limit, Real):
+    if not is_short or route.choose(()) is Route.TRACER or not isinstance(limit, Real):
         return limit
     return rounded(float(limit), input.dtype) if rounds_limit(name, input.device) else limit
 

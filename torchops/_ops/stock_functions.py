@@ -13,8 +13,10 @@ from torch import Tensor, where
 
 Param = float | Tensor
 
-# These are differentiated from their stored output. See Note [Derivatives from the output].
-FROM_OUTPUT = ("sigmoid", "tanh")
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` in this dtype. A tracer would record even a cast that does nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _tied(result: Tensor, param: Param) -> Tensor:
@@ -29,7 +31,7 @@ def _leaky_relu(x: Tensor, slope: Param) -> Tensor:
 
 
 def _both(mask: Tensor, condition: Tensor | bool) -> Tensor:
-    """torch.jit.trace cannot take `&` with a Python bool."""
+    """mask & condition. torch.jit.trace cannot take `&` with a Python bool."""
     if isinstance(condition, Tensor):
         return mask & condition
     return mask if condition else mask & ~mask
@@ -49,7 +51,7 @@ def _hardtanh(x: Tensor, low: Param, high: Param) -> Tensor:
 
 
 def _hardswish(x: Tensor) -> Tensor:
-    """On CUDA, F.hardswish has its 1/6 in float32."""
+    """Written out for float64, since on CUDA F.hardswish has its 1/6 in float32."""
     return x * (F.relu6(x + 3) / 6) if x.dtype == torch.float64 else F.hardswish(x)
 
 
@@ -127,26 +129,10 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "selu": lambda x, alpha, scale: _elu(x, alpha) * scale,
     "celu": _celu,
     "snake": _snake,
-    # For a backward that has saved the output, y: see csrc/runtime/path.h.
+    # For a backward that has saved the output, y: see csrc/ops/activation/op.cpp.
     "_sigmoid_derivative_from_output": lambda y: (1 - y) * y,
     "_tanh_derivative_from_output": lambda y: 1 - y * y,
     "_elu_derivative_from_output": lambda y, alpha: where(y > 0, 1, y + alpha),
     "_selu_derivative_from_output": lambda y, alpha, scale: where(y > 0, scale, y + alpha * scale),
     "_celu_derivative_from_output": lambda y, alpha: where(y > 0, 1, (y + alpha) / alpha),
-}
-
-
-def _of_tensors(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Param], Tensor]:
-    return lambda x, y: function(x, y if isinstance(y, Tensor) else x.new_full((), y))
-
-
-OPERATIONS: dict[str, Callable[[Tensor, Param], Tensor]] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "maximum": _of_tensors(torch.maximum),
-    "minimum": _of_tensors(torch.minimum),
-    "pow": torch.pow,
-    "_fill": lambda x, y: x.clone().fill_(y),
 }

@@ -1,9 +1,4 @@
 #include "ops/activation/cpu_kernels.h"
 
-namespace torchops::cpu {
-
-Run narrow_run(const ProgramId& program, DType dtype) {
-  return dtype == DType::kFloat16 ? run_for<Half>(program) : run_for<BFloat16>(program);
-}
-
-}  // namespace torchops::cpu
+static const torchops::cpu::ActivationKernels<torchops::DType::kFloat16> float16;
+static const torchops::cpu::ActivationKernels<torchops::DType::kBFloat16> bfloat16;

@@ -1,87 +1,63 @@
-// Which compiled inner loop runs a built-in program.
+// The activations' inner loops on a CPU. Two files compile them, in parallel, for two dtypes each.
 //
 // Note [Shared loops]
 // A CPU needs no compiler at run time, so all its loops are built with the library. One for every
 // function, way of joining, dtype and direction would make thousands. So only hot functions have
-// their own, for their common uses. All else takes a program that chooses the function as it runs:
-// one for each of those uses, and a general one for what is left.
+// their own, for their common uses. All else falls back to a program that chooses the function as
+// it runs: one for each of those uses, and a general one for what is left.
 #pragma once
 
-#include "cpu/run.h"
+#include "cpu/kernels.h"
 #include "functions/any.h"
-#include "plan/call.h"
+#include "functions/catalogue.h"
+#include "ops/activation/programs.h"
 
 namespace torchops::cpu {
 
-template <template <class, Join, bool> class Program, class Visitor>
-void visit_application(const ProgramId& id, const Visitor& visitor) {
-  bool found = false;
-  const auto offer = [&](auto program, Join join, bool has_broadcast) {
-    if (found || id.join != join || id.has_broadcast != has_broadcast) return;
-    found = true;
-    visitor(program);
-  };
-  Catalogue::visit(id.function, [&](auto function) {
-    using F = typename decltype(function)::type;
-    constexpr bool kForward = std::is_base_of_v<ForwardSlots, Program<Any, Join::kNone, false>>;
-    constexpr bool kSmooth = F::form == Derivative::kSmooth;
-    if constexpr (F::kHot && (kForward || F::form != Derivative::kConstant)) {
-      offer(Tag<Program<Fixed<F>, Join::kNone, false>>{}, Join::kNone, false);
-    }
-    if constexpr (F::kHot && (kForward || kSmooth)) {
-      offer(Tag<Program<Fixed<F>, Join::kResidual, false>>{}, Join::kResidual, false);
-    }
-    if constexpr (F::kHot && kSmooth) {
-      offer(Tag<Program<Fixed<F>, Join::kGate, false>>{}, Join::kGate, false);
-    }
-    if constexpr (F::kHot && kParamCount<F> > 0) {
-      offer(Tag<Program<Fixed<F>, Join::kNone, true>>{}, Join::kNone, true);
-    }
-  });
-  offer(Tag<Program<Any, Join::kNone, false>>{}, Join::kNone, false);
-  offer(Tag<Program<Any, Join::kResidual, false>>{}, Join::kResidual, false);
-  offer(Tag<Program<Any, Join::kGate, false>>{}, Join::kGate, false);
-  offer(Tag<Program<Any, Join::kNone, true>>{}, Join::kNone, true);
-  if (!found) visitor(Tag<Program<Any, Join::kAny, true>>{});
-}
+// A variable of this type adds them in one dtype, as the library loads.
+template <DType kType>
+struct ActivationKernels {
+  ActivationKernels() {
+    add_both<AnyFunction, Join::kNone>();
+    add_both<AnyFunction, Join::kResidual>();
+    add_both<AnyFunction, Join::kGate>();
+    add_both<AnyFunction, Join::kNone, true>();
+    add_both<AnyFunction, Join::kAny, true>();
+    map_functions([](auto f) { return add_own<decltype(f)>(), true; });
+  }
 
-// Calls visitor(Tag<Program>) for the program whose slots the call fills.
-template <class Visitor>
-void visit_program(const ProgramId& id, const Visitor& visitor) {
-  if (id.pass == Pass::kForward) return visit_application<Forward>(id, visitor);
-  if (id.pass == Pass::kBackward) return visit_application<Backward>(id, visitor);
-  visit_other_pass(id, visitor);
-}
-
-// The same for a function's own program with at most a bias, if the call is for one. It uses no
-// slot that the shared program lacks.
-template <class Visitor>
-void visit_own(const ProgramId& id, const Visitor& visitor) {
-  if (id.join != Join::kNone || id.has_broadcast) return;
-  Catalogue::visit(id.function, [&](auto function) {
-    using F = typename decltype(function)::type;
-    if (id.pass == Pass::kForward) visitor(Tag<Forward<Fixed<F>, Join::kNone>>{});
-    if constexpr (F::form == Derivative::kSmooth && F::from_output != FromOutput::kAlways) {
-      if (id.pass == Pass::kBackward) visitor(Tag<Backward<Fixed<F>, Join::kNone>>{});
-    }
-  });
-}
-
-template <class T>
-Run run_for(const ProgramId& program) {
-  Run found = nullptr;
-  const auto find = [&](auto chosen) { found = run<typename decltype(chosen)::type, T>; };
-#ifndef CPU_CAPABILITY_DEFAULT
-  // A call per vector costs a CPU more than a short formula does, so in the dtypes of training
-  // every function has loops of its own.
-  if constexpr (std::is_same_v<T, float> || std::is_same_v<T, BFloat16>) visit_own(program, find);
+ private:
+  // A call per vector costs more than a short formula does. So in the dtypes of training, every
+  // function has loops of its own for use with at most a bias.
+#ifdef CPU_CAPABILITY_DEFAULT
+  static constexpr bool kAllHaveOwn = false;
+#else
+  static constexpr bool kAllHaveOwn = kType == DType::kFloat32 || kType == DType::kBFloat16;
 #endif
-  if (!found) visit_program(program, find);
-  return found;
-}
 
-// These two instantiate run_for() in files of their own, which compile in parallel.
-Run narrow_run(const ProgramId& program, DType dtype);  // for the 16-bit types
-Run wide_run(const ProgramId& program, DType dtype);
+  template <bool kIf, class Program>
+  static void add_if() {
+    if constexpr (kIf) add_kernels<kType, Program>();
+  }
+  template <class F, Join kJoin, bool kTensorParams = false, bool kForward = true,
+            bool kBackward = kForward>
+  static void add_both() {
+    add_if<kForward, Forward<F, kJoin, kTensorParams>>();
+    add_if<kBackward, Backward<F, kJoin, kTensorParams>>();
+  }
+
+  template <class F>
+  static void add_own() {
+    constexpr bool kHot = F::kHot, kSmooth = F::form == Derivative::kSmooth;
+    constexpr bool kReadsX = kSmooth && F::from_output != FromOutput::kAlways;
+    add_both<Fixed<F>, Join::kNone, false, kHot || kAllHaveOwn,
+             (kHot && F::form != Derivative::kConstant) || (kAllHaveOwn && kReadsX)>();
+    add_both<Fixed<F>, Join::kResidual, false, kHot, kHot && kSmooth>();
+    add_both<Fixed<F>, Join::kGate, false, kHot && kSmooth>();
+    add_both<Fixed<F>, Join::kNone, true, kHot && (kParamCount<F> > 0)>();
+    add_if<F::from_output != FromOutput::kNever, OutputBackward<F>>();
+    if constexpr (!kSmooth) add_kernels<kType, SlopedBackward<typename F::Slopes>>();
+  }
+};
 
 }  // namespace torchops::cpu

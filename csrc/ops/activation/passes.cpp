@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "ops/activation/choose.h"
 #include "runtime/allocation.h"
 #include "runtime/launch.h"
 #include "runtime/registration.h"
@@ -9,8 +10,6 @@
 
 namespace torchops {
 namespace {
-
-constexpr const char* kBackwardOp = "torchops._bias_act_backward";
 
 c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
 
@@ -23,15 +22,7 @@ void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
               mask.scalar_type(), " of shape ", mask.sym_sizes());
 }
 
-void check_output(const char* op, const Tensor& output, const Tensor& grad) {
-  const Named named{"the output", output};
-  check_memory(op, named);
-  check_dense(op, named);
-  check_float(op, named.name, output.scalar_type());
-  check_full(op, named, {"grad", grad});
-}
-
-// A GPU writes some masks a word at a time, so the storage is rounded up.
+// Memory for x's mask. A GPU writes some masks a word at a time, so the storage is rounded up.
 Tensor empty_mask(const Tensor& x) {
   const at::TensorOptions options = x.options().dtype(at::kByte);
   if (x.is_meta()) return at::empty_symint({mask_bytes(x)}, options);
@@ -39,11 +30,6 @@ Tensor empty_mask(const Tensor& x) {
   Tensor mask = unfilled_strided({(bytes + 3) / 4 * 4}, {1}, options);
   torch_private::truncate(mask, bytes);
   return mask;
-}
-
-Tensor empty_kept(const Terms& terms, const BoundFunction& act) {
-  return needs_terms(terms, act) ? unfilled_like(terms.x, terms.x.scalar_type())
-                                 : empty_mask(terms.x);
 }
 
 // The terms that take the slots of the bias and of the residual.
@@ -61,11 +47,15 @@ Addends addends_of(const Terms& terms, std::optional<int64_t> dim, const Tensor&
   return streams ? Addends{other, bias} : Addends{bias, other};
 }
 
-// For unpacked terms.
-ProgramId program_for(Pass pass, const Terms& terms, const Tensor& other,
-                      const BoundFunction& act) {
-  const Join join = terms.gated ? Join::kGate : other.defined() ? Join::kResidual : Join::kNone;
-  return {pass, act.function, join, terms.has_params()};
+// For unpacked terms. `other` is the term in the residual's slot.
+Join join_of(const Terms& terms, const Tensor& other) {
+  return terms.gated ? Join::kGate : other.defined() ? Join::kResidual : Join::kNone;
+}
+
+const ProgramInfo& backward_program(const Terms& terms, Join join, const BoundFunction& act,
+                                    bool has_x) {
+  return has_x ? choose_program<Backward>(act.function, join, terms.has_params())
+               : choose_backward_without_terms(act.function);
 }
 
 std::array<double, 4> params_for(const Terms& terms, const BoundFunction& act) {
@@ -76,32 +66,41 @@ std::array<double, 4> params_for(const Terms& terms, const BoundFunction& act) {
 }
 
 // The loops read three of the integer types. A broadcast operand of another is converted first.
-Tensor readable(const Tensor& side) {
-  if (!side.defined()) return side;
-  const at::ScalarType dtype = side.scalar_type();
-  return is_float(dtype) || is_byte(dtype) || dtype == at::kInt ? side : side.to(at::kFloat);
+Tensor readable(const Tensor& operand) {
+  if (!operand.defined()) return operand;
+  const at::ScalarType dtype = operand.scalar_type();
+  return is_float(dtype) || is_byte(dtype) || dtype == at::kInt ? operand : operand.to(at::kFloat);
 }
 
-void launch_forward(const Terms& terms, const BoundFunction& act, const Tensor& onto,
-                    const Tensor& out, const Tensor& kept) {
-  if (!has_work(out)) return;
-  const auto [bias, other] = addends_of(terms, terms.dim, out);
-  ProgramId program = program_for(Pass::kForward, terms, other, act);
-  if (onto.defined() || is_byte(terms.x.scalar_type())) program.join = Join::kAny;
+std::pair<Tensor, Tensor> launch_forward(const Terms& terms, const BoundFunction& act, Tensor out,
+                                         const Tensor& onto, bool keep) {
+  if (terms.is_packed()) return launch_forward(terms.unpacked(), act, out, onto, keep);
   const bool copies = needs_terms(terms, act);
-  const at::DimVector order = axis_order(out);
+  if (!out.defined()) out = unfilled_like(terms.x, terms.result_type());
+  Tensor kept;
+  if (keep) kept = copies ? unfilled_like(terms.x, terms.x.scalar_type()) : empty_mask(terms.x);
+  if (!has_work(out)) return {out, kept};
+
+  const auto [bias, other] = addends_of(terms, terms.dim, out);
+  const bool is_general = onto.defined() || is_byte(terms.x.scalar_type());
+  const Join join = is_general ? Join::kAny : join_of(terms, other);
+  Launch launch(label_of(terms, act),
+                choose_program<Forward>(act.function, join, terms.has_params()),
+                params_for(terms, act), out);
+  const bool has_x = copies && !always_uses_output(terms, act);
+  if (!is_general) launch.expect(backward_program(terms, join, act, has_x));
   using S = ForwardSlots;
-  Launch(label_of(terms, act), program, params_for(terms, act), out, order)
-      .full(S::kX, terms.x)
-      .side(S::kBias, readable(bias), terms.dim)
-      .full(S::kOther, other)
-      .side(S::kFirst, readable(terms.first), terms.dim, act.values[0])
-      .side(S::kSecond, readable(terms.second), terms.dim, act.values[1])
-      .full(S::kOnto, onto)
-      .full(S::kOut, out)
-      .full(S::kCopy, copies ? kept : Tensor())
-      .mask(S::kMask, copies ? Tensor() : kept)
+  launch.with(S::kX, terms.x)
+      .with(S::kBias, readable(bias), terms.dim)
+      .with(S::kOther, other)
+      .with(S::kFirst, readable(terms.first), terms.dim, act.values[0])
+      .with(S::kSecond, readable(terms.second), terms.dim, act.values[1])
+      .with(S::kOnto, onto)
+      .with(S::kOut, out)
+      .with(S::kCopy, copies ? kept : Tensor())
+      .with(S::kMask, copies ? Tensor() : kept)
       .run();
+  return {std::move(out), std::move(kept)};
 }
 
 BoundFunction find_checked(const char* op, std::string_view name, at::ArrayRef<double> params,
@@ -111,21 +110,12 @@ BoundFunction find_checked(const char* op, std::string_view name, at::ArrayRef<d
   return BoundFunction::find(op, name, params, {terms.first.defined(), terms.second.defined()});
 }
 
-std::pair<Tensor, Tensor> run_forward(const Terms& terms, const BoundFunction& act,
-                                      const Tensor& onto, bool keep) {
-  if (terms.is_packed()) return run_forward(terms.unpacked(), act, onto, keep);
-  Tensor out = unfilled_like(terms.x, terms.result_type());
-  Tensor kept = keep ? empty_kept(terms, act) : Tensor();
-  launch_forward(terms, act, onto, out, kept);
-  return {std::move(out), std::move(kept)};
-}
-
-std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias,
-                                        const MaybeTensor& other, const MaybeTensor& first,
-                                        const MaybeTensor& second, std::optional<int64_t> dim,
-                                        bool gated, std::string_view name,
-                                        at::ArrayRef<double> params, const MaybeTensor& onto,
-                                        bool keep) {
+std::tuple<Tensor, MaybeTensor> forward_op(const Tensor& x, const MaybeTensor& bias,
+                                           const MaybeTensor& other, const MaybeTensor& first,
+                                           const MaybeTensor& second, std::optional<int64_t> dim,
+                                           bool gated, std::string_view name,
+                                           at::ArrayRef<double> params, const MaybeTensor& onto,
+                                           bool keep) {
   const char* op = "torchops._bias_act";
   Terms terms = Terms::of(x, bias, other, first, second, dim, gated);
   const BoundFunction act = find_checked(op, name, params, terms);
@@ -140,15 +130,15 @@ std::tuple<Tensor, MaybeTensor> forward(const Tensor& x, const MaybeTensor& bias
     TORCH_CHECK(onto->scalar_type() == terms.result_type(), op,
                 ": onto must be of the result's dtype");
   }
-  auto [out, kept] = run_forward(terms, act, onto.value_or(Tensor()), keep);
+  auto [out, kept] = launch_forward(terms, act, {}, onto.value_or(Tensor()), keep);
   return {std::move(out), optional(kept)};
 }
 
-// A saved-tensor hook, or an assignment to .data, can hand back anything.
+// Checks what a backward is given: a saved-tensor hook, or an assignment to .data, can make it
+// anything.
 void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor& kept,
                  const BoundFunction& act) {
-  check_present(op, {"grad", grad});
-  check_memory(op, {"grad", grad});
+  check_float_tensor(op, {"grad", grad});
   saved.check_memory(op, act);
   const bool has_x = saved.x.defined();
   const bool by_mask = act.info().form == Derivative::kTwoValued && !needs_terms(saved, act);
@@ -156,10 +146,14 @@ void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor&
   TORCH_CHECK(has_x || (by_mask || by_output ? kept.defined() : !needs_terms(saved, act)), op, ": ",
               act.info().name, " needs x", by_mask ? " or a mask" : "",
               by_output ? " or its output" : "");
-  if (kept.defined()) (by_output ? check_output : check_mask)(op, kept, grad);
+  if (kept.defined() && by_output) {
+    check_float_tensor(op, {"the output", kept});
+    check_full(op, {"the output", kept}, {"grad", grad});
+  } else if (kept.defined()) {
+    check_mask(op, kept, grad);
+  }
   if (!has_x) saved.x = grad;
   saved.check_metadata(op, act);
-  check_float(op, "grad", grad.scalar_type());
   check_float(op, "x", saved.x.scalar_type());
   check_full(op, {"x", saved.is_packed() ? saved.unpacked().x : saved.x}, {"grad", grad});
   if (!has_x) saved.x = Tensor();
@@ -174,37 +168,41 @@ void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
 
 void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
                      const BoundFunction& act, at::IntArrayRef order, const Terms& grads) {
-  const Pass pass = saved.x.defined()            ? Pass::kBackward
-                    : can_use_output(saved, act) ? Pass::kOutputBackward
-                                                 : Pass::kSlopedBackward;
-  Label label = label_of(grads.bias.defined() ? grads : saved, act);
-  label.backward = true;
+  const Label label = label_of(grads.bias.defined() ? grads : saved, act).of_backward();
+  const bool has_x = saved.x.defined();
   const auto [bias, other] = addends_of(saved, saved.dim, grad);
   const auto [grad_bias, grad_other] = addends_of(grads, saved.dim, grad);
   using S = BackwardSlots;
-  Launch(label, program_for(pass, saved, other, act), params_for(saved, act), grad, order)
-      .full(S::kGrad, grad)
-      .full(S::kX, pass == Pass::kOutputBackward ? kept : saved.x)
-      .side(S::kBias, bias, saved.dim)
-      .full(S::kOther, other)
-      .side(S::kFirst, saved.first, saved.dim, act.values[0])
-      .side(S::kSecond, saved.second, saved.dim, act.values[1])
-      .mask(S::kMask, kept)
-      .full(S::kGradX, grads.x)
-      .full(S::kGradOther, grad_other)
-      .side(S::kGradBias, grad_bias, saved.dim)
-      .side(S::kGradFirst, grads.first, saved.dim)
-      .side(S::kGradSecond, grads.second, saved.dim)
+  Launch(label, backward_program(saved, join_of(saved, other), act, has_x), params_for(saved, act),
+         grad, order)
+      .with(S::kGrad, grad)
+      .with(S::kX, !has_x && can_use_output(saved, act) ? kept : saved.x)
+      .with(S::kBias, bias, saved.dim)
+      .with(S::kOther, other)
+      .with(S::kFirst, saved.first, saved.dim, act.values[0])
+      .with(S::kSecond, saved.second, saved.dim, act.values[1])
+      .with(S::kMask, kept)
+      .with(S::kGradX, grads.x)
+      .with(S::kGradOther, grad_other)
+      .with(S::kGradBias, grad_bias, saved.dim)
+      .with(S::kGradFirst, grads.first, saved.dim)
+      .with(S::kGradSecond, grads.second, saved.dim)
       .run();
 }
 
-Terms run_backward(const Tensor& grad, Terms saved, const Tensor& kept, const BoundFunction& act,
-                   at::IntArrayRef order, c10::SymIntArrayRef bias_shape,
-                   const std::array<MaybeType, Terms::kCount>& types) {
-  const char* op = kBackwardOp;
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
+    const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& other,
+    const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim, bool gated,
+    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& maybe_kept,
+    at::IntArrayRef order, c10::SymIntArrayRef bias_shape, MaybeType x_type, MaybeType bias_type,
+    MaybeType other_type, MaybeType first_type, MaybeType second_type) {
+  const char* op = "torchops._bias_act_backward";
+  Terms saved = Terms::of(x.value_or(Tensor()), bias, other, first, second, dim, gated);
+  const Tensor kept = maybe_kept.value_or(Tensor());
+  const BoundFunction act = find_checked(op, name, params, saved);
+  const GradientTypes types{x_type, bias_type, other_type, first_type, second_type};
   check_saved(op, grad, saved, kept, act);
   check_order(op, order, grad.dim());
-  const auto [x_type, bias_type, other_type, first_type, second_type] = types;
   TORCH_CHECK(!(saved.gated && bias_type) && !(saved.is_packed() && other_type) &&
                   (saved.first.defined() || !first_type) &&
                   (saved.second.defined() || !second_type),
@@ -224,24 +222,10 @@ Terms run_backward(const Tensor& grad, Terms saved, const Tensor& kept, const Bo
     }
   }
 
-  if (has_work(grad) && saved.is_packed()) {
-    launch_backward(grad, saved.unpacked(), kept, act, order, x_type ? grads.unpacked() : grads);
-  } else if (has_work(grad)) {
-    launch_backward(grad, saved, kept, act, order, grads);
+  if (has_work(grad)) {
+    const bool is_packed = saved.is_packed() && x_type;
+    launch_backward(grad, saved.unpacked(), kept, act, order, is_packed ? grads.unpacked() : grads);
   }
-  return grads;
-}
-
-std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
-    const Tensor& grad, const MaybeTensor& x, const MaybeTensor& bias, const MaybeTensor& other,
-    const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim, bool gated,
-    std::string_view name, at::ArrayRef<double> params, const MaybeTensor& kept,
-    at::IntArrayRef order, c10::SymIntArrayRef bias_shape, MaybeType x_type, MaybeType bias_type,
-    MaybeType other_type, MaybeType first_type, MaybeType second_type) {
-  const Terms saved = Terms::of(x.value_or(Tensor()), bias, other, first, second, dim, gated);
-  const Terms grads = run_backward(
-      grad, saved, kept.value_or(Tensor()), find_checked(kBackwardOp, name, params, saved), order,
-      bias_shape, {x_type, bias_type, other_type, first_type, second_type});
   return {optional(grads.x), optional(grads.bias), optional(grads.other), optional(grads.first),
           optional(grads.second)};
 }
@@ -256,56 +240,42 @@ Label label_of(const Terms& terms, const BoundFunction& act) {
   return {terms.gated ? "gated" : adds ? "bias_act" : "activation", act.info().name};
 }
 
-std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const BoundFunction& act, bool keep,
-                                        const Tensor& onto) {
-  if (is_unobserved()) {
+std::pair<Tensor, Tensor> forward_pass(const Terms& terms, const BoundFunction& act,
+                                       const Tensor& out, const Tensor& onto, bool keep) {
+  // The helper op would check the terms again, which shows in the time of a small call.
+  if (out.defined() || is_unobserved()) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    return run_forward(terms, act, onto, keep);
+    return launch_forward(terms, act, out, onto, keep);
   }
-  auto [out, kept] = call_helper<forward>("torchops::_bias_act", terms.x, optional(terms.bias),
-                                          optional(terms.other), optional(terms.first),
-                                          optional(terms.second), terms.dim, terms.gated,
-                                          act.info().name, act.params(), optional(onto), keep);
-  return {std::move(out), kept.value_or(Tensor())};
+  auto [result, kept] = call_helper<forward_op>(
+      "torchops::_bias_act", terms.x, optional(terms.bias), optional(terms.other),
+      optional(terms.first), optional(terms.second), terms.dim, terms.gated, act.info().name,
+      act.params(), optional(onto), keep);
+  return {std::move(result), kept.value_or(Tensor())};
 }
 
-Tensor fused_forward_into(const Tensor& out, const Terms& terms, const BoundFunction& act,
-                          bool accumulate, bool keep) {
-  const Tensor kept = keep ? empty_kept(terms, act) : Tensor();
-  launch_forward(terms, act, accumulate ? out : Tensor(), out, kept);
-  torch_private::bump_version(out);
-  return kept;
-}
-
-Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
-                     const BoundFunction& act, at::IntArrayRef order, const Wanted& wanted) {
-  const auto& types = wanted.types;
-  const c10::SymIntArrayRef bias_shape = c10::fromIntArrayRefKnownNonNegative(wanted.bias_shape);
-  if (is_unobserved()) {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return run_backward(grad, saved, kept, act, order, bias_shape, types);
-  }
-  const auto [x, bias, other, first, second] = call_helper<backward>(
+Tensors backward_pass(const Tensor& grad, const Terms& saved, const Tensor& kept,
+                      const BoundFunction& act, at::IntArrayRef order, at::IntArrayRef bias_shape,
+                      const GradientTypes& types) {
+  return tensors_in(call_helper<backward_op>(
       "torchops::_bias_act_backward", grad, optional(saved.x), optional(saved.bias),
       optional(saved.other), optional(saved.first), optional(saved.second), saved.dim, saved.gated,
-      act.info().name, act.params(), optional(kept), order, bias_shape, types[0], types[1],
-      types[2], types[3], types[4]);
-  return Terms::of(x.value_or(Tensor()), bias, other, first, second, saved.dim, saved.gated);
+      act.info().name, act.params(), optional(kept), order,
+      c10::fromIntArrayRefKnownNonNegative(bias_shape), types[0], types[1], types[2], types[3],
+      types[4]));
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
   const std::string terms =
       "Tensor? bias, Tensor? other, Tensor? first, Tensor? second, int? dim, bool gated, str act,"
       " float[] params";
-  define_helper(m,
-                "_bias_act(Tensor x, " + terms + ", Tensor? onto, bool keep) -> (Tensor, Tensor?)",
-                TORCH_FN(forward));
-  define_helper(m,
-                "_bias_act_backward(Tensor grad, Tensor? x, " + terms +
-                    ", Tensor? kept, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"
-                    " ScalarType? bias_dtype, ScalarType? other_dtype, ScalarType? first_dtype,"
-                    " ScalarType? second_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
-                TORCH_FN(backward));
+  define_helper<forward_op>(
+      m, "_bias_act(Tensor x, " + terms + ", Tensor? onto, bool keep) -> (Tensor, Tensor?)");
+  define_helper<backward_op>(
+      m, "_bias_act_backward(Tensor grad, Tensor? x, " + terms +
+             ", Tensor? kept, int[] order, SymInt[] bias_shape, ScalarType? x_dtype,"
+             " ScalarType? bias_dtype, ScalarType? other_dtype, ScalarType? first_dtype,"
+             " ScalarType? second_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)");
 }
 
 }  // namespace torchops

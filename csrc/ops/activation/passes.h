@@ -6,7 +6,7 @@
 
 namespace torchops {
 
-// By the simplest of activation, bias_act and gated that makes this call.
+// The call's name in `explain`: the simplest of the public ops that can make it.
 Label label_of(const Terms& terms, const BoundFunction& act);
 
 // Whether a backward cannot work from a mask, or from nothing.
@@ -19,26 +19,24 @@ inline bool can_use_output(const Terms& terms, const BoundFunction& act) {
   return act.info().from_output != FromOutput::kNever && !terms.gated && !terms.has_params();
 }
 
-// Returns the result, added to `onto` if that is defined, and, if asked, what a backward keeps: the
-// mask or, where needs_terms(), a copy of x.
-std::pair<Tensor, Tensor> fused_forward(const Terms& terms, const BoundFunction& act, bool keep,
-                                        const Tensor& onto = {});
+// Whether it then always does: see Note [Derivatives from the output].
+inline bool always_uses_output(const Terms& terms, const BoundFunction& act) {
+  return can_use_output(terms, act) && act.info().from_output == FromOutput::kAlways;
+}
 
-// Writes the result to a checked `out`, which may be x. Returns what is kept, as above. This one is
-// no op: see Note [Writes under a mode].
-Tensor fused_forward_into(const Tensor& out, const Terms& terms, const BoundFunction& act,
-                          bool accumulate, bool keep = false);
+// Returns the result, which is added to `onto` and written to `out` if those are defined. With
+// `keep`, it also returns a mask for the backward or, where needs_terms(), a copy of x.
+std::pair<Tensor, Tensor> forward_pass(const Terms& terms, const BoundFunction& act,
+                                       const Tensor& out, const Tensor& onto, bool keep);
 
-// The gradients to compute, by their dtypes, in the order of Terms.
-struct Wanted {
-  std::array<MaybeType, Terms::kCount> types;
-  at::DimVector bias_shape;
-};
+// The dtype of each gradient to compute, in the order of Terms.
+using GradientTypes = std::array<MaybeType, Terms::kCount>;
 
 // Returns the gradients of the terms. Without saved.x, the derivative is constant or comes from
 // `kept`: a two-valued function's mask, or a smooth one's output. `order` is the forward's order of
 // axes.
-Terms fused_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
-                     const BoundFunction& act, at::IntArrayRef order, const Wanted& wanted);
+Tensors backward_pass(const Tensor& grad, const Terms& saved, const Tensor& kept,
+                      const BoundFunction& act, at::IntArrayRef order, at::IntArrayRef bias_shape,
+                      const GradientTypes& types);
 
 }  // namespace torchops

@@ -17,7 +17,7 @@ enum class Join : int {
 // Where a call's choices lie among its params, after the function's own.
 enum : int { kWhichFunction = kMaxFunctionParams, kIsGated };
 
-// What a forward and its backward share. F is a Fixed, or cpu::Any. With kTensorParams, its
+// What a forward and its backward share. F is a Fixed, or AnyFunction. With kTensorParams, its
 // parameters are broadcast operands, and otherwise numbers.
 template <class F, Join kJoin, bool kTensorParams>
 struct Applying : ProgramDefaults {
@@ -62,7 +62,11 @@ struct Applying : ProgramDefaults {
   }
 };
 
-struct ForwardSlots {
+struct ActivationProgram {
+  static constexpr auto header = "ops/activation/programs.h";
+};
+
+struct ForwardSlots : ActivationProgram {
   enum : int { kX, kBias, kOther, kFirst, kSecond, kOnto, kOut, kCopy, kMask, kSlots };
 };
 
@@ -101,7 +105,7 @@ struct Forward : ForwardSlots, Applying<F, kJoin, kTensorParams> {
   }
 };
 
-struct BackwardSlots {
+struct BackwardSlots : ActivationProgram {
   enum : int {
     kGrad,
     kX,
@@ -197,17 +201,6 @@ struct OutputBackward : BackwardSlots, ProgramDefaults {
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const V derivative = Fixed<F>::derivative_from_output(f[kX], f.params[0], f.params[1]);
     f[kGradX] = f[kGradOther] = f[kGradBias] = f[kGrad] * derivative;
-  }
-};
-
-// Adds up the partial sums that another program's loop left.
-struct Sum : ProgramDefaults {
-  enum : int { kTerms, kTotal, kSlots };
-  static constexpr Role roles[kSlots] = {Role::kInput, Role::kReduced};
-
-  template <class V>
-  static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
-    f[kTotal] = f[kTerms];
   }
 };
 

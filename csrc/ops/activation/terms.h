@@ -1,3 +1,4 @@
+// The tensors of an activation's call, and their checks.
 #pragma once
 
 #include <array>

@@ -6,21 +6,31 @@
 
 #include "runtime/allocation.h"
 #include "runtime/launch.h"
+#include "runtime/lookup.h"
 #include "runtime/registration.h"
-#include "runtime/torch_private.h"
 
 namespace torchops {
 namespace {
 
 using S = BinarySlots;
 
-// A 0-d operand does not widen the arithmetic, so it stays a broadcast operand beside a single
-// element.
+template <int... kIndex>
+struct OperationTable {
+  static constexpr std::string_view names[] = {BinaryEntry<kIndex>::name...};
+  static constexpr Reads by_x[] = {BinaryEntry<kIndex>::by_x_reads...},
+                         by_y[] = {BinaryEntry<kIndex>::by_y_reads...};
+};
+template <int... kIndex>
+OperationTable<kIndex...> table_of(std::integer_sequence<int, kIndex...>);
+using Table = decltype(table_of(std::make_integer_sequence<int, kOperations>{}));
+
+// Whether an operand of this shape is full-size. A 0-d one does not widen the arithmetic, so it
+// stays a broadcast operand beside a single element.
 bool is_full(c10::SymIntArrayRef shape, const Tensor& result) {
   return shape.empty() ? result.dim() == 0 : c10::multiply_integers(shape) == result.sym_numel();
 }
 
-// Dense, in the order of axes of the first full-size operand.
+// Memory for a result: dense, in the order of axes of the first full-size operand.
 Tensor empty_for(c10::SymIntArrayRef shape, at::TensorOptions options, at::TensorList operands) {
   for (const Tensor& lead : operands) {
     if (!lead.defined() || lead.sym_numel() != c10::multiply_integers(shape)) continue;
@@ -32,11 +42,16 @@ Tensor empty_for(c10::SymIntArrayRef shape, at::TensorOptions options, at::Tenso
 
 // How x and y take a program's slots.
 struct Arrangement {
-  bool has_side;
+  bool has_broadcast;
   bool swapped;  // x is the broadcast operand
 
-  ProgramId program(Pass pass, const Pair& pair) const {
-    return {.pass = pass, .function = pair.operation, .has_broadcast = has_side};
+  template <template <class, bool> class Program>
+  const ProgramInfo& program(const Pair& pair) const {
+    if (pair.operation < Arithmetic::kEnd) {
+      return has_broadcast ? kProgramInfo<Program<Arithmetic, true>>
+                           : kProgramInfo<Program<Arithmetic, false>>;
+    }
+    return has_broadcast ? kProgramInfo<Program<Power, true>> : kProgramInfo<Program<Power, false>>;
   }
   std::array<double, 4> params(const Pair& pair, bool wants_x = false, bool wants_y = false) const {
     std::array<double, 4> params;
@@ -45,11 +60,6 @@ struct Arrangement {
     params[S::kWantsX] = wants_x;
     params[S::kWantsY] = wants_y;
     return params;
-  }
-  Launch& attach(Launch&& launch, const Tensor& x, const Tensor& y, double number) const {
-    launch.full(S::kFull, swapped ? y : x);
-    return has_side ? launch.side(S::kOther, swapped ? x : y, std::nullopt, number)
-                    : launch.full(S::kOther, y);
   }
 };
 
@@ -62,29 +72,28 @@ void launch_forward(const Pair& pair, const Tensor& onto, const Tensor& out) {
   // fastest axis.
   const auto fastest =
       std::find_if(order.rbegin(), order.rend(), [&](int64_t axis) { return out.size(axis) > 1; });
-  const bool swapped =
-      !x_full && (y_full || broadcast_stride(pair.x, std::nullopt, out.dim(), *fastest) == 0);
+  const bool swapped = !x_full && (y_full || broadcast_stride(pair.x.sizes(), pair.x.strides(), {},
+                                                              out.dim(), *fastest) == 0);
   const Arrangement slots{!(x_full && y_full), swapped};
-  const Tensor x = pair.info().value_reads & kReadsX ? pair.x : Tensor();
-  slots
-      .attach(Launch(pair.label(), slots.program(Pass::kBinaryForward, pair), slots.params(pair),
-                     out, order),
-              x, pair.y, pair.number)
-      .full(S::kOnto, onto)
-      .full(S::kOut, out)
+  const Tensor x = pair.operation == kFill ? Tensor() : pair.x;
+  Launch launch(pair.label(), slots.program<BinaryForward>(pair), slots.params(pair), out, order);
+  launch.expect(slots.program<BinaryBackward>(pair));
+  launch.with(S::kFull, swapped ? pair.y : x)
+      .with(S::kOther, swapped ? x : pair.y, {}, pair.number)
+      .with(S::kOnto, onto)
+      .with(S::kOut, out)
       .run();
 }
 
-Tensor binary_forward(const Tensor& x, const MaybeTensor& y, double number, std::string_view name,
-                      const MaybeTensor& onto) {
+Tensor forward_op(const Tensor& x, const MaybeTensor& y, double number, std::string_view name,
+                  const MaybeTensor& onto) {
   const char* op = "torchops._binary";
-  const Pair pair{x, y.value_or(Tensor()), number, find_operation(op, name)};
+  const Pair pair{x, y.value_or(Tensor()), number, Pair::find(op, name)};
   const c10::SymDimVector shape = pair.check(op);
   const Tensor out = empty_for(shape, x.options().dtype(pair.result_type()), {x, pair.y});
   if (onto) {
-    check_memory(op, {"onto", *onto});
+    check_float_tensor(op, {"onto", *onto});
     check_full(op, {"onto", *onto}, {"the result", out});
-    check_float(op, "onto", onto->scalar_type());
   }
   launch_forward(pair, onto.value_or(Tensor()), out);
   return out;
@@ -99,36 +108,33 @@ void launch_backward(const Tensor& grad, const Pair& saved, const Tensor& grad_x
   const bool swapped =
       is_broadcast(grad_x) || (is_broadcast(saved.x) && !grad_x.defined() && !is_broadcast(grad_y));
   const bool y_is_number = !saved.y.defined() && !grad_y.defined();
-  const bool y_is_side =
+  const bool y_is_broadcast =
       grad_y.defined() ? is_broadcast(grad_y) : y_is_number || is_broadcast(saved.y);
-  const Arrangement slots{swapped || y_is_side, swapped};
+  const Arrangement slots{swapped || y_is_broadcast, swapped};
   const Tensor &of_full = swapped ? grad_y : grad_x, &of_other = swapped ? grad_x : grad_y;
 
   const Tensor& lead = of_full.defined() ? of_full : grad;
   const at::DimVector order =
       axis_order(lead.dim() == grad.dim() ? lead : lead.expand(grad.sizes()));
-  Launch launch(saved.label(true), slots.program(Pass::kBinaryBackward, saved),
-                slots.params(saved, grad_x.defined(), grad_y.defined()), grad, order);
-  slots.attach(std::move(launch), saved.x, saved.y, saved.number)
-      .full(S::kGrad, grad)
-      .full(S::kGradFull, of_full);
-  slots.has_side ? launch.side(S::kGradOther, of_other, std::nullopt)
-                 : launch.full(S::kGradOther, of_other);
-  launch.run();
+  Launch(saved.label().of_backward(), slots.program<BinaryBackward>(saved),
+         slots.params(saved, grad_x.defined(), grad_y.defined()), grad, order)
+      .with(S::kFull, swapped ? saved.y : saved.x)
+      .with(S::kOther, swapped ? saved.x : saved.y, {}, saved.number)
+      .with(S::kGrad, grad)
+      .with(S::kGradFull, of_full)
+      .with(S::kGradOther, of_other)
+      .run();
 }
 
-std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const MaybeTensor& x,
-                                                     const MaybeTensor& y, double number,
-                                                     std::string_view name,
-                                                     c10::SymIntArrayRef x_shape,
-                                                     c10::SymIntArrayRef y_shape, MaybeType x_type,
-                                                     MaybeType y_type) {
+std::tuple<MaybeTensor, MaybeTensor> backward_op(const Tensor& grad, const MaybeTensor& x,
+                                                 const MaybeTensor& y, double number,
+                                                 std::string_view name, c10::SymIntArrayRef x_shape,
+                                                 c10::SymIntArrayRef y_shape, MaybeType x_type,
+                                                 MaybeType y_type) {
   const char* op = "torchops._binary_backward";
-  const Pair saved{x.value_or(Tensor()), y.value_or(Tensor()), number, find_operation(op, name)};
-  check_present(op, {"grad", grad});
-  check_memory(op, {"grad", grad});
-  check_float(op, "grad", grad.scalar_type());
-  const int reads = (x_type ? saved.info().by_x_reads : 0) | (y_type ? saved.info().by_y_reads : 0);
+  const Pair saved{x.value_or(Tensor()), y.value_or(Tensor()), number, Pair::find(op, name)};
+  check_float_tensor(op, {"grad", grad});
+  const int reads = saved.reads(x_type.has_value(), y_type.has_value());
   TORCH_CHECK((x || !(reads & kReadsX)) && (y || !y_type || !(reads & kReadsY)), op, ": ", name,
               " needs its operands");
   TORCH_CHECK(y || !(reads & kReadsY) || same_shape(x_shape, grad.sym_sizes()), op,
@@ -137,9 +143,8 @@ std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const M
 
   const auto allocate = [&](Named operand, c10::SymIntArrayRef shape, MaybeType type) {
     if (operand.tensor.defined()) {
-      check_float(op, operand.name, operand.tensor.scalar_type());
+      check_float_tensor(op, operand);
       check_device(op, operand, {"grad", grad});
-      check_memory(op, operand);
       TORCH_CHECK(same_shape(operand.tensor.sym_sizes(), shape), op, ": ", operand.name,
                   " has shape ", operand.tensor.sym_sizes(), ", but had shape ", shape);
     }
@@ -167,21 +172,26 @@ std::tuple<MaybeTensor, MaybeTensor> binary_backward(const Tensor& grad, const M
 
 }  // namespace
 
+int Pair::find(const char* op, std::string_view name, bool for_users) {
+  return find_name(Table::names, op, "op", name, for_users);
+}
+
+std::string_view Pair::name() const { return Table::names[operation]; }
+
+int Pair::reads(bool by_x, bool by_y) const {
+  return (by_x ? Table::by_x[operation] : 0) | (by_y ? Table::by_y[operation] : 0);
+}
+
 at::ScalarType Pair::result_type() const {
-  const bool promotes = y.defined() && y.dtype() != x.dtype() && info().value_reads == kReadsBoth;
+  const bool promotes = y.defined() && y.dtype() != x.dtype() && operation != kFill;
   return promotes ? at::result_type(x, y) : x.scalar_type();
 }
 
 c10::SymDimVector Pair::check(const char* op) const {
-  check_present(op, {"x", x});
-  for (const Named operand : {Named{"x", x}, Named{"y", y}}) {
-    if (!operand.tensor.defined()) continue;
-    check_float(op, operand.name, operand.tensor.scalar_type());
-    check_dense(op, operand);
-    check_device(op, operand, {"x", x});
-    check_memory(op, operand);
-  }
+  check_float_tensor(op, {"x", x});
   if (!y.defined()) return c10::SymDimVector(x.sym_sizes());
+  check_float_tensor(op, {"y", y});
+  check_device(op, {"y", y}, {"x", x});
   try {
     return at::infer_size_symdimvector(x.sym_sizes(), y.sym_sizes());
   } catch (const c10::Error&) {
@@ -190,33 +200,30 @@ c10::SymDimVector Pair::check(const char* op) const {
   }
 }
 
-Tensor fused_binary(const Pair& pair, const Tensor& onto) {
-  return call_helper<binary_forward>("torchops::_binary", pair.x, optional(pair.y), pair.number,
-                                     pair.info().name, optional(onto));
+Tensor forward_pass(const Pair& pair, const Tensor& out, const Tensor& onto) {
+  if (out.defined()) {
+    launch_forward(pair, onto, out);
+    return out;
+  }
+  return call_helper<forward_op>("torchops::_binary", pair.x, optional(pair.y), pair.number,
+                                 pair.name(), optional(onto));
 }
 
-void fused_binary_into(const Tensor& out, const Pair& pair, bool accumulate) {
-  launch_forward(pair, accumulate ? out : Tensor(), out);
-  torch_private::bump_version(out);
-}
-
-std::pair<Tensor, Tensor> fused_binary_backward(const Tensor& grad, const Pair& saved, Gradient x,
-                                                Gradient y) {
-  const auto [grad_x, grad_y] = call_helper<binary_backward>(
+Tensors backward_pass(const Tensor& grad, const Pair& saved, Gradient x, Gradient y) {
+  return tensors_in(call_helper<backward_op>(
       "torchops::_binary_backward", grad, optional(saved.x), optional(saved.y), saved.number,
-      saved.info().name, c10::fromIntArrayRefKnownNonNegative(x.shape),
-      c10::fromIntArrayRefKnownNonNegative(y.shape), x.dtype, y.dtype);
-  return {grad_x.value_or(Tensor()), grad_y.value_or(Tensor())};
+      saved.name(), c10::fromIntArrayRefKnownNonNegative(x.shape),
+      c10::fromIntArrayRefKnownNonNegative(y.shape), x.dtype, y.dtype));
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
-  define_helper(m, "_binary(Tensor x, Tensor? y, float number, str op, Tensor? onto) -> Tensor",
-                TORCH_FN(binary_forward));
-  define_helper(m,
-                "_binary_backward(Tensor grad, Tensor? x, Tensor? y, float number, str op,"
-                " SymInt[] x_shape, SymInt[] y_shape, ScalarType? x_dtype, ScalarType? y_dtype)"
-                " -> (Tensor?, Tensor?)",
-                TORCH_FN(binary_backward));
+  define_helper<forward_op>(
+      m, "_binary(Tensor x, Tensor? y, float number, str op, Tensor? onto) -> Tensor");
+  define_helper<backward_op>(
+      m,
+      "_binary_backward(Tensor grad, Tensor? x, Tensor? y, float number, str op,"
+      " SymInt[] x_shape, SymInt[] y_shape, ScalarType? x_dtype, ScalarType? y_dtype)"
+      " -> (Tensor?, Tensor?)");
 }
 
 }  // namespace torchops

@@ -12,14 +12,16 @@ enum Reads : int { kReadsNone, kReadsX, kReadsY, kReadsBoth };
 // by_x() and by_y() are gradients: they take the incoming one, g.
 template <Reads kByX, Reads kByY>
 struct Operation {
-  static constexpr Reads value_reads = kReadsBoth, by_x_reads = kByX, by_y_reads = kByY;
+  static constexpr Reads by_x_reads = kByX, by_y_reads = kByY;
 };
 
+// The operations, by number. Those with names here are treated apart by host code.
 template <int kIndex>
 struct BinaryEntry;
+constexpr int kAdd = 0, kSub = 1, kFill = 6;
 
 template <>
-struct BinaryEntry<0> : Operation<kReadsNone, kReadsNone> {
+struct BinaryEntry<kAdd> : Operation<kReadsNone, kReadsNone> {
   static constexpr auto name = "add";
   TORCHOPS_FORMULA V value(V x, V y) { return x + y; }
   TORCHOPS_FORMULA V by_x(V g, V, V) { return g; }
@@ -27,7 +29,7 @@ struct BinaryEntry<0> : Operation<kReadsNone, kReadsNone> {
 };
 
 template <>
-struct BinaryEntry<1> : Operation<kReadsNone, kReadsNone> {
+struct BinaryEntry<kSub> : Operation<kReadsNone, kReadsNone> {
   static constexpr auto name = "sub";
   TORCHOPS_FORMULA V value(V x, V y) { return x - y; }
   TORCHOPS_FORMULA V by_x(V g, V, V) { return g; }
@@ -75,9 +77,8 @@ struct BinaryEntry<5> : Operation<kReadsBoth, kReadsBoth> {
 
 // What fill_ writes over x.
 template <>
-struct BinaryEntry<6> : Operation<kReadsNone, kReadsNone> {
+struct BinaryEntry<kFill> : Operation<kReadsNone, kReadsNone> {
   static constexpr auto name = "_fill";
-  static constexpr Reads value_reads = kReadsY;
   TORCHOPS_FORMULA V value(V, V y) { return y; }
   TORCHOPS_FORMULA V by_x(V, V, V) { return V(0); }
   TORCHOPS_FORMULA V by_y(V g, V, V) { return g; }
@@ -120,45 +121,46 @@ struct Operations {
 using Arithmetic = Operations<0, 7, false>;
 using Power = Operations<7, kOperations, true>;
 
-// Slot kFull is walked at full size, and so is kOther unless it is a broadcast operand. They hold x
-// and y, or, if the call swaps them, y and x. One that no formula reads may be absent.
+// Slot kFull is a full-size operand, and kOther is that or a broadcast one. They are x and y, or,
+// if the call swaps them, y and x. One that no formula reads may be absent.
 struct BinarySlots : ProgramDefaults {
+  static constexpr auto header = "ops/binary/programs.h";
   enum : int { kFull, kOther, kOnto, kOut, kGrad = kOnto, kGradFull, kGradOther };
   enum : int { kWhichOperation, kIsSwapped, kWantsX, kWantsY };  // among the params
 };
 
 // out = onto + the operation
-template <class Among, bool kBroadcast>
+template <class Among, bool kIsBroadcast>
 struct BinaryForward : BinarySlots {
   static constexpr bool kLong = Among::kLong, kNeedsRegisters = true;
   static constexpr int kSlots = 4;
   static constexpr unsigned kOptional = 1 << kFull | 1 << kOnto;
-  static constexpr Role roles[kSlots] = {Role::kInput, kBroadcast ? Role::kBroadcast : Role::kInput,
-                                         Role::kInput, Role::kOutput};
+  static constexpr Role roles[kSlots] = {
+      Role::kInput, kIsBroadcast ? Role::kBroadcast : Role::kInput, Role::kInput, Role::kOutput};
 
   template <class V>
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const int operation = static_cast<int>(f.params[kWhichOperation]);
-    const bool swapped = kBroadcast && f.params[kIsSwapped] != 0;
+    const bool swapped = kIsBroadcast && f.params[kIsSwapped] != 0;
     V x = f[kFull], y = f[kOther];
     if (swapped) x = f[kOther], y = f[kFull];
     f[kOut] = f[kOnto] + Among::apply(operation, [&](auto op) { return op.value(x, y); });
   }
 };
 
-template <class Among, bool kBroadcast>
+template <class Among, bool kIsBroadcast>
 struct BinaryBackward : BinarySlots {
   static constexpr bool kLong = Among::kLong, kNeedsRegisters = true;
   static constexpr int kSlots = 5;
   static constexpr unsigned kOptional = 1 << kFull | 1 << kOther;
-  static constexpr Role roles[kSlots] = {Role::kInput, kBroadcast ? Role::kBroadcast : Role::kInput,
-                                         Role::kInput, Role::kOutput,
-                                         kBroadcast ? Role::kReduced : Role::kOutput};
+  static constexpr Role roles[kSlots] = {
+      Role::kInput, kIsBroadcast ? Role::kBroadcast : Role::kInput, Role::kInput, Role::kOutput,
+      kIsBroadcast ? Role::kReduced : Role::kOutput};
 
   template <class V>
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     const int operation = static_cast<int>(f.params[kWhichOperation]);
-    const bool swapped = kBroadcast && f.params[kIsSwapped] != 0;
+    const bool swapped = kIsBroadcast && f.params[kIsSwapped] != 0;
     V x = f[kFull], y = f[kOther], by_x(0), by_y(0);
     if (swapped) x = f[kOther], y = f[kFull];
     Among::apply(operation, [&](auto op) {

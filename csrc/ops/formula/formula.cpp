@@ -21,8 +21,8 @@ void destroy(void* pointer) {
 
 Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList outputs,
                    at::IntArrayRef shaped_by, at::IntArrayRef reaches, at::IntArrayRef made_from,
-                   Set held, Set saved, Set nonlinear, bool in_float64, bool contiguous,
-                   int64_t params) {
+                   Set saved_inputs, Set saved_outputs, Set nonlinear, bool in_float64,
+                   bool contiguous, int64_t params) {
   const char* op = "torchops._formula";
   TORCH_CHECK(!inputs.empty() && inputs.size() <= kMaxInputs && !outputs.empty() &&
                   outputs.size() <= kMaxOutputs && shaped_by.size() == outputs.size() &&
@@ -38,9 +38,9 @@ Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList 
       }
     }
   };
-  check_sets({shaped_by, reaches, held, nonlinear}, inputs.size());
-  check_sets({made_from, saved}, outputs.size());
-  TORCH_CHECK(!saved || 2 * (inputs.size() + outputs.size()) <= kMaxSlots, op,
+  check_sets({shaped_by, reaches, saved_inputs, nonlinear}, inputs.size());
+  check_sets({made_from, saved_outputs}, outputs.size());
+  TORCH_CHECK(!saved_outputs || 2 * (inputs.size() + outputs.size()) <= kMaxSlots, op,
               ": there are no slots left for saved outputs");
   auto formula = std::make_unique<Formula>();
   formula->name = name;
@@ -53,8 +53,8 @@ Tensor make_handle(std::string_view name, at::TensorList inputs, at::TensorList 
     check_float(op, "an output", outputs[i].scalar_type());
     formula->outputs.push_back({outputs[i].scalar_type(), shaped_by[i], reaches[i], made_from[i]});
   }
-  formula->held = held;
-  formula->saved = saved;
+  formula->saved_inputs = saved_inputs;
+  formula->saved_outputs = saved_outputs;
   formula->nonlinear = nonlinear;
   formula->in_float64 = in_float64;
   formula->contiguous = contiguous;
@@ -78,9 +78,29 @@ Formula& Formula::of(const Tensor& handle) {
 
 Tensor Formula::handle_of(int64_t serial) {
   std::unique_lock lock(handles.mutex);
-  const auto weak = handles.alive.at(serial);
+  const auto found = handles.alive.find(serial);
+  TORCH_CHECK(found != handles.alive.end(), "torchops: there is no formula number ", serial);
+  const auto weak = found->second;
   lock.unlock();  // a new reference may need the GIL
   return Tensor(weak.lock());
+}
+
+at::DimVector Formula::broadcast(c10::ArrayRef<at::DimVector> shapes, Set members) const {
+  at::DimVector result;
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    if (!has(members, i)) continue;
+    const at::IntArrayRef shape = shapes[i];
+    if (shape.size() > result.size())
+      result.insert(result.begin(), shape.size() - result.size(), 1);
+    int64_t* last = result.end() - shape.size();
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (last[axis] == 1) last[axis] = shape[axis];
+      TORCH_CHECK(shape[axis] == 1 || shape[axis] == last[axis], name,
+                  ": the tensor arguments must broadcast together, but one of shape ", shape,
+                  " meets earlier ones of shape ", broadcast(shapes, members & (only(i) - 1)));
+    }
+  }
+  return result;
 }
 
 Effects Formula::effects(const Tensor& handle, Request request) {
@@ -92,11 +112,11 @@ Effects Formula::effects(const Tensor& handle, Request request) {
   });
 }
 
-const void* Formula::kernel(const Tensor& handle, Request request, Set sides, KernelKind kind,
+const void* Formula::kernel(const Tensor& handle, Request request, Set broadcast, KernelKind kind,
                             DType dtype) {
-  return kernels_.get({request.outputs, request.wanted, sides, int64_t(kind)}, [&] {
+  return kernels_.get({request.outputs, request.wanted, broadcast, int64_t(kind)}, [&] {
     return reinterpret_cast<const void*>(call_python("torchops::_formula_kernel", handle,
-                                                     request.outputs, request.wanted, sides,
+                                                     request.outputs, request.wanted, broadcast,
                                                      int64_t(kind), int64_t(dtype))
                                              .toInt());
   });
@@ -108,6 +128,11 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
       " int[] made_from, int held, int saved, int nonlinear, bool in_float64, bool contiguous,"
       " int params) -> Tensor",
       TORCH_FN(make_handle));
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops_constants, m) {
+  m.def("max_inputs", [] { return int64_t{kMaxInputs}; });
+  m.def("max_outputs", [] { return int64_t{kMaxOutputs}; });
 }
 
 }  // namespace torchops

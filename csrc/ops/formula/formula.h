@@ -14,21 +14,16 @@ constexpr size_t kMaxInputs = 8;
 constexpr size_t kMaxOutputs = 4;
 static_assert(2 * kMaxInputs + kMaxOutputs <= kMaxSlots);
 
-// A set of inputs or of outputs, one bit each.
-using Set = int64_t;
-constexpr bool has(Set set, size_t member) { return set >> member & 1; }
-constexpr Set only(size_t member) { return Set{1} << member; }
-
 // One program of a formula. Its slots are the inputs, then the outputs or their gradients, then the
 // gradients of the inputs, and last the outputs that were saved, if any were.
 struct Request {
-  Set outputs;
-  Set wanted;  // the inputs whose gradients are; none for a forward
+  Set outputs;  // the outputs that it computes, or whose gradients it reads
+  Set wanted;   // the inputs that need a gradient; empty in a forward
 };
 
+// The slots that a program reads, and those that it writes.
 struct Effects {
-  Set reads;   // slots
-  Set writes;  // slots
+  Set reads, writes;
 };
 
 class Formula {
@@ -37,31 +32,35 @@ class Formula {
     at::ScalarType dtype;
     Set shaped_by;  // the inputs whose shapes broadcast to its own
     Set reaches;    // the inputs to which it passes a gradient
-    Set made_from;  // the other outputs to which it does
+    Set made_from;  // the other outputs to which it passes one
   };
 
-  int64_t serial;    // never that of another
+  int64_t serial;    // a number that no other Formula ever has
   std::string name;  // for errors
   c10::Device device = c10::kCPU;
   std::vector<at::ScalarType> inputs;
   std::vector<Output> outputs;
-  Set held;       // the inputs that a backward reads
-  Set saved;      // the outputs that a backward reads
-  Set nonlinear;  // the inputs whose gradients are not linear in those of the outputs
+  Set saved_inputs;   // the inputs that a backward reads
+  Set saved_outputs;  // the outputs that a backward reads
+  Set nonlinear;      // the inputs whose gradients are not linear in those of the outputs
   bool in_float64;
   bool contiguous;  // whether the outputs must be, whatever the layout of the inputs
   size_t params;    // how many of a call's numbers are for the kernel
 
   // Note [Handles]
   // A tensor with no elements owns the Formula, and its Python object refers to the graph. Python
-  // and autograd nodes can both hold that, and the last to let go frees all.
+  // and autograd nodes can both own that, and the last to let go frees all.
   static Formula& of(const Tensor& handle);
-  // For a node, which compiled autograd gives a fake tensor in place of the handle that it holds.
+  // Nodes and helper ops find the handle by its serial, since compiled autograd and fake modes put
+  // a fake tensor in place of a real one.
   static Tensor handle_of(int64_t serial);
 
+  // The shape that these inputs broadcast to, given the shapes of all.
+  at::DimVector broadcast(c10::ArrayRef<at::DimVector> shapes, Set members) const;
+
   Effects effects(const Tensor& handle, Request request);
-  // Null if it cannot be compiled. `sides` are the inputs that are broadcast.
-  const void* kernel(const Tensor& handle, Request request, Set sides, KernelKind kind,
+  // The kernel of a program, for these `broadcast` inputs. Null if it cannot be compiled.
+  const void* kernel(const Tensor& handle, Request request, Set broadcast, KernelKind kind,
                      DType dtype);
 
  private:

@@ -2,6 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 
 #include <numeric>
 
@@ -15,6 +16,59 @@ namespace {
 // size, and so needs no kernel of its own.
 constexpr int64_t kSmallCall = 1 << 16;
 
+// Sizes or strides as numbers, which fixes any that are symbolic.
+at::DimVector fixed(c10::SymIntArrayRef values) {
+  at::DimVector numbers;
+  for (const c10::SymInt& value : values) numbers.push_back(value.guard_int(__FILE__, __LINE__));
+  return numbers;
+}
+
+// The arguments of a pass. It checks each tensor as it takes it.
+struct FormulaCall {
+  const Tensor handle;
+  const c10::ArrayRef<double> numbers;
+  const bool is_meta;  // then results are allocated, and nothing is launched
+  Formula& formula = Formula::of(handle);
+  const c10::Device device = is_meta ? c10::kMeta : formula.device;
+  c10::SmallVector<at::DimVector, kMaxInputs> shapes = {};  // of the inputs
+  std::array<Tensor, kMaxSlots> tensors = {};               // those that may be read, by slot
+
+  // The first slot after the inputs, after the outputs, and after the gradients of the inputs.
+  const size_t inputs = formula.inputs.size(), gradients = inputs + formula.outputs.size(),
+               saved = gradients + inputs;
+
+  at::DimVector shape_of(size_t output) const {
+    return formula.broadcast(shapes, formula.outputs[output].shaped_by);
+  }
+
+  void take(size_t slot, const Tensor& tensor, at::ScalarType dtype, at::IntArrayRef shape) {
+    if (!tensor.defined()) return;
+    check_memory(formula.name.c_str(), {"an argument", tensor});
+    TORCH_CHECK(tensor.device() == device, formula.name,
+                ": the tensors must be on one device, but are on ", device, " and ",
+                tensor.device());
+    TORCH_CHECK(tensor.scalar_type() == dtype, formula.name, ": expected a tensor of dtype ", dtype,
+                ", but got ", tensor.scalar_type());
+    tensors[slot] = is_meta ? at::empty_strided(fixed(tensor.sym_sizes()),
+                                                fixed(tensor.sym_strides()), tensor.options())
+                            : tensor;
+    TORCH_CHECK(tensors[slot].sizes() == shape, formula.name, ": the backward expected shape ",
+                shape, ", but got ", tensors[slot].sizes());
+  }
+
+  void take_inputs(at::TensorList given) {
+    TORCH_CHECK(
+        given.size() == inputs && shapes.size() == inputs && numbers.size() >= formula.params,
+        formula.name, ": expected ", inputs, " tensors and ", formula.params, " numbers, but got ",
+        given.size(), " and ", numbers.size());
+    for (size_t i = 0; i < inputs; ++i) take(i, given[i], formula.inputs[i], shapes[i]);
+  }
+};
+
+bool any_is_meta(at::TensorList tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), std::mem_fn(&Tensor::is_meta));
+}
+
 // The outputs of one shape, which one launch computes. Most formulas have a single group.
 struct Group {
   at::DimVector shape;
@@ -25,7 +79,7 @@ c10::SmallVector<Group, 1> group(const FormulaCall& call, Set outputs) {
   c10::SmallVector<Group, 1> groups;
   for (size_t i = 0; i < call.formula.outputs.size(); ++i) {
     if (!has(outputs, i)) continue;
-    at::DimVector shape = call.broadcast(call.formula.outputs[i].shaped_by);
+    at::DimVector shape = call.shape_of(i);
     const auto same = std::find_if(groups.begin(), groups.end(),
                                    [&](const Group& other) { return other.shape == shape; });
     if (same == groups.end()) {
@@ -37,173 +91,150 @@ c10::SmallVector<Group, 1> group(const FormulaCall& call, Set outputs) {
   return groups;
 }
 
-// The launch for one group. It allocates what the program writes.
-class FormulaLaunch {
- public:
-  FormulaLaunch(const FormulaCall& call, const Group& group, Set wanted, at::TensorList grads)
-      : call_(call),
-        inputs_(call.shapes.size()),
-        gradients_(inputs_ + call.formula.outputs.size()),
-        saved_(gradients_ + inputs_),
-        shape_(group.shape),
-        numel_(c10::multiply_integers(shape_)),
-        request_{group.outputs, wanted},
-        effects_(call.formula.effects(call.handle, request_)) {
-    for (size_t slot = 0; slot < gradients_; ++slot) {
-      if (!has(effects_.reads, slot)) continue;
-      tensors_[slot] = slot < inputs_ ? call.inputs[slot] : grads[slot - inputs_];
-    }
-    for (size_t i = 0; i < call.outputs.size(); ++i) {
-      if (has(effects_.reads, saved_ + i)) tensors_[saved_ + i] = call.outputs[i];
-    }
-    for (size_t i = 0; i < inputs_; ++i) {
-      const bool used = has(effects_.reads, i) || has(effects_.writes, gradients_ + i);
-      if (!used) continue;
-      // A custom backward may use an input that its forward did not.
-      TORCH_CHECK(at::is_expandable_to(call.shapes[i], shape_), call.formula.name,
-                  ": the backward uses an argument of shape ", call.shapes[i],
-                  ", which does not broadcast to the result's, ", shape_);
-      if (is_broadcast(call.shapes[i])) sides_ |= only(i);
-    }
-    choose_order(grads);
-  }
+// Whether a tensor can give the order of axes to a launch of this shape.
+bool can_lead(const Tensor& tensor, at::IntArrayRef shape) {
+  if (!tensor.defined() || tensor.sizes() != shape) return false;
+  const at::IntArrayRef strides = tensor.strides();
+  return tensor.is_non_overlapping_and_dense() ||
+         std::find(strides.begin(), strides.end(), 0) == strides.end();
+}
 
-  bool run() {
-    const Formula& formula = call_.formula;
-    const size_t slots = request_.wanted ? saved_ + call_.outputs.size() : gradients_;
-    std::array<Role, kMaxSlots> roles{};
-    for (size_t slot = 0; slot < slots; ++slot) {
-      const bool side = has(sides_ | sides_ << gradients_, slot);
-      if (has(effects_.reads, slot)) roles[slot] = side ? Role::kBroadcast : Role::kInput;
-      if (has(effects_.writes, slot)) {
-        roles[slot] = side ? Role::kReduced : Role::kOutput;
-        tensors_[slot] = allocate(slot, side);
-        if (numel_ == 0) tensors_[slot].zero_();
-      }
-    }
-    if (numel_ == 0 || !effects_.writes) return true;
-
-    size_t first = 0;
-    while (!has(request_.outputs, first)) ++first;
-    Launch launch({"elementwise", formula.name, request_.wanted != 0}, {roles.data(), slots},
-                  call_.numbers.slice(0, formula.params),
-                  formula.in_float64 ? at::kDouble : formula.outputs[first].dtype, formula.device,
-                  shape_, order_);
-    for (size_t slot = 0; slot < slots; ++slot) {
-      const bool side = roles[slot] == Role::kBroadcast || roles[slot] == Role::kReduced;
-      side ? launch.side(slot, tensors_[slot], std::nullopt) : launch.full(slot, tensors_[slot]);
-    }
-    return launch.run([&](KernelKind kind, DType dtype) {
-      return call_.formula.kernel(call_.handle, request_, sides_, kind, dtype);
-    });
-  }
-
-  Tensor& output(size_t i) { return tensors_[inputs_ + i]; }
-  Tensor& gradient(size_t i) { return tensors_[gradients_ + i]; }
-
- private:
-  bool is_broadcast(at::IntArrayRef shape) const {
-    return c10::multiply_integers(shape) != numel_ ||
-           (shape.size() < shape_.size() && numel_ <= kSmallCall);
-  }
-
-  // That of the first full-size operand that is not expanded, unless the outputs must be
-  // contiguous.
-  void choose_order(at::TensorList grads) {
-    order_.resize(shape_.size());
-    std::iota(order_.begin(), order_.end(), 0);
-    if (call_.formula.contiguous && !request_.wanted) return;
-    for (const at::TensorList list : {call_.inputs, call_.outputs, grads}) {
-      for (const Tensor& tensor : list) {
-        if (!tensor.defined() || tensor.sizes() != at::IntArrayRef(shape_)) continue;
-        if (tensor.is_non_overlapping_and_dense()) {
-          lead_ = &tensor;
-          order_ = axis_order(tensor);
-          return;
-        }
-        const at::IntArrayRef strides = tensor.strides();
-        if (std::find(strides.begin(), strides.end(), 0) != strides.end()) continue;
-        order_ = axis_order(tensor);
-        return;
-      }
+// The first full-size tensor that is not expanded, among the inputs, the saved outputs and then the
+// incoming gradients. Undefined if there is none.
+Tensor lead_of(const FormulaCall& call, at::IntArrayRef shape) {
+  const at::TensorList all = call.tensors;
+  for (const at::TensorList list : {all.slice(0, call.inputs), all.slice(call.saved),
+                                    all.slice(call.inputs, call.gradients - call.inputs)}) {
+    for (const Tensor& tensor : list) {
+      if (can_lead(tensor, shape)) return tensor;
     }
   }
+  return {};
+}
 
-  Tensor allocate(size_t slot, bool side) const {
-    const Formula& formula = call_.formula;
-    const bool is_output = slot < gradients_;
-    const at::TensorOptions options = at::device(formula.device)
-                                          .dtype(is_output ? formula.outputs[slot - inputs_].dtype
-                                                           : formula.inputs[slot - gradients_]);
-    const at::IntArrayRef shape = is_output ? shape_ : call_.shapes[slot - gradients_];
-    if (side) return at::empty(shape, options);
+// Runs the program for one group: its forward, or if any gradient is `wanted`, its backward. What
+// it writes is allocated here, and is put in `results`, or added to a part that is there already.
+// Returns false if there is no kernel.
+bool launch_group(const FormulaCall& call, const Group& group, Set wanted, Tensors& results) {
+  Formula& formula = call.formula;
+  const Request request{group.outputs, wanted};
+  const auto [reads, writes] = formula.effects(call.handle, request);
+  const at::IntArrayRef shape = group.shape;
+  const int64_t numel = c10::multiply_integers(shape);
+
+  Set broadcast = 0;  // the inputs that are smaller than the loop
+  for (size_t i = 0; i < call.inputs; ++i) {
+    if (!has(reads, i) && !has(writes, call.gradients + i)) continue;
+    const at::IntArrayRef own = call.shapes[i];
+    // A custom backward may use an input that its forward did not.
+    TORCH_CHECK(at::is_expandable_to(own, shape), formula.name,
+                ": the backward uses an argument of shape ", own,
+                ", which does not broadcast to the result's, ", shape);
+    const bool lacks_axes = own.size() < shape.size() && numel <= kSmallCall;
+    if (c10::multiply_integers(own) != numel || lacks_axes) broadcast |= only(i);
+  }
+
+  const Tensor lead = formula.contiguous && !wanted ? Tensor() : lead_of(call, shape);
+  at::DimVector order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (lead.defined()) order = axis_order(lead);
+  const auto allocate = [&](at::IntArrayRef own, at::ScalarType dtype, bool is_reduced) {
+    const at::TensorOptions options = at::device(call.device).dtype(dtype);
+    if (is_reduced) return numel ? at::empty(own, options) : at::empty(own, options).zero_();
     const Tensor dense =
-        lead_ ? unfilled_strided(shape_, lead_->strides(), options)
-              : unfilled(c10::fromIntArrayRefKnownNonNegative(shape_), order_, options);
-    return shape.size() == shape_.size() ? dense : dense.view(shape);
+        lead.defined() && lead.is_non_overlapping_and_dense()
+            ? unfilled_like(lead, dtype)
+            : unfilled(c10::fromIntArrayRefKnownNonNegative(shape), order, options);
+    return own.size() == shape.size() ? dense : dense.view(own);
+  };
+
+  const size_t first_written = wanted ? call.gradients : call.inputs;
+  const size_t slots = first_written + results.size() +
+                       (wanted && formula.saved_outputs ? formula.outputs.size() : 0);
+  std::array<Role, kMaxSlots> roles{};
+  std::array<Tensor, kMaxSlots> written;
+  for (size_t slot = 0; slot < slots; ++slot) {
+    const bool is_smaller = has(broadcast | broadcast << call.gradients, slot);
+    if (has(reads, slot)) {
+      TORCH_CHECK(call.tensors[slot].defined(), formula.name, ": a tensor that it reads is None");
+      roles[slot] = is_smaller ? Role::kBroadcast : Role::kInput;
+    } else if (const size_t i = slot - first_written; has(writes, slot)) {
+      roles[slot] = is_smaller ? Role::kReduced : Role::kOutput;
+      written[slot] = wanted ? allocate(call.shapes[i], formula.inputs[i], is_smaller)
+                             : allocate(shape, formula.outputs[i].dtype, false);
+    }
   }
 
-  const FormulaCall& call_;
-  // The first slot after the inputs, after the outputs, and after the gradients of the inputs.
-  const size_t inputs_, gradients_, saved_;
-  const at::IntArrayRef shape_;
-  const int64_t numel_;
-  const Request request_;
-  const Effects effects_;
-  std::array<Tensor, kMaxSlots> tensors_;
-  Set sides_ = 0;
-  at::DimVector order_;
-  const Tensor* lead_ = nullptr;  // a dense tensor of the loop's shape and order
-};
+  if (numel > 0 && writes && !call.is_meta) {
+    const at::ScalarType of_first = formula.outputs[__builtin_ctzll(group.outputs)].dtype;
+    Launch launch({"elementwise", formula.name, wanted != 0}, {roles.data(), slots},
+                  call.numbers.slice(0, formula.params),
+                  formula.in_float64 ? at::kDouble : of_first, call.device, shape, order);
+    for (size_t slot = 0; slot < slots; ++slot) {
+      launch.with(slot, has(writes, slot) ? written[slot] : call.tensors[slot]);
+    }
+    const auto find = [&](KernelKind kind, DType dtype) {
+      return formula.kernel(call.handle, request, broadcast, kind, dtype);
+    };
+    if (!launch.run(find)) return false;
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    Tensor& part = written[first_written + i];
+    if (part.defined()) results[i] = results[i].defined() ? results[i].add_(part) : std::move(part);
+  }
+  return true;
+}
+
+// A launch for each group of these outputs. Empty if there is no kernel.
+Tensors launch_groups(const FormulaCall& call, Set outputs, Set wanted) {
+  Tensors results(wanted ? call.inputs : call.formula.outputs.size());
+  for (const Group& same : group(call, outputs)) {
+    if (!launch_group(call, same, wanted, results)) return {};
+  }
+  return results;
+}
 
 }  // namespace
 
-at::DimVector FormulaCall::broadcast(Set members) const {
-  at::DimVector result;
-  for (size_t i = 0; i < shapes.size(); ++i) {
-    if (!has(members, i)) continue;
-    const at::IntArrayRef shape = shapes[i];
-    if (shape.size() > result.size())
-      result.insert(result.begin(), shape.size() - result.size(), 1);
-    int64_t* last = result.end() - shape.size();
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      if (last[axis] == 1) last[axis] = shape[axis];
-      TORCH_CHECK(shape[axis] == 1 || shape[axis] == last[axis], formula.name,
-                  ": the tensor arguments must broadcast together, but one of shape ", shape,
-                  " meets earlier ones of shape ", broadcast(members & (only(i) - 1)));
-    }
-  }
-  return result;
+Tensors formula_forward(int64_t serial, at::TensorList inputs, c10::ArrayRef<double> numbers) {
+  FormulaCall call{Formula::handle_of(serial), numbers, any_is_meta(inputs)};
+  for (const Tensor& input : inputs) call.shapes.push_back(fixed(input.sym_sizes()));
+  call.take_inputs(inputs);
+  return launch_groups(call, only(call.formula.outputs.size()) - 1, 0);
 }
 
-std::vector<Tensor> FormulaCall::forward() const {
-  std::vector<Tensor> outputs(formula.outputs.size());
-  for (const Group& same : group(*this, only(outputs.size()) - 1)) {
-    FormulaLaunch launch(*this, same, 0, {});
-    if (!launch.run()) return {};
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (has(same.outputs, i)) outputs[i] = std::move(launch.output(i));
-    }
-  }
-  return outputs;
-}
-
-std::vector<Tensor> FormulaCall::backward(at::TensorList grads, Set wanted) const {
+MaybeTensors formula_backward(int64_t serial, const MaybeTensors& maybe_saved,
+                              const MaybeTensors& maybe_grads,
+                              std::vector<std::vector<int64_t>> shapes,
+                              c10::ArrayRef<double> numbers, Set wanted) {
+  const Tensors saved = tensors_in(maybe_saved), grads = tensors_in(maybe_grads);
+  FormulaCall call{Formula::handle_of(serial), numbers, any_is_meta(grads)};
+  const Formula& formula = call.formula;
+  const size_t outputs = formula.outputs.size();
+  TORCH_CHECK(wanted && grads.size() == outputs &&
+                  saved.size() == call.inputs + (formula.saved_outputs ? outputs : 0),
+              formula.name, ": the backward's arguments do not fit the formula");
+  for (const auto& shape : shapes) call.shapes.emplace_back(shape.begin(), shape.end());
+  call.take_inputs(at::TensorList(saved).slice(0, call.inputs));
   Set present = 0;
-  for (size_t i = 0; i < grads.size(); ++i) {
-    if (grads[i].defined() && (formula.outputs[i].reaches & wanted)) present |= only(i);
+  for (size_t i = 0; i < outputs; ++i) {
+    const Formula::Output& output = formula.outputs[i];
+    const at::DimVector shape = call.shape_of(i);
+    call.take(call.inputs + i, grads[i], output.dtype, shape);
+    if (formula.saved_outputs)
+      call.take(call.saved + i, saved[call.inputs + i], output.dtype, shape);
+    if (grads[i].defined() && (output.reaches & wanted)) present |= only(i);
   }
-  std::vector<Tensor> results(shapes.size());
-  for (const Group& same : group(*this, present)) {
-    FormulaLaunch launch(*this, same, wanted, grads);
-    if (!launch.run()) return {};
-    for (size_t i = 0; i < results.size(); ++i) {
-      Tensor& part = launch.gradient(i);
-      if (part.defined())
-        results[i] = results[i].defined() ? results[i].add_(part) : std::move(part);
-    }
-  }
-  return results;
+  return optionals(launch_groups(call, present, wanted));
+}
+
+TORCH_LIBRARY_FRAGMENT(torchops, m) {
+  define_helper<formula_forward>(
+      m, "_elementwise_forward(int formula, Tensor[] inputs, float[] numbers) -> Tensor[]");
+  define_helper<formula_backward>(
+      m,
+      "_elementwise_backward(int formula, Tensor?[] saved, Tensor?[] grads, int[][] shapes,"
+      " float[] numbers, int wanted) -> Tensor?[]");
 }
 
 }  // namespace torchops

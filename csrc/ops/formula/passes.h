@@ -1,28 +1,20 @@
-// The forward and the backward of a user's formula, below autograd.
+// The forward and the backward of a user's formula, below autograd. Each checks its tensors, and
+// returns an empty list if a kernel cannot be compiled.
 #pragma once
 
 #include "ops/formula/formula.h"
+#include "runtime/registration.h"
 
 namespace torchops {
 
-using Shapes = c10::SmallVector<at::IntArrayRef, kMaxInputs>;
+// The helper op `_elementwise_forward`, for the formula with this serial.
+Tensors formula_forward(int64_t serial, at::TensorList inputs, c10::ArrayRef<double> numbers);
 
-// A call whose inputs have the formula's dtypes and device.
-struct FormulaCall {
-  const Tensor& handle;
-  Formula& formula;
-  at::TensorList inputs;  // in a backward, undefined unless held
-  Shapes shapes;          // of all inputs
-  c10::ArrayRef<double> numbers;
-  at::TensorList outputs;  // in a backward, undefined unless saved; empty if none is
-
-  // Each gives an empty list if a kernel cannot be compiled.
-  std::vector<Tensor> forward() const;
-  // A gradient that does not exist is undefined, in `grads` and in the result.
-  std::vector<Tensor> backward(at::TensorList grads, Set wanted) const;
-
-  // The shape that these inputs broadcast to.
-  at::DimVector broadcast(Set members) const;
-};
+// The helper op `_elementwise_backward`. `saved` has each input, and then each output if any was
+// saved. Those that were not are None, as is a gradient that does not exist, in `grads` and in the
+// result. `shapes` are the inputs'.
+MaybeTensors formula_backward(int64_t serial, const MaybeTensors& saved, const MaybeTensors& grads,
+                              std::vector<std::vector<int64_t>> shapes,
+                              c10::ArrayRef<double> numbers, Set wanted);
 
 }  // namespace torchops

@@ -1,0 +1,58 @@
+// The choice between the kernels and the reference, and the forward on each path.
+#include "runtime/op.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include "runtime/path.h"
+#include "runtime/torch_private.h"
+
+namespace torchops {
+
+bool Op::fuses(const Inputs& all, const Tensor& out) {
+  bool plain = has_kernels && !state_needs_reference();
+  wanted = 0;
+  for (size_t i = 0; i < all.size(); ++i) {
+    Tensor& tensor = *all[i].tensor;
+    if (!tensor.defined()) continue;
+    await_collective(tensor);
+    plain = plain && !needs_reference(tensor);
+    if (tensor.requires_grad()) wanted |= only(i);
+  }
+  wanted &= at::GradMode::is_enabled() ? differentiable : 0;
+  return plain && !needs_reference(out);
+}
+
+Tensors Op::run() {
+  const Inputs all = inputs();
+  return fuses(all) ? run_fused(all, {}) : run_reference({});
+}
+
+Tensors Op::run_reference(const Tensor& onto) {
+  report_reference(label());
+  return reference(onto);
+}
+
+// In place, if `x` is defined.
+Tensors Op::run_fused(const Inputs& all, const Tensor& x) {
+  if (!wanted) {
+    Tensors results = fused_forward(x, {});
+    if (x.defined()) torch_private::bump_version(x);
+    return results;
+  }
+  const Set saved = saved_inputs();
+  c10::SmallVector<Tensor, 8> present;
+  for (size_t i = 0; i < all.size(); ++i) {
+    Tensor& tensor = *all[i].tensor;
+    if (!tensor.defined()) continue;
+    if (has(saved, i)) {
+      saved_set_ |= only(i);
+      check_savable(name, {all[i].name, tensor});
+      // A backward must not save x's storage: it would be stale, or look it, once x is written.
+      if (i > 0 && x.defined() && tensor.is_alias_of(x)) tensor = tensor.clone();
+    }
+    present.push_back(tensor);
+  }
+  return run_under_node(present, x);
+}
+
+}  // namespace torchops
