@@ -1,16 +1,13 @@
 import argparse
-import importlib.metadata
-import json
 import sys
-from pathlib import Path
 
 import torch
 
 import bench
 from bench import timing
 from bench.measure import measure
-from bench.peers import HAS_LIGER
 from bench.report import report
+from bench.rows import Recorder, add_out_argument
 from bench.suites import SUITES, WITHOUT_COMPILE
 
 
@@ -33,9 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         "--default-malloc", action="store_true", help="let glibc give freed memory back"
     )
     parser.add_argument("--small-pages", action="store_true", help="forbid huge pages")
-    parser.add_argument(
-        "--out", type=Path, default=Path("bench-results.jsonl"), help="raw rows are appended here"
-    )
+    add_out_argument(parser)
     arguments = parser.parse_args()
 
     suites = SUITES[arguments.device]
@@ -52,33 +47,24 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def setting(arguments: argparse.Namespace) -> str:
-    parts = [f"torch {torch.__version__}"]
-    if arguments.device == "cuda":
-        liger = f"Liger {importlib.metadata.version('liger-kernel')}" if HAS_LIGER else "no Liger"
-        parts = [torch.cuda.get_device_name(), *parts, f"cuDNN {torch.backends.cudnn.version()}"]
-        return ", ".join([*parts, liger])
-    parts = [torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} threads", *parts]
-    parts += ["default malloc"] * arguments.default_malloc + ["small pages"] * arguments.small_pages
-    return ", ".join(parts)
-
-
 def main() -> None:
     arguments = parse_arguments()
-    if not arguments.default_malloc:
+    options = {}
+    if arguments.default_malloc:
+        options["malloc"] = "default malloc"
+    else:
         timing.reuse_freed_memory()
     if arguments.small_pages:
+        options["pages"] = "small pages"
         timing.forbid_huge_pages()
-    run, rows = {"device": arguments.device, "setting": setting(arguments)}, []
-    with arguments.out.open("a") as raw:
-        for number, (suite, workload) in enumerate(arguments.rows, 1):
-            print(f"[{number}/{len(arguments.rows)}] {workload.name}", file=sys.stderr)
-            with_compile = not arguments.no_compile and suite not in WITHOUT_COMPILE
-            us, held = measure(workload, arguments.device, with_compile=with_compile)
-            row = {"suite": suite, "workload": workload.name, "bytes": workload.fewest_bytes}
-            rows.append({**row, "us": us, "held_bytes": held, **run})
-            print(json.dumps(rows[-1]), file=raw, flush=True)
-    report(rows)
+    packages = ["liger_kernel"] if arguments.device == "cuda" else []
+    recorder = Recorder(arguments.out, arguments.device, packages, **options)
+    for number, (suite, workload) in enumerate(arguments.rows, 1):
+        print(f"[{number}/{len(arguments.rows)}] {workload.name}", file=sys.stderr)
+        with_compile = not arguments.no_compile and suite not in WITHOUT_COMPILE
+        seconds, saved = measure(workload, arguments.device, with_compile=with_compile)
+        recorder.add(suite, workload.name, seconds, bytes=workload.fewest_bytes, saved_bytes=saved)
+    report(recorder.rows)
 
 
 if __name__ == "__main__":

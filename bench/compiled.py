@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 import torchops
 from bench import timing
+from bench.report import report
+from bench.rows import Recorder, add_out_argument
 
 Pair = tuple[nn.Module, nn.Module, Tensor]  # stock, ours, and an input
 
@@ -71,9 +73,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(f"python -m {__spec__.name}", description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("cpu", "cuda"), default=default)
-    device = parser.parse_args().device
-    print("| Network, and our module in it | torch.nn, µs | torchops, µs | Ratio |")
-    print("|---|--:|--:|--:|")
+    add_out_argument(parser)
+    arguments = parser.parse_args()
+    device = arguments.device
+    recorder = Recorder(arguments.out, device)
     for name, make in NETWORKS.items():
         torch.manual_seed(0)
         torch.compiler.reset()
@@ -82,9 +85,9 @@ def main() -> None:
         wanted, found = (step() for step in steps)
         if (found - wanted).norm() > 0.05 * wanted.norm():
             raise SystemExit(f"{name}: the two networks have different gradients")
-        timers = {str(i): timer(step, device) for i, step in enumerate(steps)}
-        stock, ours = (seconds * 1e6 for seconds in timing.medians(timers, 41).values())
-        print(f"| {name} | {stock:.0f} | {ours:.0f} | {ours / stock:.3f} |")
+        timers = {"compile": timer(steps[0], device), "torchops": timer(steps[1], device)}
+        recorder.add("compiled", name, timing.medians(timers, 41))
+    report(recorder.rows)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 
 import torchops
 from bench.formulas import snake
+from bench.report import report
+from bench.rows import Recorder, add_out_argument
 
 # By workload, then by peer: what makes the function of x and of one value per channel.
 PEERS = {
@@ -52,21 +54,23 @@ def main() -> None:
     parser.add_argument("workload", nargs="?", choices=PEERS, default="snake")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=("cpu", "cuda"), default=default)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    add_out_argument(parser)
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.peer:
         print(first_call(arguments.workload, arguments.peer, arguments.device))
         return
 
-    seconds = {}
-    for peer in PEERS[arguments.workload]:
-        with tempfile.TemporaryDirectory() as folder:
-            seconds[peer] = [
-                in_new_process(arguments.workload, peer, arguments.device, folder) for _ in range(2)
-            ]
-    print("| Caches | torchops, s | torch.compile, s | Speed-up |\n|---|--:|--:|--:|")
-    for caches, ours, theirs in zip(("empty", "warm"), *seconds.values(), strict=True):
-        print(f"| {arguments.device}, {caches} | {ours:.2f} | {theirs:.2f} | {theirs / ours:.1f} |")
+    workload, device = arguments.workload, arguments.device
+    recorder = Recorder(arguments.out, device)
+    peers = ["torchops"] if arguments.no_compile else PEERS[workload]
+    with tempfile.TemporaryDirectory() as root:
+        folders = {peer: tempfile.mkdtemp(dir=root) for peer in peers}
+        for caches in ("empty", "warm"):
+            seconds = {p: in_new_process(workload, p, device, folders[p]) for p in peers}
+            recorder.add("first_call", f"{workload}, {caches} caches", seconds)
+    report(recorder.rows)
 
 
 if __name__ == "__main__":

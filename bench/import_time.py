@@ -1,8 +1,12 @@
 """Times `import torch`, and then `import torchops`, in new processes."""
 
+import argparse
 import statistics
 import subprocess
 import sys
+
+from bench.report import report
+from bench.rows import Recorder, add_out_argument
 
 PROGRAM = """
 from time import perf_counter
@@ -15,9 +19,13 @@ print(middle - start, perf_counter() - middle)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(f"python -m {__spec__.name}", description=__doc__)
+    add_out_argument(parser)
+    recorder = Recorder(parser.parse_args().out, "cpu")
     runs = [subprocess.check_output([sys.executable, "-c", PROGRAM]).split() for _ in range(9)]
     theirs, ours = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
-    print(f"torch {theirs:.3f} s, then torchops {ours:.3f} s: {ours / theirs:.1%} more")
+    recorder.add("import", "`import torchops`", {"torchops": ours, "`import torch`": theirs})
+    report(recorder.rows)
 
 
 if __name__ == "__main__":

@@ -45,18 +45,18 @@ def _fault(results: list[Tensor], exact: list[Tensor], slack: list[float]) -> st
     return None
 
 
-def _held_bytes(function: Callable[..., Tensor], operands: dict[str, Tensor]) -> int:
-    """The size of the storages that one call holds for its backward."""
-    held = {}
+def _saved_bytes(function: Callable[..., Tensor], operands: dict[str, Tensor]) -> int:
+    """The size of the storages that one call saves for its backward."""
+    saved = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
         function(leaves.pop("x"), **leaves)
-    return sum(held.values())
+    return sum(saved.values())
 
 
 def _floor_timer(workload: Workload | Formula, x: Tensor) -> timing.Timer:
@@ -73,11 +73,11 @@ def _floor_timer(workload: Workload | Formula, x: Tensor) -> timing.Timer:
 def measure(
     workload: Workload | Formula, device: str, *, with_compile: bool
 ) -> tuple[dict[str, float], dict[str, int]]:
-    """Microseconds per call by peer, and the bytes that torchops and eager PyTorch hold."""
+    """Seconds per call by peer, and the bytes that torchops and eager PyTorch save."""
     torch.manual_seed(0)
     operands, grad = workload.inputs(device)
     peers = peers_of(workload, device, with_compile=with_compile)
-    held = {name: _held_bytes(peers[name].function, operands) for name in ("torchops", "eager")}
+    saved = {name: _saved_bytes(peers[name].function, operands) for name in ("torchops", "eager")}
     steps = {name: _step(peer, operands, grad, workload.chain) for name, peer in peers.items()}
 
     # A billion elements leave no room for float64, and 16-bit results have no need of it.
@@ -94,7 +94,7 @@ def measure(
         slack = [4 * error for error in map(_error, steps["eager"](), exact)]
     for name in peers:
         if fault := _fault(steps[name](), exact, slack):
-            if name in held:
+            if name in saved:
                 raise SystemExit(f"{name} is wrong: {fault}")
             print(f"{name} is left out: {fault}", file=sys.stderr)
             del steps[name]
@@ -107,4 +107,4 @@ def measure(
     if workload.chain == 1:
         timers["floor"] = _floor_timer(workload, operands["x"])
     seconds = timing.medians(timers, ROUNDS[device] if workload.chain == 1 else ROUNDS["chain"])
-    return {name: 1e6 * time / workload.chain for name, time in seconds.items()}, held
+    return {name: time / workload.chain for name, time in seconds.items()}, saved

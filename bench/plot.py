@@ -7,8 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.report import read
-from bench.targets import Row
+from bench.rows import Row, describe_run, read
 
 STYLES = {
     "torchops": {"color": "#d62728", "linewidth": 2.4, "zorder": 3},
@@ -32,7 +31,7 @@ def _elements(row: Row) -> int:
 def draw(rows: list[Row]) -> Figure:
     panels = {title: list(group) for title, group in itertools.groupby(rows, _title)}
     figure = Figure((3.7 * len(panels), 3.7), layout="constrained")
-    figure.suptitle(rows[0]["setting"], fontsize="medium")
+    figure.suptitle(describe_run(rows), fontsize="medium")
     (all_axes,) = figure.subplots(1, len(panels), sharey=True, squeeze=False)
     for axes, (title, panel) in zip(all_axes, panels.items(), strict=True):
         for peer, style in STYLES.items():
@@ -50,6 +49,10 @@ def draw(rows: list[Row]) -> Figure:
     return figure
 
 
+def save(rows: list[Row], picture: Path) -> None:
+    draw(rows).savefig(picture, dpi=110)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m bench.plot", description=__doc__)
     parser.add_argument("rows", type=Path, help="of one run")
@@ -58,4 +61,4 @@ if __name__ == "__main__":
     sweep = [row for row in read(arguments.rows) if row["suite"] == "sweep"]
     if not sweep:
         parser.error(f"{arguments.rows} has no rows from `python -m bench --suites sweep`")
-    draw(sweep).savefig(arguments.picture, dpi=110)
+    save(sweep, arguments.picture)

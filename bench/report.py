@@ -1,54 +1,47 @@
-"""Prints the rows that `python -m bench` recorded, and the targets, as Markdown tables."""
+"""Prints raw rows and the targets that they bear on, or writes docs/performance.md's tables."""
 
 import argparse
-import itertools
-import json
 from pathlib import Path
 
-from bench.targets import Row, verdicts
+from bench import page, tables, targets
+from bench.rows import Row, by_setting, by_suite, describe_run, read
 
 
-def read(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def _markdown(lines: list[list[str]]) -> str:
-    widths = [max(2, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    cells = ([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])] for name, *rest in lines)
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
-
-
-def _table(rows: list[Row]) -> str:
-    """A peer's column is its time over that of torchops."""
-    timed = dict.fromkeys(peer for row in rows for peer in row["us"])
-    peers = [peer for peer in timed if peer not in ("torchops", "floor")]
-    lines = [["Workload", "µs", "× floor", *peers, "Held"]]
-    for row in rows:
-        us, held = row["us"], row["held_bytes"]
-        lines.append(
-            [
-                row["workload"],
-                f"{us['torchops']:.1f}",
-                f"{us['torchops'] / us['floor']:.2f}" if "floor" in us else "",
-                *(f"{us[peer] / us['torchops']:.2f}" if peer in us else "" for peer in peers),
-                f"{held['torchops'] / held['eager']:.2f}" if held["eager"] else "",
-            ]
-        )
-    return _markdown(lines)
+def _suite_tables(suite: str, rows: list[Row]) -> list[str]:
+    if suite != "steps":
+        lines = [tables.op_line(row["workload"], [row]) for row in rows]
+        return [tables.markdown(tables.OPS_HEADER, lines, aligned=True)]
+    lines = [line for row in rows for line in tables.step_lines(row["workload"], row)]
+    ratios = tables.markdown(tables.STEPS_HEADER, lines, aligned=True)
+    return [*map(tables.variants_table, rows), ratios]
 
 
 def report(rows: list[Row]) -> None:
-    for setting, group in itertools.groupby(rows, lambda row: row["setting"]):
-        run = list(group)
-        print(f"\n{setting}")
-        for suite, part in itertools.groupby(run, lambda row: row["suite"]):
-            print(f"\n{suite}\n\n{_table(list(part))}")
-        if lines := list(verdicts(run)):
-            print(f"\n{_markdown([['Target', 'Time over', 'Limit', 'Worst', ''], *lines])}")
+    print("\nA ratio is the other's time, or bytes, over torchops'. Higher is better.")
+    for run in by_setting(rows):
+        print(f"\n{describe_run(run)}")
+        for suite, part in by_suite(run).items():
+            print(f"\n{suite}", *_suite_tables(suite, part), sep="\n\n")
+        lines = [
+            [*target.cells, verdict]
+            for target in targets.TARGETS
+            if (verdict := targets.verdict(target, run))
+        ]
+        if lines:
+            print(f"\n{tables.markdown([*targets.HEADER, 'Lowest'], lines, aligned=True)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.report", description=__doc__)
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("rows", nargs="?", type=Path, help="a file that a benchmark's --out wrote")
+    task.add_argument("--page", action="store_true", help="rewrite the page from bench/results")
+    arguments = parser.parse_args()
+    if arguments.page:
+        page.rewrite()
+    else:
+        report(read(arguments.rows))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m bench.report", description=__doc__)
-    parser.add_argument("rows", type=Path)
-    report(read(parser.parse_args().rows))
+    main()

@@ -3,7 +3,6 @@
 import argparse
 import copy
 import gc
-import importlib.metadata
 import importlib.util
 import sys
 import time
@@ -16,9 +15,11 @@ from torch import Tensor, nn
 import torchops
 from bench import timing
 from bench.networks import TASKS, Task
+from bench.report import report
+from bench.rows import Recorder, add_out_argument
 
 ROUNDS = 21
-PACKAGES = ("torch", "torchvision", "transformers", "liger_kernel")
+PACKAGES = ("torchvision", "transformers", "liger_kernel")
 
 
 class Variant:
@@ -46,16 +47,16 @@ class Variant:
         return gradient.float()
 
     def busy(self) -> float:
-        """Milliseconds for which the GPU works in a step. In the rest, it waits for the host."""
+        """Microseconds for which the GPU works in a step. In the rest, it waits for the host."""
         kernels = [torch.profiler.ProfilerActivity.CUDA]
         with torch.profiler.profile(activities=kernels, acc_events=True) as profile:
             for _ in range(3):
                 self.step()
             torch.cuda.synchronize()
-        return sum(event.device_time_total for event in profile.key_averages()) / 3e3
+        return sum(event.device_time_total for event in profile.key_averages()) / 3
 
-    def memory(self) -> tuple[float, float]:
-        """MiB at the step's peak, as if this model were alone, and MiB saved by its forward."""
+    def memory(self) -> tuple[int, int]:
+        """Bytes at the step's peak, as if this model were alone, and bytes saved by its forward."""
         own = (*self.model.parameters(), *self.model.buffers(), *self.task.batch)
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -66,7 +67,7 @@ class Variant:
         loss.backward()
         peak = torch.cuda.max_memory_allocated() - before + sum(tensor.nbytes for tensor in own)
         self.model.zero_grad()
-        return peak / 2**20, saved / 2**20
+        return peak, saved
 
 
 def with_liger(task: Task) -> Variant:
@@ -83,51 +84,47 @@ def with_liger(task: Task) -> Variant:
 
 def variants(name: str, task: Task, with_compile: bool) -> Iterator[tuple[str, Variant]]:
     yield "eager", Variant(task, task.model)
-    for label, recompute in ("fuse", False), ("fuse, recompute", True):
+    for label, recompute in ("torchops", False), ("recompute", True):
         model = copy.deepcopy(task.model)
         yield label, Variant(task, model, len(torchops.fuse(model, recompute=recompute).fused))
     if name == "llama":
         if task.batch[0].is_cuda and importlib.util.find_spec("liger_kernel"):
-            yield "Liger's swiglu", with_liger(task)
+            yield "Liger", with_liger(task)
         else:
             print("Leaving out Liger, which needs a GPU and liger-kernel", file=sys.stderr)
     if with_compile:
-        yield "torch.compile", Variant(task, torch.compile(copy.deepcopy(task.model)))
+        yield "compile", Variant(task, torch.compile(copy.deepcopy(task.model)))
 
 
-def table(name: str, task: Task, with_compile: bool) -> str:
-    """In Markdown. Every ratio, and the gradient's relative error, is to eager."""
-    runs = dict(variants(name, task, with_compile))
+def record(recorder: Recorder, title: str, runs: dict[str, Variant]) -> None:
+    """Measures the variants of one model. A gradient's error is relative to eager's gradient."""
     device, wanted = runs["eager"].device, runs["eager"].seeded_gradient()
     errors, first_steps = {}, {}
     for label, run in runs.items():
         start = time.perf_counter()
-        errors[label] = f"{(run.seeded_gradient() - wanted).norm() / wanted.norm():.1e}"
-        first_steps[label] = time.perf_counter() - start
-    errors.pop("torch.compile", None)  # it draws other dropout masks
+        errors[label] = float((run.seeded_gradient() - wanted).norm() / wanted.norm())
+        first_steps[label] = round(1e6 * (time.perf_counter() - start))
+    del first_steps["eager"]  # its first step gave `wanted`
+    errors.pop("compile", None)  # it draws other dropout masks
     timers = {label: timing.wall_timer(run.step, device) for label, run in runs.items()}
     seconds = timing.medians(timers, ROUNDS)
-    memory = {label: run.memory() for label, run in runs.items() if device == "cuda"}
-    busy = {label: run.busy() for label, run in runs.items() if device == "cuda"}
+    more = {
+        "sites": {label: run.sites for label, run in runs.items() if run.sites is not None},
+        "gradient_error": errors,
+        "first_step_us": first_steps,
+    }
+    if device == "cuda":
+        memory = {label: run.memory() for label, run in runs.items()}
+        more["peak_bytes"] = {label: peak for label, (peak, _) in memory.items()}
+        more["saved_bytes"] = {label: saved for label, (_, saved) in memory.items()}
+        more["busy_us"] = {label: round(run.busy()) for label, run in runs.items()}
+    recorder.add("steps", title, seconds, **more)
 
-    lines = [
-        "| Variant | Sites | ms | Speed-up | GPU busy, ms | Peak, MiB | × eager | Saved, MiB "
-        "| × eager | Gradient error |",
-        "|---|" + "--:|" * 9,
-    ]
-    for label, run in runs.items():
-        cells = [label, "" if run.sites is None else str(run.sites)]
-        cells += [f"{seconds[label] * 1e3:.1f}", f"{seconds['eager'] / seconds[label]:.3f}"]
-        if memory:
-            cells.append(f"{busy[label]:.1f}")
-            for mib, eager_mib in zip(memory[label], memory["eager"], strict=True):
-                cells += [f"{mib:,.0f}", f"{mib / eager_mib:.3f}"]
-        else:
-            cells += [""] * 5
-        lines.append(f"| {' | '.join(cells)} | {errors.get(label, '')} |")
-    if with_compile:
-        lines.append(f"\ntorch.compile's first step took {first_steps['torch.compile']:.0f} s.")
-    return "\n".join(lines)
+
+def make_task(name: str, device: str, small: bool) -> Task:
+    torch.manual_seed(0)
+    with torch.device(device):
+        return TASKS[name](small)
 
 
 def main() -> None:
@@ -135,6 +132,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(TASKS)}; all by default")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--small", action="store_true", help="tiny sizes, as a smoke test")
+    parser.add_argument(
+        "--warm", action="store_true", help="only fill torch.compile's cache, and measure nothing"
+    )
+    add_out_argument(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in TASKS]:
         parser.error(f"no model is named {unknown[0]}. The models are {', '.join(TASKS)}")
@@ -142,20 +143,24 @@ def main() -> None:
     if device == "cpu" and not arguments.small:
         parser.error("the full sizes need a GPU, and torch sees none. --small runs without one")
 
-    installed = filter(importlib.util.find_spec, PACKAGES)
-    versions = (f"{package} {importlib.metadata.version(package)}" for package in installed)
-    print(torch.cuda.get_device_name() if device == "cuda" else "CPU", *versions, sep="; ")
-    for name in arguments.names or TASKS:
-        torch.manual_seed(0)
-        with torch.device(device):
-            task = TASKS[name](arguments.small)
-        precision = "bfloat16 autocast" if task.autocast else "bfloat16 weights"
-        print(f"\n{task.title}, {precision}{' (scaled down)' * arguments.small}\n", flush=True)
-        print(table(name, task, not arguments.no_compile), flush=True)
+    names = arguments.names or TASKS
+    if arguments.warm:
+        for name in names:
+            task = make_task(name, device, arguments.small)
+            Variant(task, torch.compile(task.model)).step()
+        return
+
+    recorder = Recorder(arguments.out, device, PACKAGES)
+    for number, name in enumerate(names, 1):
+        task = make_task(name, device, arguments.small)
+        title = task.title + ", scaled down" * arguments.small
+        print(f"[{number}/{len(names)}] {title}", file=sys.stderr)
+        record(recorder, title, dict(variants(name, task, not arguments.no_compile)))
         del task
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
+    report(recorder.rows)
 
 
 if __name__ == "__main__":

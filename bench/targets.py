@@ -1,72 +1,90 @@
 """The speed that torchops aims for, and whether a run reached it."""
 
 import statistics
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
+from bench.rows import Row, ratio
 from bench.suites import AWKWARD
 
-Row = dict[str, Any]
+HEADER = ["Target", "Against", "At least"]
 
 
 class Target(NamedTuple):
     device: str
     suite: str
     text: str
-    # torchops' time is at most `limit` times that of the fastest of `peers`; of any, if empty.
+    # The ratio to the fastest of `peers` is at least `least`. No peers means all that were timed.
     peers: tuple[str, ...]
-    limit: float
+    least: float
     applies: Callable[[str], bool] = lambda name: True
     on_average: bool = False
+
+    @property
+    def cells(self) -> tuple[str, str, str]:
+        """The target in a table, under HEADER."""
+        return self.text, " or ".join(self.peers) or "any peer", f"{self.least:.3f}"
 
 
 def _is_awkward(name: str) -> bool:
     return any(name == row.name for row in AWKWARD)
 
 
+def _is_plain(name: str) -> bool:
+    return not _is_awkward(name)
+
+
+def _is_module(name: str) -> bool:
+    return "nn." in name
+
+
+def _is_function(name: str) -> bool:
+    return not _is_module(name)
+
+
 _STOCK = ("eager", "compile")
 TARGETS = [
-    Target("cuda", "main", "Each plain row", ("floor",), 1.15, lambda name: not _is_awkward(name)),
-    Target("cuda", "main", "Small planes, odd width, snake", ("floor",), 1.3, _is_awkward),
-    Target("cuda", "main", "Each row", (), 1.03),
-    Target("cuda", "main", "Geometric mean", ("compile",), 1 / 1.2, on_average=True),
-    Target("cuda", "main", "Geometric mean", ("eager",), 1 / 1.8, on_average=True),
-    Target("cuda", "near", "Each nearby shape", ("eager",), 1.03),
-    Target("cuda", "functions", "Each function, with a bias or a gate", ("floor",), 1.2),
-    Target("cuda", "packed", "Each packed gate", ("floor",), 1.2),
+    Target("cuda", "main", "Each plain row", ("floor",), 1 / 1.15, _is_plain),
+    Target("cuda", "main", "Small planes, odd width, snake", ("floor",), 1 / 1.3, _is_awkward),
+    Target("cuda", "main", "Each row", (), 1 / 1.03),
+    Target("cuda", "main", "Geometric mean", ("compile",), 1.2, on_average=True),
+    Target("cuda", "main", "Geometric mean", ("eager",), 1.8, on_average=True),
+    Target("cuda", "near", "Each nearby shape", ("eager",), 1 / 1.03),
+    Target("cuda", "functions", "Each function, with a bias or a gate", ("floor",), 1 / 1.2),
+    Target("cuda", "packed", "Each packed gate", ("floor",), 1 / 1.2),
     Target("cuda", "dtypes", "float64 and mixed dtypes", ("eager",), 1.0),
-    Target("cpu", "main", "bias + relu", _STOCK, 1 / 1.7, lambda name: "relu" in name),
-    Target("cpu", "main", "bias + gelu, both forms", _STOCK, 1 / 2, lambda name: "gelu" in name),
-    Target("cpu", "lone", "Each lone activation", ("eager",), 1.05),
+    Target("cpu", "main", "bias + relu", _STOCK, 1.7, lambda name: "relu" in name),
+    Target("cpu", "main", "bias + gelu, both forms", _STOCK, 2.0, lambda name: "gelu" in name),
+    Target("cpu", "lone", "Each lone activation", ("eager",), 1 / 1.05),
 ]
 for _device in ("cuda", "cpu"):
     TARGETS += [
-        Target(_device, "small", "Small fused calls", ("eager",), 0.85, lambda n: "nn." not in n),
-        Target(_device, "small", "A small `nn.ReLU`", ("eager",), 1.4, lambda n: "nn." in n),
+        Target(_device, "small", "Small fused calls", ("eager",), 1 / 0.85, _is_function),
+        Target(_device, "small", "A small `nn.ReLU`", ("eager",), 1 / 1.4, _is_module),
     ]
 
 
-def _ratio(us: dict[str, float], peers: tuple[str, ...]) -> float | None:
-    times = [us[peer] for peer in peers or us.keys() - {"torchops", "floor"} if peer in us]
-    return us["torchops"] / min(times) if times else None
+def _ratio_to_fastest(us: dict[str, float], peers: tuple[str, ...]) -> float | None:
+    ratios = (ratio(us, peer) for peer in peers or us.keys() - {"torchops", "floor"})
+    return min(filter(None, ratios), default=None)
 
 
-def verdicts(rows: list[Row]) -> Iterator[list[str]]:
-    """For each target that these rows bear on: it, its limit, the worst ratio, and the misses."""
-    for target in TARGETS:
-        ratios = {
-            row["workload"]: ratio
-            for row in rows
-            if (row["device"], row["suite"]) == target[:2] and target.applies(row["workload"])
-            if (ratio := _ratio(row["us"], target.peers)) is not None
-        }
-        if not ratios:
-            continue
-        worst = max(ratios.values())
-        missed = sum(ratio > target.limit for ratio in ratios.values())
-        verdict = f"missed in {missed} of {len(ratios)}" if missed else "met"
-        if target.on_average:
-            worst = statistics.geometric_mean(ratios.values())
-            verdict = "missed" if worst > target.limit else "met"
-        against = " or ".join(target.peers) or "any peer"
-        yield [target.text, against, f"{target.limit:.3f}", f"{worst:.3f}", verdict]
+def verdict(target: Target, rows: list[Row]) -> str | None:
+    """The lowest ratio, or the mean, and whether it meets the target. None if no row is covered."""
+    times = [
+        row["us"]
+        for row in rows
+        if (row["device"], row["suite"]) == target[:2] and target.applies(row["workload"])
+    ]
+    ratios = [value for us in times if (value := _ratio_to_fastest(us, target.peers))]
+    if not ratios:
+        return None
+    if target.on_average:
+        figure = statistics.geometric_mean(ratios)
+        outcome = "**missed**" if figure < target.least else "met"
+    else:
+        figure = min(ratios)
+        missed = sum(value < target.least for value in ratios)
+        outcome = f"**missed** in {missed} of {len(ratios)}" if missed else "met"
+    untimed = [peer for peer in target.peers or _STOCK if not any(peer in us for us in times)]
+    return ", ".join([f"{figure:.3f}", outcome, *(f"{peer} not timed" for peer in untimed)])

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Measures all that docs/performance.md shows of one device, and appends the rows to a file.
+# Run it from the repository's root, on an idle machine. It takes about ten minutes.
+set -u
+if [[ $# != 2 || ! $1 =~ ^(cuda|cpu)$ ]]; then
+  echo "usage: bench/record.sh cuda|cpu ROWS.jsonl" >&2
+  exit 2
+fi
+device=$1 out=$2 status=0
+
+# Runs one benchmark. If it fails, the others still run.
+run() {
+  echo "[$SECONDS s] python -m $*" >&2
+  python -m "$@" --out "$out" || status=1
+}
+
+# Compiles the whole models side by side, which fills Inductor's cache in the time of the slowest.
+warm_compile_cache() {
+  local model
+  for model in vgg16 gpt2 llama resnet50 vit; do
+    TORCHINDUCTOR_COMPILE_THREADS=4 python -m bench.steps "$model" --warm &
+  done
+  TORCHINDUCTOR_COMPILE_THREADS=4 python -m bench.compiled --out /dev/null >/dev/null &
+  wait
+  # These block sizes were tuned on a shared GPU. Without the files, Inductor tunes them again.
+  find "$TORCHINDUCTOR_CACHE_DIR" -name '*.best_config' -delete
+}
+
+if [[ $device == cuda ]]; then
+  TORCHINDUCTOR_CACHE_DIR=$(mktemp -d)
+  export TORCHINDUCTOR_CACHE_DIR
+  trap 'rm -rf "$TORCHINDUCTOR_CACHE_DIR"' EXIT
+  run bench --device cuda --suites main small formulas sweep
+  run bench --device cuda --suites near functions packed dtypes more --no-compile
+  warm_compile_cache
+  run bench.steps
+  run bench.compiled --device cuda
+  run bench.first_call bias+gelu --device cuda --no-compile
+  run bench.first_call snake --device cuda
+else
+  run bench --device cpu --suites main lone small formulas
+  run bench --device cpu --suites more --no-compile
+  ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 \
+    run bench 1024x1024 float32 --device cpu --suites lone --no-compile
+  fresh_pages=(bench bias+relu 4096x4096 float32 --device cpu --no-compile --default-malloc)
+  run "${fresh_pages[@]}"
+  run "${fresh_pages[@]}" --small-pages
+  THP_MEM_ALLOC_ENABLE=1 run "${fresh_pages[@]}"
+  run bench.first_call snake --device cpu
+  run bench.import_time
+fi
+exit $status
