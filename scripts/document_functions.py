@@ -22,9 +22,8 @@ from torchops import _native
 from torchops._catalogue import PARAMETERS
 
 ROOT = Path(__file__).parent.parent
-sys.path.insert(0, str(ROOT / "tests"))
-import accuracy  # noqa: E402
-import table  # noqa: E402
+sys.path.append(str(ROOT))
+from tests.support import accuracy, catalogue  # noqa: E402
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INSTRUCTION_SETS = ["DEFAULT", "AVX2", "AVX512"]
@@ -51,8 +50,9 @@ and for snake's derivative, the unit widens with it. The derivatives of sigmoid 
 measured at the stored output.
 
 The inputs are every finite float16 and bfloat16, and {counts} float64 numbers
-from the whole range, extremes included. The parameters are those of `tests/table.py`, whose
-textbook formulas give the exact results: in float64, or for that type in 120 bits, rounded to it.
+from the whole range, extremes included. The parameters are those of `tests/support/catalogue.py`,
+whose textbook formulas give the exact results: in float64, or for that type in 120 bits, rounded
+to it.
 
 The command is `python scripts/document_functions.py`.
 Each figure is the worst of: {targets}; with torch {torch}.
@@ -81,7 +81,7 @@ def measure(device: str) -> torch.Tensor:
     return torch.tensor(
         [
             [[worst(*of) for of in accuracy.results_and_bounds(row, t, device)] for t in DTYPES]
-            for row in table.ROWS
+            for row in catalogue.ROWS
         ]
     )
 
@@ -118,7 +118,7 @@ def formula_table() -> str:
 
 def error_table(errors: torch.Tensor) -> str:
     def cells(act: str) -> list[str]:
-        own = errors[[row.act == act for row in table.ROWS]].amax(0)
+        own = errors[[row.act == act for row in catalogue.ROWS]].amax(0)
         return [f"{value:.2f} / {derivative:.2f}" for value, derivative in own.tolist()]
 
     header = ["`act`", *(str(dtype).removeprefix("torch.") for dtype in DTYPES)]
@@ -127,10 +127,10 @@ def error_table(errors: torch.Tensor) -> str:
 
 def draw(path: Path) -> None:
     columns = 8
-    rows = math.ceil(len(table.FUNCTIONS) / columns)
+    rows = math.ceil(len(catalogue.FUNCTIONS) / columns)
     figure = matplotlib.figure.Figure((1.5 * columns, 1.5 * rows + 0.3), layout="constrained")
     x = torch.linspace(-4, 4, 1601)
-    for place, row in enumerate(table.FUNCTIONS, 1):
+    for place, row in enumerate(catalogue.FUNCTIONS, 1):
         axes = figure.add_subplot(rows, columns, place, xlim=(-4, 4), ylim=(-4, 4))
         value, derivative = accuracy.value_and_derivative(row, x)
         for label, y, width in (("value", value, 1.8), ("derivative", derivative, 1)):

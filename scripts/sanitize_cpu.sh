@@ -15,9 +15,9 @@ CUDA_HOME=$tests TORCHOPS_SANITIZERS=address,undefined \
 cd build/sanitize/lib
 # Python itself has no sanitizer. The runtime must come first, and must find the C++ library's throw.
 LD_PRELOAD="$("${CXX:-c++}" -print-file-name=libasan.so) $("${CXX:-c++}" -print-file-name=libstdc++.so)"
-# Python and PyTorch keep memory at exit. tests/test_memory.py looks for leaks.
+# Python and PyTorch keep memory at exit. tests/stress/test_memory.py looks for leaks.
 export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 python -c 'from torchops._native import build; assert "-fsanitize" in str(build)'
 # A report goes straight to the descriptor, and ends the process.
 python -m pytest -q -p no:cacheprovider --capture=sys -m 'not gpu' --no-guards \
-  "$tests/test_properties.py" "$tests/test_random_calls.py" "$@"
+  "$tests/kernels/test_properties.py" "$tests/stress/test_random_calls.py" "$@"

@@ -25,6 +25,7 @@ for tool in "${tools[@]}"; do
   # error. torchops checks the status of its own calls.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all --report-api-errors no \
     "${filter[@]}" python -m pytest -q -p no:cacheprovider -m gpu --no-guards --examples 40 --calls 1000 \
-    tests/test_{properties,random_calls,loops,elementwise,integers}.py -k "$chosen" "$@" || status=1
+    tests/kernels/test_{properties,loops,integers}.py tests/stress/test_random_calls.py \
+    tests/formulas/test_operands.py -k "$chosen" "$@" || status=1
 done
 exit $status

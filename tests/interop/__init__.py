@@ -1,0 +1,1 @@
+"""torchops with PyTorch's other features."""

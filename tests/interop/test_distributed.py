@@ -1,0 +1,69 @@
+"""Two real processes, joined by gloo on loopback. support/ranks.py is what they run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import ranks
+from tests.support.networks import KINDS, build
+
+pytestmark = pytest.mark.slow
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ROOT = Path(__file__).parents[2]
+# The source tree comes last on the path, so that it does not hide an installed torchops.
+RANK = f"""
+import sys
+sys.path.append({str(ROOT)!r})
+from tests.support.ranks import main
+main(*sys.argv[1:])
+"""
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-c", RANK, (folder / "store").as_uri()]
+    processes = [
+        subprocess.Popen([*command, rank, "cpu", folder / rank], env=os.environ | LOOPBACK)
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(600) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / rank) for rank in "01"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("strategy", ranks.STRATEGIES)
+def test_twenty_steps_give_the_losses_of_one_stock_process(results, strategy, kind):
+    expected = ranks.train(build(kind, False))
+    for result in (rank[strategy, kind] for rank in results):
+        assert not isinstance(result, str), result
+        found, kernels = result
+        assert kernels
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ranks.CHECKS)
+def test_on_both_ranks(results, name):
+    for rank in results:
+        assert rank[name] is None, rank[name]
+
+
+def test_the_example():
+    script = ROOT / "examples/parallel.py"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*torchrun, *on_loopback, script, "--device", "cpu"]
+    output = subprocess.check_output(command, env=os.environ | LOOPBACK, text=True, timeout=600)
+    rows = [line.split() for line in output.splitlines() if line.startswith(("ddp", "fsdp", "tp"))]
+    assert [row[0] for row in rows] == ["ddp", "fsdp", "tp"]
+    for _, loss, single, *kernels in rows:
+        assert float(loss) == pytest.approx(float(single), rel=1e-4)
+        assert kernels == ["rows"]

@@ -1,0 +1,1 @@
+"""The functions and the loops, on each device and instruction set."""

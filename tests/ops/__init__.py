@@ -1,0 +1,1 @@
+"""The built-in ops and modules: arguments, destinations, gradients and errors."""

@@ -1,0 +1,1 @@
+"""The build, the installed package, the docs and the source tree."""

@@ -1,0 +1,1 @@
+"""Tests that are short by default, and long with --stress."""

@@ -1,0 +1,115 @@
+"""More than 2^32 elements on a GPU, and more than 2^31 on a CPU, through each loop.
+
+A tensor is many copies of one random block, so each result must be copies of that block's own. The
+block's size has odd factors, so an index that wraps around lands on another value.
+"""
+
+import fcntl
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchops
+from tests.support.bounds import SUM_ROUNDINGS, assert_within, check_call
+from tests.support.catalogue import FIRST, GELU, RELU
+
+pytestmark = pytest.mark.stress
+
+BLOCK = (61, 4104)
+DTYPE = torch.bfloat16
+BIAS_DIM = {"flat": None, "rows": -1, "planes": -2, "strided": -1}
+
+
+def free_memory(device):
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+    return 1024 * int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1])
+
+
+@pytest.fixture
+def copies(device, stress):
+    """Enough that one in 17 lies past the limit, and shows in a sum."""
+    if not stress:
+        yield 5
+        return
+    elements = (2**32 if device == "cuda" else 2**31) * 17 // 16
+    # Three such tensors at a time, a mask, and room to compare.
+    needed = 3.3 * elements * DTYPE.itemsize
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the workers of pytest-xdist take turns
+        if free_memory(device) < needed:
+            pytest.skip(f"needs {needed / 2**30:.0f} GiB of free memory")
+        yield elements // math.prod(BLOCK)
+        torch.cuda.empty_cache()
+
+
+def repeated(block, copies):
+    return block.expand(copies, *block.shape).contiguous()
+
+
+def assert_copies_of(block, whole, what):
+    assert whole.shape[1:] == block.shape
+    for i, part in enumerate(whole.detach().split(256)):
+        expected = block.detach().view(torch.int64).expand(len(part), -1, -1)
+        assert torch.equal(part.view(torch.int64), expected), f"{what}, from copy {256 * i} on"
+
+
+def step(function, leaves, grad, block_out):
+    """Checks the output, and returns the gradients and the loops that ran."""
+    gradients = []
+
+    def run():
+        out = function(*leaves)
+        assert_copies_of(block_out, out, "output")
+        out.untyped_storage().resize_(0)  # the backward does not read it
+        gradients.extend(torch.autograd.grad(out, leaves, grad))
+
+    return gradients, [launch.kernel for launch in torchops.explain(run)]
+
+
+@pytest.mark.parametrize("row", [RELU, GELU], ids=repr)
+@pytest.mark.parametrize("loop", BIAS_DIM)
+def test_each_loop(device, copies, loop, row):
+    def function(x, bias=None):
+        return torchops.bias_act(x, bias, row.act, dim=dim)
+
+    dim = BIAS_DIM[loop]
+    block, block_grad = torch.randn(2, *BLOCK, device=device).to(DTYPE)
+    bias = [] if dim is None else [torch.randn(BLOCK[dim], device=device)]
+    check_call(row, block, *bias, dim=dim, grad=block_grad)
+    leaves = [each.detach().requires_grad_() for each in (block, *bias)]
+    out = function(*leaves)
+    expected = torch.autograd.grad(out, leaves, block_grad)
+
+    if loop == "strided":
+        x, grad = repeated(torch.stack([block, block_grad], -1), copies).unbind(-1)
+    else:
+        x, grad = repeated(block, copies), repeated(block_grad, copies)
+    gradients, loops = step(function, [x.detach().requires_grad_(), *leaves[1:]], grad, out)
+
+    assert loops == [loop, loop]
+    assert_copies_of(expected[0], gradients[0], "gradient of x")
+    if bias:
+        # Both sums have the same terms, and each has its own roundings.
+        size = expected[0].cpu().double().abs().sum(1 - dim % 2) * copies
+        bound = 2 * SUM_ROUNDINGS * torch.finfo(torch.float32).eps * size
+        assert_within(gradients[1], expected[1].cpu().double() * copies, bound, "gradient of bias")
+
+
+def test_a_packed_gate(device, copies):
+    block = torch.randn(BLOCK, device=device).to(DTYPE)
+    gate, up = block.chunk(2, -1)
+    block_grad = torch.randn_like(gate)
+    check_call(FIRST["silu"], gate, up=up, grad=block_grad)
+    out = torchops.gated(block.requires_grad_())
+    (expected,) = torch.autograd.grad(out, block, block_grad)
+
+    x = repeated(block.detach(), copies).requires_grad_()
+    (gradient,), loops = step(torchops.gated, [x], repeated(block_grad, copies), out)
+
+    assert loops == ["planes"] * 2
+    assert_copies_of(expected, gradient, "gradient")

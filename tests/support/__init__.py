@@ -1,0 +1,1 @@
+"""What the tests share: oracles, bounds, inputs and models. It has no tests of its own."""

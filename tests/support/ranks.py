@@ -1,0 +1,367 @@
+"""What each of the two processes of test_distributed.py runs. It saves every result, or error."""
+
+import functools
+import itertools
+import traceback
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import torchops
+from tests.support.networks import KINDS, build, fused_snake, sample, snake
+
+STEPS = 20
+
+
+def train(model, batch_of=lambda x: x):
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01, foreach=False), []
+    for step in range(STEPS):
+        x = batch_of(sample(torch.nn.Linear(1, 1).double(), 6, seed=step).detach())
+        x = x.to(next(model.parameters()).device)
+        loss = F.mse_loss(model(x), x.flip(-1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach().cpu())
+    return torch.stack(losses), [whole(p.grad).cpu() for p in model.parameters()]
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def with_half_the_batch(model):
+    losses, gradients = train(model, lambda x: x.chunk(2)[dist.get_rank()])
+    dist.all_reduce(losses)
+    return losses / 2, gradients
+
+
+def ddp(model, mesh):
+    return with_half_the_batch(torch.nn.parallel.DistributedDataParallel(model))
+
+
+def fsdp(model, mesh):
+    return with_half_the_batch(fully_shard(model, mesh=mesh))
+
+
+def tensor_parallel(model, mesh):
+    plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
+    parallelize_module(model, mesh, plan)
+    for module in model.modules():
+        for name, value in list(module.named_parameters(recurse=False)):
+            if not isinstance(value, DTensor):
+                shard = distribute_tensor(value.detach(), mesh, [Shard(0)])
+                module.register_parameter(name, torch.nn.Parameter(shard))
+    return train(model)
+
+
+STRATEGIES = {"DDP": ddp, "FSDP2": fsdp, "tensor parallelism": tensor_parallel}
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def kernels(function):
+    """What it returns, once it is seen to have run nothing but fused kernels."""
+    found = []
+    names = {launch.kernel for launch in torchops.explain(lambda: found.append(function()))}
+    assert "reference" not in names
+    return found[0], names
+
+
+def spread(x, mesh, placement):
+    if placement.is_partial():
+        piece = x.detach() * (3 if dist.get_rank() else -2)
+        return DTensor.from_local(piece, mesh, [placement]).requires_grad_()
+    return distribute_tensor(x.detach(), mesh, [placement]).requires_grad_()
+
+
+def two_orders(function, leaves, fused=False):
+    def first_order():
+        out = function(*leaves)
+        return out, *torch.autograd.grad(out.sin().sum(), leaves)
+
+    first = kernels(first_order)[0] if fused else first_order()
+    slopes = torch.autograd.grad(function(*leaves).sin().sum(), leaves, create_graph=True)
+    penalty = sum(whole(slope.square().sum()) for slope in slopes[:1])
+    second = torch.autograd.grad(penalty, leaves)
+    return [whole(x) for x in (*first, *second)]
+
+
+def compare(mesh, function, *shapes):
+    """With every placement of each operand, to the second order. Odd sizes make uneven shards."""
+    leaves = [torch.randn(s, dtype=torch.float64).to(mesh.device_type) for s in shapes]
+    expected = two_orders(function, [x.requires_grad_() for x in leaves])
+    choices = [[Replicate(), Partial(), *map(Shard, range(len(shape)))] for shape in shapes]
+    for placements in itertools.product(*choices):
+        given = [spread(x, mesh, p) for x, p in zip(leaves, placements, strict=True)]
+        found = two_orders(function, given, fused=True)
+        torch.testing.assert_close(found, expected, msg=lambda text, p=placements: f"{p}: {text}")
+
+
+@check
+def bias_and_residual(mesh):
+    def function(x, bias, residual):
+        return torchops.bias_act(x, bias, "gelu", dim=0, residual=residual)
+
+    compare(mesh, function, (3, 5), (3,), (3, 5))
+
+
+@check
+def side_operands(mesh):
+    compare(mesh, lambda x, a: torchops.activation(x, "swish", a, 1), (3, 5), (5, 1))
+    compare(mesh, lambda x, a: torchops.activation(x, "swish", a, 1), (3, 5), (1,))
+    compare(mesh, lambda x, a: torchops.bias_act(x, a, "tanh"), (1, 5), (1, 1))
+    compare(mesh, lambda x, a: torchops.bias_act(x, a, "tanh"), (3, 5), ())
+    compare(mesh, torchops.prelu, (2, 3, 2), (3,))
+
+
+@check
+def gates(mesh):
+    compare(mesh, torchops.gated, (3, 6))
+    compare(mesh, lambda x, a: torchops.gated(x, None, "swish", a), (3, 6), (3,))
+    compare(mesh, torchops.gated, (3, 5), (3, 5))
+
+
+@check
+def both_operands_broadcast(mesh):
+    compare(mesh, lambda x, y: torchops.binary(x, y, "mul"), (3, 1), (5,))
+
+
+@check
+def formulas(mesh):
+    compare(mesh, fused_snake, (3, 5), (3, 1))
+    compare(mesh, torchops.elementwise(lambda x, w: F.prelu(x, w).sin()), (3, 3, 3), (3,))
+    x, a = torch.randn(4, 3), torch.randn(3)
+    both = torchops.elementwise(lambda x, a: (x * a, a.exp()))
+    found = both(spread(x, mesh, Shard(0)), spread(a, mesh, Replicate()))
+    torch.testing.assert_close([whole(y).cpu() for y in found], [x * a, a.exp()])
+
+
+@check
+def partial_sums_are_added_before_relu(mesh):
+    piece = torch.tensor([-5.0 if dist.get_rank() else 3.0])
+    x = DTensor.from_local(piece, mesh, [Partial()])
+    assert whole(torchops.relu(x)).item() == 0
+    with pytest.raises(RuntimeError, match="partial sums cannot be written"):
+        torchops.relu(x, inplace=True)
+
+
+@check
+def destinations(mesh):
+    def function(x, bias, put=lambda x: x):
+        y, z = x * 1, x * 2
+        torchops.bias_act(y, bias, "gelu", inplace=True)
+        torchops.relu(y, inplace=True, keep="output")
+        torchops.silu(z.t(), inplace=True)
+        torchops.elu(z, inplace=True)
+        return torchops.bias_act(y * z, bias, "sigmoid", inplace=True)
+
+    x, bias = (torch.randn(s).to(mesh.device_type).requires_grad_() for s in ((3, 5), (5,)))
+    for placement in (Shard(0), Shard(1), Replicate()):
+        given = spread(x, mesh, placement), spread(bias, mesh, Shard(0))
+        found = two_orders(function, given, fused=True)
+        torch.testing.assert_close(found, two_orders(function, (x, bias)))
+        with pytest.raises(RuntimeError, match="leaf"):
+            torchops.relu(given[0], inplace=True)
+        torch.testing.assert_close(whole(given[0]), x)
+        with torch.no_grad():
+            out = torchops.fill_(spread(x, mesh, Shard(1)), 2.0)
+            assert torchops.add_bias(*given, out=out, accumulate=True) is out
+            torch.testing.assert_close(whole(out), x + bias + 2)
+
+
+@check
+def a_write_to_what_the_backward_holds_is_noticed(mesh):
+    x = spread(torch.randn(4, 3), mesh, Shard(0)) * 1
+    by_input, by_output = torchops.gelu(x), torchops.relu(x, keep="output")
+    x.mul_(2)
+    by_output.mul_(2)
+    for result in (by_input, by_output):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+
+
+@check
+def errors_speak_of_global_shapes(mesh):
+    x, bias = spread(torch.ones(4, 6), mesh, Shard(1)), spread(torch.ones(3), mesh, Replicate())
+    with pytest.raises(RuntimeError, match=r"bias has 3 elements, but x of shape \[4, 6\]"):
+        torchops.add_bias(x, bias, 1)
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        torchops.add_bias(x, torch.ones(6, device=x.device), 1)
+
+
+@check
+def pending_collectives_are_fused_forward_and_backward(mesh):
+    def run(activation, formula):
+        x = torch.arange(-3.0, 3, device=mesh.device_type).requires_grad_()
+        pending = DTensor.from_local(x, mesh, [Partial()]).redistribute(
+            mesh, [Replicate()], async_op=True
+        )
+        y = activation(pending.to_local()) + formula(pending.to_local(), 2.0)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    found, names = kernels(lambda: run(torchops.silu, fused_snake))
+    assert names
+    torch.testing.assert_close(found, run(F.silu, snake))
+
+
+@check
+def every_rank_gives_the_same_strides(mesh):
+    for rows in (2, 3):  # a shard of one row does not show the order of its axes
+        x = torch.randn(rows, 4, 6)
+        out = torchops.gelu(spread(x, mesh, Shard(0)).transpose(0, 1))
+        assert out.stride() == x.transpose(0, 1).stride()
+        torch.testing.assert_close(whole(out.transpose(0, 1).view(rows, 24)), F.gelu(x).flatten(1))
+
+
+@check
+def second_derivatives_that_are_zero(mesh):
+    def penalty(act, x):
+        (slope,) = torch.autograd.grad(torchops.activation(x, act).sum(), x, create_graph=True)
+        return whole(torch.autograd.grad((slope * x).sin().sum(), x)[0])
+
+    x = torch.randn(4, 4, requires_grad=True)
+    for act in ("abs", "sign", "floor", "round", "relu", "hardtanh", "logical_not", "neg"):
+        torch.testing.assert_close(penalty(act, spread(x, mesh, Shard(0))), penalty(act, x))
+
+
+@check
+def inference_mode_redistributes(mesh):
+    x, bias = torch.randn(4, 4), torch.randn(4)
+    given = spread(x, mesh, Shard(0)), spread(bias, mesh, Shard(0))
+    with torch.inference_mode():
+        torch.testing.assert_close(whole(torchops.add_bias(*given)), x + bias)
+        torch.testing.assert_close(whole(fused_snake(*given)), snake(x, bias))
+
+
+@check
+def a_mesh_with_two_axes(mesh):
+    square = init_device_mesh(mesh.device_type, (1, 2))
+    leaves = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((3, 5), (5,))]
+    function = functools.partial(torchops.bias_act, act="gelu")
+    for placements in itertools.product((Shard(0), Shard(1), Replicate()), repeat=2):
+        given = [
+            distribute_tensor(x.detach(), square, p).requires_grad_()
+            for x, p in zip(leaves, (placements, [Replicate(), Shard(0)]), strict=True)
+        ]
+        found = two_orders(function, given, fused=True)
+        torch.testing.assert_close(found, two_orders(function, leaves))
+
+
+@check
+def compiled(mesh):
+    x, bias = (torch.randn(s).to(mesh.device_type).requires_grad_() for s in ((4, 6), (6,)))
+    function = functools.partial(torchops.bias_act, act="gelu", dim=1)
+    given = spread(x, mesh, Shard(1)), spread(bias, mesh, Shard(0))
+    out = torch.compile(function, fullgraph=True, backend="aot_eager")(*given)
+    found = [whole(y) for y in (out, *torch.autograd.grad(out.square().sum(), given))]
+    out = F.gelu(x + bias)
+    torch.testing.assert_close(found, [out, *torch.autograd.grad(out.square().sum(), (x, bias))])
+
+
+@check
+def sharded_modules_start_from_the_meta_device(mesh):
+    slopes = torch.arange(5.0)
+    module = torchops.nn.Activation("leaky_relu", slopes, 5, -1, True, device="meta")
+    fully_shard(module, mesh=mesh).to_empty(device=mesh.device_type).reset_parameters()
+    torch.testing.assert_close(whole(module.slope).cpu(), slopes)
+
+
+class GatedMlp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = torch.nn.Linear(8, 12), torch.nn.Linear(8, 12)
+        self.act, self.down = torch.nn.SiLU(), torch.nn.Linear(12, 8)
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+def to_be_fused(device):
+    torch.manual_seed(0)
+    nn = torch.nn
+    convolution = nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 3, padding=1), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(nn.Sequential(*convolution), GatedMlp()).to(device, torch.float64)
+
+
+def fuse_and_shard(mesh, shard, run):
+    """In either order, and then unfused, it trains as one stock process does."""
+    expected = train(to_be_fused(mesh.device_type))
+    for recompute in (False, True):
+        fuse = functools.partial(torchops.fuse, recompute=recompute)
+        for actions in [(fuse, shard), (shard, fuse), (fuse, shard, torchops.unfuse)]:
+            model, found = to_be_fused(mesh.device_type), []
+            for action in actions:
+                action(model)
+            with mock.patch("torchops._fuse.kernels.adds_bias_apart", torch.is_tensor):
+                launches = torchops.explain(lambda m=model, to=found: to.append(run(m)))
+            torch.testing.assert_close(found[0], expected, rtol=1e-9, atol=1e-12)
+            if actions == (fuse, shard):
+                assert "gated(silu)" in {launch.op for launch in launches}
+            if torchops.unfuse in actions:
+                assert not launches
+
+
+@check
+def fuse_with_sharded_blocks(mesh):
+    def shard(model):
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+
+    fuse_and_shard(mesh, shard, with_half_the_batch)
+
+
+@check
+def fuse_with_sharded_layers(mesh):
+    def shard(model):
+        for module in (model[0][1], model[1].gate, model[1].up, model[1].down, model):
+            fully_shard(module, mesh=mesh)
+
+    fuse_and_shard(mesh, shard, with_half_the_batch)
+
+
+@check
+def fuse_with_tensor_parallelism(mesh):
+    def shard(model):
+        plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+        parallelize_module(model[1], mesh, plan)
+
+    fuse_and_shard(mesh, shard, train)
+
+
+def main(store, rank, device, file):
+    dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2)
+    mesh, results = init_device_mesh(device, (2,)), {}
+
+    def run_strategy(name, kind):
+        return kernels(lambda: STRATEGIES[name](build(kind, True, device), mesh))
+
+    jobs = {
+        key: functools.partial(run_strategy, *key) for key in itertools.product(STRATEGIES, KINDS)
+    }
+    jobs.update({name: functools.partial(function, mesh) for name, function in CHECKS.items()})
+    for key, job in jobs.items():
+        torch.manual_seed(0)
+        try:
+            results[key] = job()
+        except (Exception, pytest.fail.Exception):
+            results[key] = traceback.format_exc()
+    torch.save(results, file)
+    dist.destroy_process_group()
