@@ -24,7 +24,7 @@ for tool in "${tools[@]}"; do
   # A new thread asks the driver for a context that it may lack, and the refusal would count as an
   # error. torchops checks the status of its own calls.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all --report-api-errors no \
-    "${filter[@]}" python -m pytest -q -p no:cacheprovider -m gpu --no-guards --examples 40 --calls 1000 \
+    "${filter[@]}" python -m pytest -q -p no:cacheprovider -m gpu --no-red-zones --examples 40 --calls 1000 \
     tests/kernels/test_{properties,loops,integers}.py tests/stress/test_random_calls.py \
     tests/formulas/test_operands.py -k "$chosen" "$@" || status=1
 done

@@ -12,7 +12,7 @@ def pytest_addoption(parser):
     group.addoption("--calls", type=int, help="how many random calls to make on each device")
     group.addoption("--examples", type=int, default=200, help="for each property test")
     group.addoption(
-        "--no-guards",
+        "--no-red-zones",
         action="store_true",
         help="for a sanitizer: each tensor of a random call ends where its allocation does",
     )

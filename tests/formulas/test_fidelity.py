@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.support.bounds import assert_same, launches
+from tests.support.bounds import assert_same
+from tests.support.observing import launches
 from tests.support.published_formulas import lstm_cell, samples
 
 

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import torchops
-from tests.support.awkward_shapes import AWKWARD, each_awkward
-from tests.support.bounds import assert_same, launches, strided_like
+from tests.support.bounds import assert_same
 from tests.support.catalogue import each_dtype
+from tests.support.layouts import AWKWARD, each_awkward, strided_like
+from tests.support.observing import launches
 from tests.support.published_formulas import (
     PUBLISHED,
     X,

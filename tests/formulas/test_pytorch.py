@@ -15,7 +15,8 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
-from tests.support.bounds import assert_same, launches
+from tests.support.bounds import assert_same
+from tests.support.observing import launches
 from tests.support.published_formulas import clamped_swiglu, lstm_cell, samples, snake
 from tests.support.versions import marked
 

@@ -9,8 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchops
-from tests.support.bounds import assert_same, launches
+from tests.support.bounds import assert_same
 from tests.support.catalogue import each_inplace, each_keep, each_kind
+from tests.support.observing import launches
 from tests.support.versions import needs_torchscript
 
 ops = torch.ops.torchops

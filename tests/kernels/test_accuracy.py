@@ -7,7 +7,7 @@ import torch
 
 import torchops
 from tests.support.accuracy import finite_inputs, results_and_bounds, value_and_derivative
-from tests.support.bounds import assert_same, assert_within, strided_like, tolerance
+from tests.support.bounds import assert_same, assert_within, tolerance
 from tests.support.catalogue import (
     FUNCTIONS,
     ROWS,
@@ -17,6 +17,7 @@ from tests.support.catalogue import (
     each_kind,
     each_row,
 )
+from tests.support.layouts import strided_like
 
 pytestmark = pytest.mark.kernels
 

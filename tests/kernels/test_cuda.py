@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import torchops
-from tests.support.bounds import assert_same, check_call
+from tests.support.bounds import assert_same
 from tests.support.catalogue import GELU, RELU
+from tests.support.checks import check_call
 from torchops._kernels import gpu, nvrtc
 
 pytestmark = pytest.mark.gpu

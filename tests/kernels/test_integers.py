@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import torchops
-from tests.support.bounds import assert_same, strided_like
+from tests.support.bounds import assert_same
 from tests.support.catalogue import each_function
+from tests.support.layouts import strided_like
 
 pytestmark = pytest.mark.kernels
 each_byte = pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)

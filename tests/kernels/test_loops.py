@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import torchops
-from tests.support.awkward_shapes import AWKWARD, each_awkward, operands
-from tests.support.bounds import assert_same, check_call, launches, strided_like
+from tests.support.bounds import assert_same
 from tests.support.catalogue import (
     FIRST,
     GELU,
@@ -19,6 +18,9 @@ from tests.support.catalogue import (
     each_keep,
     each_kind,
 )
+from tests.support.checks import check_call
+from tests.support.layouts import AWKWARD, each_awkward, operands, strided_like
+from tests.support.observing import launches
 
 pytestmark = pytest.mark.kernels
 

@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchops
-from tests.support.bounds import assert_same, check_binary, check_call, strided_like
+from tests.support.bounds import assert_same
 from tests.support.catalogue import DTYPES, KINDS, RELU
+from tests.support.checks import check_binary, check_call
+from tests.support.layouts import strided_like
 
 pytestmark = pytest.mark.kernels
 

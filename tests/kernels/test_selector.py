@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import torchops
-from tests.support.awkward_shapes import AWKWARD, each_awkward, operands
-from tests.support.bounds import assert_same, check_call, strided_like
+from tests.support.bounds import SUM_ROUNDINGS, assert_same, assert_within
 from tests.support.catalogue import (
     DTYPES,
     FIRST,
@@ -18,6 +17,8 @@ from tests.support.catalogue import (
     each_dtype,
     each_function,
 )
+from tests.support.checks import check_call
+from tests.support.layouts import AWKWARD, each_awkward, operands, strided_like
 from torchops import _native
 
 pytestmark = pytest.mark.kernels
@@ -28,8 +29,31 @@ def kernels(function, *args):
     return [launch.kernel for launch in torchops.explain(function, *args)]
 
 
+def sizes_of_terms(function, inputs):
+    """For each input, the sum of the sizes of its gradient's terms, by stock ops in float64."""
+    full = [t.cpu().double().expand(inputs[0].shape).clone().requires_grad_() for t in inputs]
+    with torchops.force("reference"):
+        terms = torch.autograd.grad(function(*full), full, full[0].detach(), materialize_grads=True)
+    return [term.abs().sum_to_size(t.shape) for term, t in zip(terms, inputs, strict=True)]
+
+
+def assert_sums_agree(actual, expected, size, compute):
+    """Two loops add the same terms (rule 6 of docs/reference.md), each in its own order.
+
+    Each sum is within SUM_ROUNDINGS of the exact one (rule 7), so the two are within twice that.
+    If they are stored in a narrower dtype, each moves by half an ulp more.
+    """
+    exact = expected.cpu().double()
+    bound = 2 * SUM_ROUNDINGS * torch.finfo(compute).eps * size
+    if actual.dtype != compute:
+        bound = bound + torch.finfo(actual.dtype).eps * exact.abs()
+    assert actual.dtype == expected.dtype
+    assert not actual.isnan().any()
+    assert_within(actual, exact, bound, "summed gradient")
+
+
 def assert_loops_agree(function, inputs, loops):
-    """In the result and in the first input's gradient, bit for bit; in sums, closely."""
+    """In the result and in full-size gradients, bit for bit; in sums, to their bound."""
 
     def step():
         leaves = [t.detach().requires_grad_() for t in inputs]
@@ -38,14 +62,16 @@ def assert_loops_agree(function, inputs, loops):
 
     results = []
     step()
+    compute = torch.promote_types(inputs[0].dtype, torch.float32)
+    sizes = None, *sizes_of_terms(function, inputs)
     for loop in loops:
         with torchops.force(loop):
             assert kernels(step) == [loop] * 2
-        for actual, expected in zip(results[-1], results[0], strict=True):
+        for actual, expected, size in zip(results[-1], results[0], sizes, strict=True):
             if actual.shape == inputs[0].shape:
                 assert_same(actual, expected)
             else:
-                torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-2)
+                assert_sums_agree(actual, expected, size, compute)
 
 
 @pytest.mark.stress
@@ -61,7 +87,7 @@ def test_every_loop_gives_the_same_values(device, row, dtype, stress):
     ):
         pytest.skip("runs with --stress")
     x, up = (row.sample(3, 4, 70, device=device, dtype=dtype) for _ in "xu")
-    sides = [torch.full((4, 1), float(p), device=device) for p in (0.01, *row.params)]
+    broadcast = [torch.full((4, 1), float(p), device=device) for p in (0.01, *row.params)]
     assert_loops_agree(
         lambda x: torchops.activation(x, row.act, row.params),
         [x],
@@ -69,7 +95,7 @@ def test_every_loop_gives_the_same_values(device, row, dtype, stress):
     )
     assert_loops_agree(lambda *xs: torchops.gated(*xs, row.act, row.params), [x, up], LOOPS)
     loops = [loop for loop in LOOPS if loop != "flat"]
-    assert_loops_agree(lambda x, b, *p: torchops.bias_act(x, b, row.act, p), [x, *sides], loops)
+    assert_loops_agree(lambda x, b, *p: torchops.bias_act(x, b, row.act, p), [x, *broadcast], loops)
 
 
 @each_dtype
@@ -102,7 +128,7 @@ def test_awkward_shapes_in_each_loop_that_fits(device, name, dtype):
 
 @pytest.mark.parametrize("shape", [(), (5,), (3, 700)], ids=str)
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_call_with_no_side_operand_fits_every_loop(device, shape, loop):
+def test_a_call_with_no_broadcast_operand_fits_every_loop(device, shape, loop):
     x = torch.randn(shape, device=device)
     with torchops.force(loop):
         check_call(RELU, x, grad=torch.ones((), device=device).expand(shape))

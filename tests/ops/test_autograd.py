@@ -6,8 +6,9 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
-from tests.support.bounds import assert_same, held_by, launches
+from tests.support.bounds import assert_same
 from tests.support.catalogue import each_function, each_inplace, each_keep, each_kind, each_row
+from tests.support.observing import launches, saved_by
 
 
 def leaves(device, *shapes):
@@ -239,7 +240,7 @@ def test_a_backward_that_stops_at_the_output(function, create_graph):
 def test_what_is_held(device, inplace):
     def held(function, *args, **kwargs):
         x = torch.randn(9, 7, device=device, requires_grad=True) * 1
-        out, tensors = held_by(lambda: function(x, *args, inplace=inplace, **kwargs))
+        out, tensors = saved_by(lambda: function(x, *args, inplace=inplace, **kwargs))
         names = {bias.data_ptr(): "bias", x.data_ptr(): "x", out.data_ptr(): "output"}
         return [names.get(t.data_ptr(), f"{t.nbytes} bytes") for t in tensors]
 
@@ -277,7 +278,7 @@ def test_an_output_that_is_rounded_onto_a_kink_is_not_held(device, dtype):
 @each_keep
 def test_backward_leaves_what_is_held_alone(device, row, keep):
     x, bias = leaves(device, (9, 7), 7)
-    out, held = held_by(lambda: torchops.bias_act(x, bias, row.act, row.params, keep=keep))
+    out, held = saved_by(lambda: torchops.bias_act(x, bias, row.act, row.params, keep=keep))
     before = [tensor.clone() for tensor in held]
     first, second = (torch.autograd.grad(out.sum(), (x, bias), retain_graph=True) for _ in range(2))
     torch.testing.assert_close([*held, *second], [*before, *first], rtol=0, atol=0)

@@ -8,8 +8,11 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import torchops
-from tests.support.bounds import assert_same, check_binary, held_by, strided_like
+from tests.support.bounds import assert_same
 from tests.support.catalogue import DTYPES, each_dtype
+from tests.support.checks import check_binary
+from tests.support.layouts import strided_like
+from tests.support.observing import saved_by
 
 pytestmark = pytest.mark.kernels
 
@@ -133,7 +136,7 @@ def test_only_what_is_needed_is_held_or_computed(device):
     x, y = (operand((4, 5), device, torch.float32) for _ in "xy")
     x.requires_grad_()
     for op, expected in [("add", []), ("sub", []), ("mul", [y]), ("div", [y]), ("pow", [x, y])]:
-        out, held = held_by(lambda op=op: torchops.binary(x, y, op))
+        out, held = saved_by(lambda op=op: torchops.binary(x, y, op))
         assert [t.data_ptr() for t in held] == [t.data_ptr() for t in expected]
         assert len(torchops.explain(torch.autograd.grad, out, x, y)) == bool(expected)
 

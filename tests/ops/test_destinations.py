@@ -8,8 +8,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
-from tests.support.bounds import assert_same, strided_like
+from tests.support.bounds import assert_same
 from tests.support.catalogue import each_dtype, each_function
+from tests.support.layouts import strided_like
 
 pytestmark = pytest.mark.kernels
 

@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.support.bounds import assert_same, held_by
+from tests.support.bounds import assert_same
 from tests.support.drop_ins import MODULES, each_module
+from tests.support.observing import saved_by
 
 
 def make(library, name, inplace=False):
@@ -155,7 +156,7 @@ def test_in_place_programs_that_run_with_the_stock_module(device, name, inplace)
 def test_no_more_is_saved_than_by_the_stock_module_and_a_mask(device, name, inplace):
     def saved(library):
         model = nn.Sequential(nn.Linear(8, 3), make(library, name, inplace), nn.Linear(3, 8))
-        _, held = held_by(lambda: model.to(device)(torch.randn(512, 8, device=device)))
+        _, held = saved_by(lambda: model.to(device)(torch.randn(512, 8, device=device)))
         storages = (t.untyped_storage() for t in held if t.is_floating_point())
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 

@@ -7,8 +7,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
-from tests.support.bounds import assert_same, held_by
+from tests.support.bounds import assert_same
 from tests.support.catalogue import each_dtype
+from tests.support.observing import saved_by
 
 
 def cross_entropy(p):
@@ -89,9 +90,9 @@ def test_only_the_output_is_saved(device, act):
     )
     for inplace in (False, True):
         options = {"residual": residual, "inplace": inplace}
-        out, held = held_by(lambda o=options: torchops.bias_act(x * 1, bias, act, **o))
+        out, held = saved_by(lambda o=options: torchops.bias_act(x * 1, bias, act, **o))
         assert [t.data_ptr() for t in held] == [out.data_ptr()]
-    out, held = held_by(lambda: torchops.gated(x, residual, act))
+    out, held = saved_by(lambda: torchops.gated(x, residual, act))
     assert [t.data_ptr() for t in held] == [x.data_ptr(), residual.data_ptr()]
 
 
@@ -103,7 +104,7 @@ def test_an_elu_in_place_is_differentiated_from_its_output_as_pytorchs_is(
     device, name, params, dtype
 ):
     x = torch.linspace(-12, 3, 1501).to(device, dtype).requires_grad_()
-    out, held = held_by(lambda: getattr(torchops, name)(x * 1, *params, inplace=True))
+    out, held = saved_by(lambda: getattr(torchops, name)(x * 1, *params, inplace=True))
     assert [t.data_ptr() for t in held] == [out.data_ptr()]
     y = out.detach().double()
     alpha, scale = (1.6732632423543772, 1.0507009873554805) if name == "selu" else (*params, 1)
@@ -257,7 +258,7 @@ def test_a_formula_saves_an_output_that_is_a_tanh(device):
     )
     op = torchops.elementwise(formula)
     torch.testing.assert_close(scenario(op), scenario(formula))
-    out, held = held_by(lambda: op(x, bias))
+    out, held = saved_by(lambda: op(x, bias))
     assert [t.data_ptr() for t in held] == [out.data_ptr()]
 
 

@@ -3,8 +3,11 @@ import torch
 import torch.nn.functional as F
 
 import torchops
-from tests.support.bounds import assert_same, check_call, held_by, launches, strided_like
+from tests.support.bounds import assert_same
 from tests.support.catalogue import FIRST, each_dtype, each_function, each_with_params
+from tests.support.checks import check_call
+from tests.support.layouts import strided_like
+from tests.support.observing import launches, saved_by
 
 pytestmark = pytest.mark.kernels
 
@@ -83,7 +86,7 @@ def test_glu_activates_the_other_half(device):
 def test_one_pass_each_way_that_holds_only_the_inputs(device, act, packed):
     x = torch.randn(20, 256, device=device, requires_grad=True)
     inputs, grad = (x,) if packed else x.chunk(2, -1), torch.randn(20, 128, device=device)
-    _, held = held_by(lambda: torchops.gated(*inputs, act=act))
+    _, held = saved_by(lambda: torchops.gated(*inputs, act=act))
     assert [t.data_ptr() for t in held] == [t.data_ptr() for t in inputs]
 
     loops, stock = launches(

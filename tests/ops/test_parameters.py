@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import torchops
-from tests.support.bounds import assert_same, check_call
+from tests.support.bounds import assert_same
 from tests.support.catalogue import FIRST, each_dtype, each_inplace, each_with_params
+from tests.support.checks import check_call
 
 pytestmark = pytest.mark.kernels
 

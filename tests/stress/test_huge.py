@@ -13,8 +13,9 @@ import pytest
 import torch
 
 import torchops
-from tests.support.bounds import SUM_ROUNDINGS, assert_within, check_call
+from tests.support.bounds import SUM_ROUNDINGS, assert_within
 from tests.support.catalogue import FIRST, GELU, RELU
+from tests.support.checks import check_call
 
 pytestmark = pytest.mark.stress
 

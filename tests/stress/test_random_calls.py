@@ -11,24 +11,15 @@ import pytest
 import torch
 
 import torchops
-from tests.support.answers import Near, answer
-from tests.support.drawing import (
-    DRAWS,
-    HANDLE,
-    STOCK,
-    WITHOUT_MEMORY,
-    Odd,
-    draw_call,
-    find_op,
-    handle,
-)
+from tests.support.description import Near
+from tests.support.drawing import WITHOUT_MEMORY, Odd, PerDevice
+from tests.support.random_calls import OPS, answer, draw_call, find_op
 
 SHARD = 500
 SHORT, FULL = 4000, 100_000
-# Random, so that no result that is computed from them has the same bits.
-GUARD = torch.randint(256, (512,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-# These never look at a tensor's elements.
-BLIND = ("_awaited", "_can_fuse", "_formula", "_unwrapped")
+# The bytes before and after each storage. They are random, so that no result that is computed from
+# them has the same bits.
+RED_ZONE = torch.randint(256, (512,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 pytestmark = pytest.mark.stress
 
@@ -47,15 +38,15 @@ def view_in(storage, like):
 
 
 class Memory:
-    """Copies each storage of a call to the device, between two guard zones."""
+    """Copies each storage of a call to the device, between two red zones."""
 
-    def __init__(self, device, guard):
-        self.device, self.guard = device, guard
+    def __init__(self, device, red_zone):
+        self.device, self.red_zone = device, red_zone
         self.zones = {}  # by the original's address: the bytes it should have, has, and its storage
         self.odd = {}
 
     def inside(self, zone):
-        return zone.untyped_storage()[len(self.guard) : len(zone) - len(self.guard)]
+        return zone.untyped_storage()[len(self.red_zone) : len(zone) - len(self.red_zone)]
 
     def place(self, value):
         if isinstance(value, list):
@@ -65,11 +56,11 @@ class Memory:
                 self.odd[value] = self.make_odd(value.tensor, value.how)
             return self.odd[value]
         if not torch.is_tensor(value):
-            return handle(self.device) if value is HANDLE else value
+            return value.make(self.device) if isinstance(value, PerDevice) else value
         storage = value.untyped_storage()
         if storage.data_ptr() not in self.zones:
             content = torch.empty(0, dtype=torch.uint8).set_(storage)
-            expected = torch.cat([self.guard, content, self.guard])
+            expected = torch.cat([self.red_zone, content, self.red_zone])
             zone = expected.to(self.device, copy=True)
             self.zones[storage.data_ptr()] = expected, zone, self.inside(zone)
         return view_in(self.zones[storage.data_ptr()][2], value)
@@ -116,14 +107,14 @@ def describe(value):
     if torch.is_tensor(value):
         layout = f"strides {value.stride()}, offset {value.storage_offset()}"
         return f"<{value.dtype} {[*value.shape]}, {layout}, in {value.untyped_storage()._cdata:x}>"
-    return "<the formula>" if value is HANDLE else repr(value)
+    return f"<{value.make.__name__}>" if isinstance(value, PerDevice) else repr(value)
 
 
 def check_results(name, call, results, memory, by_stock_ops):
     odd = {each.how for each in memory.odd if each.tensor.numel()}
-    if name in BLIND and odd & {*WITHOUT_MEMORY}:
+    if OPS[name].blind and odd & {*WITHOUT_MEMORY}:
         return
-    if name in ("_can_fuse", "_elementwise") and not (results and results[0] is not False):
+    if OPS[name].may_decline and not (results and results[0] is not False):
         assert {each.how for each in memory.odd} & {"sparse", "meta", "negated"}, "did not fuse"
         return
     assert not odd & {*WITHOUT_MEMORY}, "took a tensor that has no memory"
@@ -147,12 +138,12 @@ def run(name, call, spoiled, memory):
     except Exception as error:
         if not spoiled or "INTERNAL ASSERT" in str(error) or "CUDA error" in str(error):
             raise
-        if name not in STOCK:  # whose frames the traceback holds
+        if not OPS[name].stock:  # whose frames the traceback holds
             assert [each._use_count() for each in tensors] == owners, "lost count of references"
         return "refused"
     results = returned[0] if isinstance(returned[0], (tuple, list)) else returned
-    if not (spoiled and name in STOCK):
-        stock = name in STOCK or any(launch.kernel == "reference" for launch in launches)
+    if not (spoiled and OPS[name].stock):
+        stock = OPS[name].stock or any(launch.kernel == "reference" for launch in launches)
         check_results(name, call, results, memory, stock)
     for argument in op._schema.arguments:
         if argument.alias_info and argument.alias_info.is_write:
@@ -163,9 +154,9 @@ def run(name, call, spoiled, memory):
     return "answered"
 
 
-def check(seed, device, guard=GUARD):
+def check(seed, device, red_zone=RED_ZONE):
     name, call, spoiled = draw_call(seed)
-    memory = Memory(device, guard)
+    memory = Memory(device, red_zone)
     try:
         outcome = run(name, call, spoiled, memory)
         memory.assert_untouched()
@@ -178,14 +169,14 @@ def check(seed, device, guard=GUARD):
 
 def test_every_op_is_drawn():
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-    assert {op for namespace, _, op in names if namespace == "torchops"} == {*DRAWS}
-    assert {draw_call(seed)[0] for seed in range(1000)} == {*DRAWS}
+    assert {op for namespace, _, op in names if namespace == "torchops"} == {*OPS}
+    assert {draw_call(seed)[0] for seed in range(1000)} == {*OPS}
 
 
 def test_random_calls(device, seeds, pytestconfig):
-    guard = GUARD[:0] if pytestconfig.getoption("no_guards") else GUARD
+    red_zone = RED_ZONE[:0] if pytestconfig.getoption("no_red_zones") else RED_ZONE
     outcomes = collections.Counter()
     for seed in seeds:
         print(seed, end=" ", file=sys.stderr, flush=True)  # with -s, the last one before a crash
-        outcomes[check(seed, device, guard)] += 1
+        outcomes[check(seed, device, red_zone)] += 1
     assert outcomes["answered"] >= len(seeds) / 3

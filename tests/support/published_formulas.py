@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import torchops
 from tests.support.bounds import assert_within
+from tests.support.description import as_tuple
 
 
 def snake(x, alpha):
@@ -101,10 +102,6 @@ def samples(shapes, device="cpu", dtype=torch.float32):
     """Normal values for the first shape, and parameters between 0.5 and 1.5 for the others."""
     values = (torch.randn(s) if s == shapes[0] else torch.rand(s) + 0.5 for s in shapes)
     return [value.to(device, dtype).requires_grad_() for value in values]
-
-
-def as_tuple(result):
-    return (result,) if isinstance(result, torch.Tensor) else tuple(result)
 
 
 def bound(exact, size, dtype, precision):

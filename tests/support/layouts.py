@@ -1,9 +1,7 @@
-"""Shapes and layouts at the edges of each loop."""
+"""Tensors that lie in memory in awkward ways, and shapes at the edges of each loop."""
 
 import pytest
 import torch
-
-from tests.support.bounds import strided_like
 
 # name: shape, dim, and how x lies in memory
 AWKWARD = {
@@ -41,3 +39,15 @@ def operands(name, device, dtype):
     shape, dim, layout = AWKWARD[name]
     x = strided_like(torch.randn(shape).to(dtype), device, **layout)
     return x, torch.randn(shape[dim], device=device), dim
+
+
+def strided_like(values, device, permutation=None, steps=None, pads=None, offset=0):
+    """`values` as a view with these axes in memory, slowest first, among NaNs or ones."""
+    rank = values.dim()
+    strides, span = [0] * rank, 1
+    for axis in reversed(permutation or range(rank)):
+        strides[axis] = span * (steps[axis] if steps else 1)
+        span = strides[axis] * max(values.size(axis), 1) + (pads[axis] if pads else 0)
+    filler = torch.nan if values.is_floating_point() else 1
+    storage = torch.full((offset + span,), filler, dtype=values.dtype, device=device)
+    return storage.as_strided(values.shape, strides, offset).copy_(values)
