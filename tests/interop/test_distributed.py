@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from tests.support import ranks
-from tests.support.networks import KINDS, build
+from tests.support.bounds import assert_close_in_float32
+from tests.support.networks import build, column_of
+from tests.support.paths import documented_paths
 
 pytestmark = pytest.mark.slow
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -39,15 +41,20 @@ def results(tmp_path_factory):
     return [torch.load(folder / rank) for rank in "01"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), ranks.NETWORKS, ids=lambda value: str(value).removeprefix("torch.")
+)
 @pytest.mark.parametrize("strategy", ranks.STRATEGIES)
-def test_twenty_steps_give_the_losses_of_one_stock_process(results, strategy, kind):
-    expected = ranks.train(build(kind, False))
-    for result in (rank[strategy, kind] for rank in results):
+def test_twenty_steps_give_the_losses_of_one_stock_process(results, strategy, kind, dtype):
+    expected = ranks.train(build(kind, False, dtype=dtype))
+    for result in (rank[strategy, kind, dtype] for rank in results):
         assert not isinstance(result, str), result
-        found, kernels = result
-        assert kernels
-        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
+        found, path = result
+        assert path == documented_paths()[strategy][column_of(kind)]
+        if dtype == torch.float32:
+            assert_close_in_float32(found, expected, ranks.STEPS)
+        else:
+            torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize("name", ranks.CHECKS)

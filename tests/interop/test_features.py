@@ -1,16 +1,16 @@
 """Each cell of the table in docs/features.md, but for those of test_distributed.py."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
-import torchops
+from tests.support.bounds import assert_close_in_float32
 from tests.support.features import FEATURES, ON_A_GPU_ONLY
-from tests.support.networks import KINDS, build
+from tests.support.networks import COLUMNS, KINDS, build, column_of
+from tests.support.paths import Unwatched, Watcher, documented_paths
 from tests.support.ranks import STRATEGIES
 from tests.support.versions import marks_of
+
+TABLE = documented_paths()
 
 
 def marks_for(name, device):
@@ -18,36 +18,52 @@ def marks_for(name, device):
     return [pytest.mark.gpu] * on_gpu + [pytest.mark.slow] * by_inductor + marks_of(name)
 
 
+def dtypes_for(name, kind):
+    """float64 shows the smallest mistakes, but only float32 takes the fused approximations.
+
+    Where fused kernels run, a column's own network takes both, and a family's examples float32.
+    """
+    if FEATURES[name].dtype:
+        return [FEATURES[name].dtype]
+    if "F" not in TABLE[name][column_of(kind)]:
+        return [torch.float64]
+    return [torch.float64, torch.float32] if kind in COLUMNS else [torch.float32]
+
+
 CELLS = [
-    pytest.param(name, device, marks=marks_for(name, device))
+    pytest.param(
+        *(name, device, kind, dtype),
+        marks=marks_for(name, device),
+        id=f"{name}-{device}-{kind}-{str(dtype)[6:]}",
+    )
     for name in FEATURES
     for device in ("cpu", "cuda")
     if device == "cuda" or name not in ON_A_GPU_ONLY
+    for kind in KINDS
+    for dtype in dtypes_for(name, kind)
 ]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("name", "where"), CELLS)
-def test_as_the_stock_model(name, where, kind, monkeypatch):
+@pytest.mark.parametrize(("name", "where", "kind", "dtype"), CELLS)
+def test_as_the_stock_model(name, where, kind, dtype, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic mode
-    use, fused, dtype, tolerance = FEATURES[name]
-    model, found = build(kind, True, where, dtype), []
-    if fused:
-        kernels = {launch.kernel for launch in torchops.explain(lambda: found.append(use(model)))}
-        assert kernels
-        assert "reference" not in kernels
-    else:
-        found.append(use(model))
-    expected = use(build(kind, False, where, dtype))
-    torch.testing.assert_close(found[0], expected, rtol=tolerance, atol=tolerance)
+    use, _, tolerance = FEATURES[name]
+    column = column_of(kind)
+    ours, stock, path = Watcher(column), Watcher(column), TABLE[name][column]
+    results = [use(build(kind, True, where, dtype), ours)]
+    if where == "cuda" and kind in COLUMNS and set(TABLE[name].values()) != {"F"}:
+        results.append(use(build(kind, True, where, dtype), Unwatched()))
+    expected = use(build(kind, False, where, dtype), stock)
+    for found in results:
+        if dtype == torch.float32 and tolerance is None:
+            assert_close_in_float32(found, expected)
+        else:
+            torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+    assert ours.path(stock) == path
 
 
 def test_the_table_lists_what_is_tested():
-    page = (Path(__file__).parents[2] / "docs/features.md").read_text()
-    rows = re.findall(r"^\| ([^|]+) \|((?: [FRS][^|]* \|){4})", page, re.MULTILINE)
-    table = {name.replace("`", ""): cells for name, cells in rows if name != "Feature"}
-    assert list(table) == [*FEATURES, *STRATEGIES]
-    for name, feature in FEATURES.items():
-        assert not feature.fused or table[name] == " F |" * 4
+    assert list(TABLE) == [*FEATURES, *STRATEGIES]
+    assert all(list(row) == list(COLUMNS) for row in TABLE.values())

@@ -12,7 +12,7 @@ import torch
 import torchops
 from tests.support.catalogue import FUNCTIONS
 from tests.support.drop_ins import MODULES
-from tests.support.networks import KINDS, build, fused_snake, sample
+from tests.support.networks import COLUMNS, build, fused_snake, sample
 from tests.support.versions import marked, needs_torchscript
 from torchops._torch_private import is_exporting
 
@@ -99,8 +99,8 @@ for path in sys.argv[1:]:
 
 @pytest.mark.parametrize("suffix", [".pt2", pytest.param(".jit", marks=needs_torchscript)])
 def test_saved_programs_load_without_torchops(tmp_path, suffix):
-    paths = [str(tmp_path / (kind + suffix)) for kind in KINDS]
-    for kind, path in zip(KINDS, paths, strict=True):
+    paths = [str(tmp_path / (kind + suffix)) for kind in COLUMNS]
+    for kind, path in zip(COLUMNS, paths, strict=True):
         model = build(kind, True)
         x = sample(model).detach()
         torch.save((x, model(x)), path + ".pt")

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import torchops
+from tests.support.description import as_tuple
+from tests.support.ops import EVERY_EXAMPLE
 from tests.support.published_formulas import snake
 
 pytestmark = pytest.mark.stress
@@ -17,12 +19,30 @@ LAYOUTS = {
 }
 
 FUNCTIONS = {
-    "relu": lambda x, side: torchops.bias_act(x, side),
-    "gelu": lambda x, side: torchops.bias_act(x, side, "gelu"),
-    "parameter": lambda x, side: torchops.gated(x, x, "swish", side),
-    "binary": lambda x, side: torchops.binary(x, side, "mul"),
+    "relu": lambda x, operand: torchops.bias_act(x, operand),
+    "gelu": lambda x, operand: torchops.bias_act(x, operand, "gelu"),
+    "parameter": lambda x, operand: torchops.gated(x, x, "swish", operand),
+    "binary": lambda x, operand: torchops.binary(x, operand, "mul"),
     "formula": torchops.elementwise(snake),
 }
+
+
+def assert_repeats(function, leaves, grads, stress):
+    def bits():
+        outputs = as_tuple(function(*leaves))
+        results = *outputs, *torch.autograd.grad(outputs, leaves, grads)
+        return torch.cat([result.detach().flatten().view(torch.uint8) for result in results])
+
+    x = leaves[0]
+    expected, threads, fillers = bits(), torch.get_num_threads(), []
+    try:
+        for repeat in range(100 if stress else 4):
+            torch.set_num_threads(1 + repeat % 3)
+            # The results move to other addresses, where other values were.
+            fillers = [*fillers[-2:], torch.full((x.numel() + repeat,), torch.nan, device=x.device)]
+            assert torch.equal(bits(), expected), f"repeat {repeat}"
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("loop", LAYOUTS)
@@ -32,18 +52,13 @@ def test_the_same_bits_every_time(device, stress, name, loop):
     dtype = torch.bfloat16 if name == "gelu" else torch.float32
     x, grad = torch.randn(2, *shape, last * step, device=device).to(dtype)[..., ::step]
     leaves = x.requires_grad_(), torch.randn(shape[1], 1, device=device, requires_grad=True)
+    assert_repeats(FUNCTIONS[name], leaves, [grad], stress)
 
-    def bits():
-        out = FUNCTIONS[name](*leaves)
-        results = out.detach(), *torch.autograd.grad(out, leaves, grad)
-        return torch.cat([result.flatten().view(torch.uint8) for result in results])
 
-    expected, threads, held = bits(), torch.get_num_threads(), []
-    try:
-        for repeat in range(100 if stress else 4):
-            torch.set_num_threads(1 + repeat % 3)
-            # The results move to other addresses, where other values were.
-            held = [*held[-2:], torch.full((x.numel() + repeat,), torch.nan, device=device)]
-            assert torch.equal(bits(), expected), f"repeat {repeat}"
-    finally:
-        torch.set_num_threads(threads)
+@pytest.mark.parametrize(("rows", "width"), [(1500, 264), (9, 45_002)], ids=["tall", "wide"])
+@pytest.mark.parametrize("name", EVERY_EXAMPLE)
+def test_an_example_gives_the_same_bits_every_time(device, stress, name, rows, width):
+    example = EVERY_EXAMPLE[name]
+    leaves = [torch.randn(s, device=device, requires_grad=True) for s in example.sized(rows, width)]
+    grads = [*map(torch.randn_like, as_tuple(example.stock(*leaves)))]
+    assert_repeats(example.ours, leaves, grads, stress)

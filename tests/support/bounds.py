@@ -33,6 +33,21 @@ def assert_within(actual, exact, bound, what):
     )
 
 
+def assert_close_in_float32(actual, expected, steps=1):
+    """For two float32 runs of a small network, as tensors or as nested lists of them.
+
+    An op is within 8 eps (rule 2), and at most 8 ops lie on a path forward and back, in each of the
+    two runs. Terms cancel in a product, so the error is relative to a tensor's largest element. It
+    adds up over `steps` of training.
+    """
+    if isinstance(expected, (list, tuple)):
+        for pair in zip(actual, expected, strict=True):
+            assert_close_in_float32(*pair, steps)
+    else:
+        bound = steps * 128 * torch.finfo(torch.float32).eps * expected.abs().max().item()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=bound)
+
+
 def assert_same(actual, expected):
     """Equal in dtype and in every value, with NaN equal to NaN."""
     if not isinstance(expected, torch.Tensor):

@@ -1,13 +1,18 @@
 """Small networks, each built from torchops and again from stock ops, with the same parameters.
 
-Each takes a tensor with 8 features on its last axis. They are the columns of docs/features.md.
+Each takes a tensor with 8 features on its last axis. There is one for each column of
+docs/features.md, and one for the examples of each op family.
 """
+
+import functools
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import torchops
+from tests.support.description import as_tuple
+from tests.support.ops import EXAMPLES, FAMILIES
 from torchops._torch_private import is_exporting
 
 WIDTH = 8
@@ -20,8 +25,12 @@ def snake(x, alpha, gain=0.5):
 fused_snake = torchops.elementwise(snake, name="models::snake")
 
 
+def as_it_is(x):
+    return x
+
+
 class Layers(nn.Module):
-    """`middle` between two Linears."""
+    """`middle` between two Linears. It passes the input of each of torchops' ops through `given`."""
 
     def __init__(self, ours, device):
         super().__init__()
@@ -44,8 +53,8 @@ class DropIns(Layers):
             [kit.ReLU(), kit.GELU(), kit.GELU("tanh"), kit.SiLU(), kit.Sigmoid(), kit.Tanh()]
         )
 
-    def middle(self, h):
-        return sum(act(h) for act in self.acts)
+    def middle(self, h, given=as_it_is):
+        return sum(act(given(h)) for act in self.acts)
 
 
 class Fused(Layers):
@@ -57,11 +66,12 @@ class Fused(Layers):
         self.gate = torchops.nn.Gated("silu")
         self.scale = self.vector()
 
-    def middle(self, h):
+    def middle(self, h, given=as_it_is):
         if self.ours:
-            y = torchops.bias_act(self.first(h), self.scale, "leaky_relu", 0.2, residual=h)
-            y = self.gate(self.third(y), self.second(h))
-            return torchops.binary(torchops.binary(y, self.scale, "mul"), 2.0, "div")
+            y = self.first(given(h))
+            y = torchops.bias_act(given(y), self.scale, "leaky_relu", 0.2, residual=h)
+            y = self.gate(given(self.third(given(y))), self.second(given(h)))
+            return torchops.binary(given(torchops.binary(given(y), self.scale, "mul")), 2.0, "div")
         dtype = h.dtype  # which a float32 parameter does not widen
         y = F.gelu(h + self.first.bias).to(dtype)
         y = F.leaky_relu(y + self.scale + h, 0.2).to(dtype)
@@ -75,8 +85,8 @@ class InPlace(Layers):
         self.bias = self.vector()
         self.relu = (torchops.nn if ours else nn).ReLU(inplace=True)
 
-    def middle(self, h):
-        y, z = h * 2, h * -1
+    def middle(self, h, given=as_it_is):
+        y, z = given(h * 2), given(h * -1)
         if self.ours:
             torchops.bias_act(y, self.bias, "silu", inplace=True)
             torchops.add_bias(z, self.bias, inplace=True)
@@ -90,16 +100,50 @@ class Formula(Layers):
     def __init__(self, ours, device):
         super().__init__(ours, device)
         self.act = torchops.nn.Elementwise(fused_snake, alpha=self.vector())
+        self.by_name = True  # whether one of its two calls goes through torch.ops
 
-    def middle(self, h):
+    def middle(self, h, given=as_it_is):
         if self.ours:
             # An exported graph would keep the named op, as it does any custom op.
-            named = fused_snake if is_exporting() else torch.ops.models.snake
-            return self.act(h) + named(h * 2, self.act.alpha, 0.25)
+            named = torch.ops.models.snake if self.by_name and not is_exporting() else fused_snake
+            return self.act(given(h)) + named(given(h * 2), self.act.alpha, 0.25)
         return snake(h, self.act.alpha) + snake(h * 2, self.act.alpha, 0.25)
 
 
-KINDS = {"drop-in": DropIns, "fused": Fused, "in-place": InPlace, "formula": Formula}
+class Examples(Layers):
+    """Adds up the results of a family's examples. A broadcast operand is a parameter."""
+
+    def __init__(self, family, ours, device):
+        super().__init__(ours, device)
+        self.family, self.operands, self.result_counts = family, nn.ParameterDict(), {}
+        for name, example in EXAMPLES[family].items():
+            operands = [torch.ones(shape, device=device) for shape in example.sized(2, WIDTH)]
+            self.result_counts[name] = len(as_tuple(example.stock(*operands)))
+            for i, shape in enumerate(example.shapes):
+                if shape != "ND":
+                    self.operands[f"{name} {i}"] = nn.Parameter(operands[i])
+
+    def middle(self, h, given=as_it_is):
+        total = h
+        for name, example in EXAMPLES[self.family].items():
+            others = [
+                (h * i).cos() if shape == "ND" else self.operands[f"{name} {i}"]
+                for i, shape in enumerate(example.shapes[1:], 1)
+            ]
+            found = (example.ours if self.ours else example.stock)(given(h), *others)
+            count = self.result_counts[name]
+            for i in range(count):  # each has its own weight, so that a swap shows
+                total = total + (found[i] if count > 1 else found) / (i + 1)
+        return total
+
+
+COLUMNS = {"drop-in": DropIns, "fused": Fused, "in-place": InPlace, "formula": Formula}
+KINDS = COLUMNS | {f"{name} examples": functools.partial(Examples, name) for name in EXAMPLES}
+
+
+def column_of(kind):
+    family = kind.removesuffix(" examples")
+    return kind if kind in COLUMNS else getattr(FAMILIES[family], "COLUMN", "fused")
 
 
 def build(kind, ours, device="cpu", dtype=torch.float64):

@@ -1,5 +1,6 @@
 """What each of the two processes of test_distributed.py runs. It saves every result, or error."""
 
+import datetime
 import functools
 import itertools
 import traceback
@@ -21,7 +22,11 @@ from torch.distributed.tensor import (
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torchops
-from tests.support.networks import KINDS, build, fused_snake, sample, snake
+from tests.support.bounds import assert_close_in_float32
+from tests.support.description import as_tuple
+from tests.support.networks import COLUMNS, KINDS, build, column_of, fused_snake, sample, snake
+from tests.support.ops import EVERY_EXAMPLE
+from tests.support.paths import Watcher
 
 STEPS = 20
 
@@ -30,7 +35,7 @@ def train(model, batch_of=lambda x: x):
     optimizer, losses = torch.optim.Adam(model.parameters(), 0.01, foreach=False), []
     for step in range(STEPS):
         x = batch_of(sample(torch.nn.Linear(1, 1).double(), 6, seed=step).detach())
-        x = x.to(next(model.parameters()).device)
+        x = x.to(next(model.parameters()).device, next(model.parameters()).dtype)
         loss = F.mse_loss(model(x), x.flip(-1))
         optimizer.zero_grad()
         loss.backward()
@@ -69,6 +74,11 @@ def tensor_parallel(model, mesh):
 
 
 STRATEGIES = {"DDP": ddp, "FSDP2": fsdp, "tensor parallelism": tensor_parallel}
+# What each strategy trains: every network in float32, and those of the columns in float64 too.
+NETWORKS = [
+    *((kind, torch.float64) for kind in COLUMNS),
+    *((kind, torch.float32) for kind in KINDS),
+]
 CHECKS = {}
 
 
@@ -93,26 +103,48 @@ def spread(x, mesh, placement):
 
 
 def two_orders(function, leaves, fused=False):
+    def loss_of(outputs):
+        return sum(whole(out.sin().sum()) / (i + 1) for i, out in enumerate(outputs))
+
     def first_order():
-        out = function(*leaves)
-        return out, *torch.autograd.grad(out.sin().sum(), leaves)
+        outputs = as_tuple(function(*leaves))
+        return *outputs, *torch.autograd.grad(loss_of(outputs), leaves)
 
     first = kernels(first_order)[0] if fused else first_order()
-    slopes = torch.autograd.grad(function(*leaves).sin().sum(), leaves, create_graph=True)
+    slopes = torch.autograd.grad(loss_of(as_tuple(function(*leaves))), leaves, create_graph=True)
     penalty = sum(whole(slope.square().sum()) for slope in slopes[:1])
     second = torch.autograd.grad(penalty, leaves)
     return [whole(x) for x in (*first, *second)]
 
 
-def compare(mesh, function, *shapes):
-    """With every placement of each operand, to the second order. Odd sizes make uneven shards."""
-    leaves = [torch.randn(s, dtype=torch.float64).to(mesh.device_type) for s in shapes]
-    expected = two_orders(function, [x.requires_grad_() for x in leaves])
+def compare(mesh, function, *shapes, stock=None, dtype=torch.float64):
+    """With every placement of each operand, to the second order. Odd sizes make uneven shards.
+
+    The oracle is `stock`, or else `function`, on whole tensors.
+    """
+    leaves = [torch.randn(s, dtype=dtype).to(mesh.device_type) for s in shapes]
+    expected = two_orders(stock or function, [x.requires_grad_() for x in leaves])
+    assert_close = torch.testing.assert_close if dtype == torch.float64 else assert_close_in_float32
+    failures = []  # A rank that left the loop early would leave the other one waiting.
     choices = [[Replicate(), Partial(), *map(Shard, range(len(shape)))] for shape in shapes]
     for placements in itertools.product(*choices):
         given = [spread(x, mesh, p) for x, p in zip(leaves, placements, strict=True)]
-        found = two_orders(function, given, fused=True)
-        torch.testing.assert_close(found, expected, msg=lambda text, p=placements: f"{p}: {text}")
+        try:
+            assert_close(two_orders(function, given, fused=True), expected)
+        except AssertionError as error:
+            failures.append(f"{dtype}, {placements}: {error}")
+    assert not failures, "\n".join(failures)
+
+
+def compare_example(example, mesh):
+    for dtype in (torch.float64, torch.float32):
+        run = functools.partial(compare, stock=example.stock, dtype=dtype)
+        launches = torchops.explain(run, mesh, example.ours, *example.sized(3, 6))
+        assert {launch.kernel for launch in launches} - {"reference"}, "no fused kernel ran"
+
+
+for name, example in EVERY_EXAMPLE.items():
+    CHECKS[name] = functools.partial(compare_example, example)
 
 
 @check
@@ -124,7 +156,7 @@ def bias_and_residual(mesh):
 
 
 @check
-def side_operands(mesh):
+def broadcast_operands(mesh):
     compare(mesh, lambda x, a: torchops.activation(x, "swish", a, 1), (3, 5), (5, 1))
     compare(mesh, lambda x, a: torchops.activation(x, "swish", a, 1), (3, 5), (1,))
     compare(mesh, lambda x, a: torchops.bias_act(x, a, "tanh"), (1, 5), (1, 1))
@@ -188,7 +220,7 @@ def destinations(mesh):
 
 
 @check
-def a_write_to_what_the_backward_holds_is_noticed(mesh):
+def a_write_to_what_the_backward_saves_is_noticed(mesh):
     x = spread(torch.randn(4, 3), mesh, Shard(0)) * 1
     by_input, by_output = torchops.gelu(x), torchops.relu(x, keep="output")
     x.mul_(2)
@@ -347,15 +379,16 @@ def fuse_with_tensor_parallelism(mesh):
 
 
 def main(store, rank, device, file):
-    dist.init_process_group("gloo", init_method=store, rank=int(rank), world_size=2)
+    wait = datetime.timedelta(minutes=3)  # for a rank that an error has put out of step
+    dist.init_process_group("gloo", store, wait, world_size=2, rank=int(rank))
     mesh, results = init_device_mesh(device, (2,)), {}
 
-    def run_strategy(name, kind):
-        return kernels(lambda: STRATEGIES[name](build(kind, True, device), mesh))
+    def run_strategy(name, kind, dtype):
+        watcher = Watcher(column_of(kind))
+        return watcher.run(STRATEGIES[name], build(kind, True, device, dtype), mesh), watcher.path()
 
-    jobs = {
-        key: functools.partial(run_strategy, *key) for key in itertools.product(STRATEGIES, KINDS)
-    }
+    runs = [(name, *network) for name in STRATEGIES for network in NETWORKS]
+    jobs = {key: functools.partial(run_strategy, *key) for key in runs}
     jobs.update({name: functools.partial(function, mesh) for name, function in CHECKS.items()})
     for key, job in jobs.items():
         torch.manual_seed(0)
