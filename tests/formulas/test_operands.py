@@ -127,20 +127,20 @@ def test_an_element_does_not_depend_on_its_loop_or_neighbours(device, dtype):
 
 def test_one_pass_each_way_that_holds_only_inputs(device):
     x, alpha = samples(PUBLISHED[snake], device)
-    grad, held = torch.randn_like(x), []
+    grad, saved = torch.randn_like(x), []
 
     def step():
         torch.autograd.grad(fused_snake(x, alpha), (x, alpha), grad)
 
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: held.append(t) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         step()
-    assert [t.data_ptr() for t in held] == [x.data_ptr(), alpha.data_ptr()]
+    assert [t.data_ptr() for t in saved] == [x.data_ptr(), alpha.data_ptr()]
     loops, stock = launches(step)
     assert loops == ["planes", "planes", "sum"]
     assert stock <= {"aten::empty", "aten::empty_strided"}
 
 
-def test_an_input_that_no_gradient_needs_is_not_held(device):
+def test_an_input_that_no_gradient_needs_is_not_saved(device):
     x, gamma, beta = samples([(4, 9), (9,), (9,)], device)
     h = x * 1
     y = torchops.elementwise(film)(h, gamma.detach(), beta)
@@ -150,7 +150,7 @@ def test_an_input_that_no_gradient_needs_is_not_held(device):
         assert_same(grad, (1 + gamma).expand(4, 9))
 
 
-def test_a_held_input_that_was_changed_is_an_error():
+def test_a_saved_input_that_was_changed_is_an_error():
     x, alpha = samples([(4, 9), (4, 1)])
     h = x * 1
     y = fused_snake(h, alpha)

@@ -83,7 +83,7 @@ def test_a_near_miss_is_not_taken_for_a_builtin(forward):
         lambda self, x: x * 2 > 1,
         lambda self, x: x * torch.rsqrt(x.square().mean(-1, keepdim=True)),
         lambda self, x: x.mul_(2).add(1),
-        lambda self, x: F.relu(x + 1),  # the stock ops hold only the result
+        lambda self, x: F.relu(x + 1),  # the stock ops save only the result
         lambda self, x: F.gelu(x),
     ],
 )
@@ -300,10 +300,10 @@ def test_other_ways_to_write_a_residual(device, forward):
 def test_a_frozen_gate_holds_one_tensor():
     _, model, _ = gated_module(gate, "cpu")
     model.a.requires_grad_(False)
-    held = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x.shape), lambda x: x):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape), lambda x: x):
         model(torch.randn(3, 8))
-    assert len(held) == 2  # b's input, and the activated gate
+    assert len(saved) == 2  # b's input, and the activated gate
 
 
 @pytest.mark.parametrize(("p", "is_fused"), [(0.0, True), (0.5, False)])

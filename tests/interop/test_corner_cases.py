@@ -76,18 +76,18 @@ def test_opcheck_other_ops(device):
     def leaf(*shape):
         return torch.rand(shape, device=device, requires_grad=True)
 
-    x, side = torch.rand(5, 6, device=device), torch.rand(6, device=device)
+    x, operand = torch.rand(5, 6, device=device), torch.rand(6, device=device)
     for op, args, kwargs in [
         (ops.activation.default, (leaf(5, 6), "selu", [0, 2], 1, "mask", leaf(6)), {}),
         (ops.activation_.default, (leaf(5, 6) * 1, "mish"), {}),
         (ops.activation.default, (x.mul(9).char(), "hardswish"), {}),
         (ops.activation.out, (x, "tanh"), {"out": x.clone(), "accumulate": True}),
-        (ops.add_bias.out, (x, side), {"out": x.clone()}),
+        (ops.add_bias.out, (x, operand), {"out": x.clone()}),
         (ops.gated.default, (leaf(5, 6), leaf(5, 6), "gelu"), {}),
         (ops.gated.default, (leaf(5, 6),), {}),
         (ops.binary.default, (leaf(5, 1), leaf(6), "pow"), {}),
         (ops.binary.Scalar, (leaf(5, 6), 0.5, "maximum"), {}),
-        (ops.binary.out, (x, side, "div"), {"out": x.clone(), "accumulate": True}),
+        (ops.binary.out, (x, operand, "div"), {"out": x.clone(), "accumulate": True}),
         (ops.fill_.default, (leaf(5, 6) * 1, 2.5), {}),
         (ops.fill_.Tensor, (leaf(5, 6) * 1, leaf()), {}),
     ]:
@@ -95,9 +95,9 @@ def test_opcheck_other_ops(device):
 
 
 def test_opcheck_helpers(device):
-    x, side = torch.randn(5, 8, device=device), torch.randn(8, device=device)
+    x, operand = torch.randn(5, 8, device=device), torch.randn(8, device=device)
     relu = None, None, None, None, None, False, "relu", []
-    elu = side, x, side, None, 1, False, "elu", [1]
+    elu = operand, x, operand, None, 1, False, "elu", [1]
     gate = None, None, None, None, None, True, "silu", []
     mask = ops._bias_act(x, *relu, None, True)[1]
     wanted, absent = ([0, 1], [8], x.dtype), [None] * 4
@@ -109,8 +109,8 @@ def test_opcheck_helpers(device):
         (ops._bias_act_backward, (x, None, *relu[:-2], "tanh", [], x, *wanted, *absent)),
         (ops._bias_act_backward, (x, x, *elu, None, *wanted, x.dtype, None, x.dtype, None)),
         (ops._bias_act_backward, (x[:, :4], x, *gate, None, *wanted, *absent)),
-        (ops._binary, (side, x, 0, "sub", x)),
-        (ops._binary_backward, (x, x, side, 0, "mul", [5, 8], [8], x.dtype, x.dtype)),
+        (ops._binary, (operand, x, 0, "sub", x)),
+        (ops._binary_backward, (x, x, operand, 0, "mul", [5, 8], [8], x.dtype, x.dtype)),
         (ops._reference, (x, *elu, None)),
         (ops._binary_reference, (x, None, 2, "mul")),
     ]:

@@ -14,13 +14,13 @@ def jagged(values):
 
 
 CALLS = {
-    "relu": lambda x, side, dim: torchops.relu(x),
-    "bias": lambda x, side, dim: torchops.bias_act(x, side, "gelu", residual=x * 2),
-    "dim": lambda x, side, dim: torchops.activation(x, "leaky_relu", side[:2], dim),
-    "leading ones": lambda x, side, dim: torchops.add_bias(x, side.view(1, *[1] * dim, 4)),
-    "packed": lambda x, side, dim: torchops.gated(x, None, "swish", side[:2]),
-    "binary": lambda x, side, dim: torchops.binary(x, side, "maximum"),
-    "in place": lambda x, side, dim: torchops.bias_act(x * 1, side, "silu", inplace=True),
+    "relu": lambda x, operand, dim: torchops.relu(x),
+    "bias": lambda x, operand, dim: torchops.bias_act(x, operand, "gelu", residual=x * 2),
+    "dim": lambda x, operand, dim: torchops.activation(x, "leaky_relu", operand[:2], dim),
+    "leading ones": lambda x, operand, dim: torchops.add_bias(x, operand.view(1, *[1] * dim, 4)),
+    "packed": lambda x, operand, dim: torchops.gated(x, None, "swish", operand[:2]),
+    "binary": lambda x, operand, dim: torchops.binary(x, operand, "maximum"),
+    "in place": lambda x, operand, dim: torchops.bias_act(x * 1, operand, "silu", inplace=True),
 }
 
 

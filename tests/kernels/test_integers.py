@@ -21,11 +21,11 @@ def every_value(dtype, device):
 
 def saturated(values, dtype):
     limits = torch.iinfo(dtype)
-    held = (
+    clamped = (
         0 if math.isnan(v) else min(max(v, limits.min), limits.max)
         for v in values.flatten().tolist()
     )
-    return torch.tensor([round(v) for v in held], dtype=dtype).view(values.shape)
+    return torch.tensor([round(v) for v in clamped], dtype=dtype).view(values.shape)
 
 
 @each_function
@@ -48,12 +48,12 @@ def test_ties_saturation_and_nan(device, kernel):
 
 @each_byte
 @pytest.mark.parametrize(
-    "side",
+    "bias_dtype",
     ["int8", "uint8", "int16", "int32", "int64", "bool", "float16", "float64", "float8_e5m2"],
 )
-def test_side_operands_of_any_real_dtype(device, dtype, side):
+def test_broadcast_operands_of_any_real_dtype(device, dtype, bias_dtype):
     x = every_value(dtype, device).view(64, 4)
-    bias = torch.tensor([-100, 3, 0, 120], device=device).to(getattr(torch, side))
+    bias = torch.tensor([-100, 3, 0, 120], device=device).to(getattr(torch, bias_dtype))
     slope = torch.tensor([2, 0, 1, 3], device=device).to(bias.dtype)
     total = x.float() + bias.float()
     expected = saturated(torch.where(total > 0, total, total * slope.float()), dtype)

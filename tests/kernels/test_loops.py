@@ -186,9 +186,9 @@ def test_a_result_that_is_streamed_past_the_cache(dtype, width, offset):
     x = block.repeat(128 // dtype.itemsize, 1)
     storage = torch.ones(x.numel() + 2, dtype=dtype)
     out = storage[offset:][: x.numel()].view(x.shape)
-    for side in (bias, None):
-        torchops.bias_act(x, side, "gelu", out=out)
-        assert (out.view(-1, *block.shape) == check_call(GELU, block, side)).all()
+    for added in (bias, None):
+        torchops.bias_act(x, added, "gelu", out=out)
+        assert (out.view(-1, *block.shape) == check_call(GELU, block, added)).all()
     assert storage[-1] == storage[0 if offset else -2] == 1
 
 

@@ -30,12 +30,12 @@ def check_built_in(kind, program, dtype, architecture="sm_90"):
     check_compiles(kind, gpu.BUILT_IN + "using namespace torchops;", program, dtype, architecture)
 
 
-def compile_both_passes(fn, dtypes, sides, loop, architecture="sm_90"):
+def compile_both_passes(fn, dtypes, broadcast, loop, architecture="sm_90"):
     inputs = [Input(dtype, 1, requires_grad=True) for dtype in dtypes]
     traced = trace("test", fn, lambda tensors, _: fn(*tensors), inputs, [], torch.device("cpu"))
     outputs = 2 ** len(traced.outputs) - 1
     for wanted in (0, 2 ** len(inputs) - 1):
-        program = Program(traced, Request(outputs, wanted), sides, on_gpu=True)
+        program = Program(traced, Request(outputs, wanted), broadcast, on_gpu=True)
         check_compiles(loop, program.source, "Program", program.dtype, architecture)
 
 
@@ -92,9 +92,9 @@ def test_other_built_in_programs(kind, program, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "fn"), list(enumerate(PUBLISHED)))
 def test_published_formulas(number, fn):
-    sides = sum((shape != X) << i for i, shape in enumerate(PUBLISHED[fn]))
+    broadcast = sum((shape != X) << i for i, shape in enumerate(PUBLISHED[fn]))
     dtype = (torch.bfloat16, torch.float32)[number % 2]
-    compile_both_passes(fn, [dtype] * len(PUBLISHED[fn]), sides, gpu.KINDS[1 + number % 3])
+    compile_both_passes(fn, [dtype] * len(PUBLISHED[fn]), broadcast, gpu.KINDS[1 + number % 3])
 
 
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16] * 2, [torch.float16, torch.float32]], ids=str)

@@ -53,7 +53,7 @@ def tensors(draw, shape, dtype, device, like=None, writable=False):
 
 
 @st.composite
-def sides(draw, shape, dim, device):
+def broadcast_operands(draw, shape, dim, device):
     rank = len(shape)
     if dim is None:
         own = [draw(st.sampled_from([size, 1])) for size in shape[draw(st.integers(0, rank)) :]]
@@ -67,7 +67,7 @@ def sides(draw, shape, dim, device):
 def biases(draw, shape, device):
     rank = len(shape)
     dim = draw(st.none() | st.integers(-rank, rank - 1)) if rank else None
-    return draw(sides(shape, dim, device)), dim
+    return draw(broadcast_operands(shape, dim, device)), dim
 
 
 def same_order(out, x):
@@ -95,7 +95,7 @@ def test_bias_act(device, dtype, data):
 
     params = None
     if row.act in ("leaky_relu", "elu", "linear") and draw(st.booleans()):
-        params = [draw(sides(shape, dim, device)) for _ in row.params]
+        params = [draw(broadcast_operands(shape, dim, device)) for _ in row.params]
 
     storage = x.new_empty(0).set_(x.untyped_storage())
     before = storage.clone()
@@ -139,5 +139,5 @@ def test_binary(device, data):
     draw = data.draw
     shape = draw(shapes())
     full = st.sampled_from(DTYPES).flatmap(lambda dtype: tensors(shape, dtype, device))
-    x, y = (draw(full | sides(shape, None, device)) for _ in "xy")
+    x, y = (draw(full | broadcast_operands(shape, None, device)) for _ in "xy")
     check_binary(draw(st.sampled_from(["sub", "mul", "maximum"])), x, y)

@@ -1,4 +1,4 @@
-"""Gradients of every order, what is held for them, and writes in place."""
+"""Gradients of every order, what is saved for them, and writes in place."""
 
 import pytest
 import torch
@@ -62,11 +62,11 @@ def test_gradcheck_bias_act(device, row, inplace, keep):
     check_all_orders(function, inputs if keep == "mask" else inputs[:1])
 
 
-def row_leaves(row, device, side_shape):
+def row_leaves(row, device, broadcast_shape):
     """x, a small bias and the parameters, all within the function's domain."""
     options = {"device": device, "dtype": torch.float64}
-    x, bias = row.sample(2, 3, **options), torch.rand(side_shape, **options) / 10
-    params = (p + torch.rand(side_shape, **options) / 10 for p in row.params)
+    x, bias = row.sample(2, 3, **options), torch.rand(broadcast_shape, **options) / 10
+    params = (p + torch.rand(broadcast_shape, **options) / 10 for p in row.params)
     return [t.requires_grad_() for t in (x, bias, *params)]
 
 
@@ -237,35 +237,35 @@ def test_a_backward_that_stops_at_the_output(function, create_graph):
 
 
 @each_inplace
-def test_what_is_held(device, inplace):
-    def held(function, *args, **kwargs):
+def test_what_is_saved(device, inplace):
+    def saved(function, *args, **kwargs):
         x = torch.randn(9, 7, device=device, requires_grad=True) * 1
         out, tensors = saved_by(lambda: function(x, *args, inplace=inplace, **kwargs))
         names = {bias.data_ptr(): "bias", x.data_ptr(): "x", out.data_ptr(): "output"}
         return [names.get(t.data_ptr(), f"{t.nbytes} bytes") for t in tensors]
 
     bias = torch.randn(7, device=device, requires_grad=True)
-    assert held(torchops.add_bias, bias) == []
-    assert held(torchops.relu) == ["8 bytes"]
-    assert held(torchops.relu, keep="output") == ["output"]
-    assert held(torchops.bias_act, bias, "leaky_relu", keep="output") == ["output"]
-    assert held(torchops.bias_act, bias, "leaky_relu", -1, keep="output") == ["8 bytes"]
-    assert held(torchops.bias_act, bias, "gelu") == ["252 bytes" if inplace else "x", "bias"]
+    assert saved(torchops.add_bias, bias) == []
+    assert saved(torchops.relu) == ["8 bytes"]
+    assert saved(torchops.relu, keep="output") == ["output"]
+    assert saved(torchops.bias_act, bias, "leaky_relu", keep="output") == ["output"]
+    assert saved(torchops.bias_act, bias, "leaky_relu", -1, keep="output") == ["8 bytes"]
+    assert saved(torchops.bias_act, bias, "gelu") == ["252 bytes" if inplace else "x", "bias"]
     for act in ("neg", "floor", "sign"):
-        assert held(torchops.activation, act) == []
+        assert saved(torchops.activation, act) == []
     for act in ("relu6", "hardtanh", "hardshrink"):
-        assert held(torchops.activation, act) == ["8 bytes"]
-        assert held(torchops.activation, act, keep="output") == ["output"]
-    assert held(torchops.activation, "clamp", (0, 1), keep="output") == ["8 bytes"]
-    assert held(torchops.activation, "threshold", (0, 1), keep="output") == ["8 bytes"]
-    assert held(torchops.activation, "leaky_relu", bias) == [
+        assert saved(torchops.activation, act) == ["8 bytes"]
+        assert saved(torchops.activation, act, keep="output") == ["output"]
+    assert saved(torchops.activation, "clamp", (0, 1), keep="output") == ["8 bytes"]
+    assert saved(torchops.activation, "threshold", (0, 1), keep="output") == ["8 bytes"]
+    assert saved(torchops.activation, "leaky_relu", bias) == [
         "252 bytes" if inplace else "x",
         "bias",
     ]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_an_output_that_is_rounded_onto_a_kink_is_not_held(device, dtype):
+def test_an_output_that_is_rounded_onto_a_kink_is_not_saved(device, dtype):
     x = torch.tensor([6, 0.25], dtype=dtype, device=device, requires_grad=True)
     bias = torch.tensor(-1e-5, device=device)
     torchops.bias_act(x, bias, "relu6", keep="output").sum().backward()
@@ -276,12 +276,12 @@ def test_an_output_that_is_rounded_onto_a_kink_is_not_held(device, dtype):
 
 @each_kind
 @each_keep
-def test_backward_leaves_what_is_held_alone(device, row, keep):
+def test_backward_leaves_what_is_saved_alone(device, row, keep):
     x, bias = leaves(device, (9, 7), 7)
-    out, held = saved_by(lambda: torchops.bias_act(x, bias, row.act, row.params, keep=keep))
-    before = [tensor.clone() for tensor in held]
+    out, saved = saved_by(lambda: torchops.bias_act(x, bias, row.act, row.params, keep=keep))
+    before = [tensor.clone() for tensor in saved]
     first, second = (torch.autograd.grad(out.sum(), (x, bias), retain_graph=True) for _ in range(2))
-    torch.testing.assert_close([*held, *second], [*before, *first], rtol=0, atol=0)
+    torch.testing.assert_close([*saved, *second], [*before, *first], rtol=0, atol=0)
 
 
 @each_keep
@@ -306,7 +306,7 @@ def test_a_write_in_place_is_seen_by_earlier_ops(device, grad_mode):
 
 
 @each_inplace
-def test_a_later_write_is_seen_unless_a_mask_was_held(device, inplace):
+def test_a_later_write_is_seen_unless_a_mask_was_saved(device, inplace):
     (x,) = leaves(device, 4)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torchops.relu(x * 1, inplace, keep="output").neg_().sum().backward()

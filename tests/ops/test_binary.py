@@ -53,10 +53,10 @@ def test_dtypes_promote(device, shapes):
 def test_the_first_full_size_operand_decides_the_layout(device):
     values = operand((2, 3, 4, 5), device, torch.float32)
     last = strided_like(values, device, permutation=[0, 2, 3, 1], steps=[1, 2, 1, 1], offset=1)
-    side = values[0, :, :1, :1]
+    channels = values[0, :, :1, :1]
     for x, y, strides in [
         (last, values, (60, 1, 15, 3)),
-        (side, last, (60, 1, 15, 3)),
+        (channels, last, (60, 1, 15, 3)),
         (values, last, (60, 20, 5, 1)),
     ]:
         assert torchops.binary(x, y, "mul").stride() == strides
@@ -132,12 +132,12 @@ def test_gradcheck(device, op, shapes, needed):
     assert gradgradcheck(function, inputs, check_fwd_over_rev=True)
 
 
-def test_only_what_is_needed_is_held_or_computed(device):
+def test_only_what_is_needed_is_saved_or_computed(device):
     x, y = (operand((4, 5), device, torch.float32) for _ in "xy")
     x.requires_grad_()
     for op, expected in [("add", []), ("sub", []), ("mul", [y]), ("div", [y]), ("pow", [x, y])]:
-        out, held = saved_by(lambda op=op: torchops.binary(x, y, op))
-        assert [t.data_ptr() for t in held] == [t.data_ptr() for t in expected]
+        out, saved = saved_by(lambda op=op: torchops.binary(x, y, op))
+        assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in expected]
         assert len(torchops.explain(torch.autograd.grad, out, x, y)) == bool(expected)
 
 

@@ -14,14 +14,14 @@ from tests.support.layouts import strided_like
 
 pytestmark = pytest.mark.kernels
 
-# Of x, another full-size operand and a side operand.
+# Of x, another full-size operand and a broadcast operand.
 CALLS = {
-    "add_bias": lambda x, y, side, **to: torchops.add_bias(x, side, **to),
-    "activation": lambda x, y, side, **to: torchops.activation(x, "elu", side, **to),
-    "bias_act": lambda x, y, side, **to: torchops.bias_act(x, side, "relu", residual=y, **to),
-    "binary": lambda x, y, side, **to: torchops.binary(x, y, "mul", **to),
-    "binary_side": lambda x, y, side, **to: torchops.binary(side, x, "sub", **to),
-    "binary_number": lambda x, y, side, **to: torchops.binary(x, 3, "div", **to),
+    "add_bias": lambda x, y, operand, **to: torchops.add_bias(x, operand, **to),
+    "activation": lambda x, y, operand, **to: torchops.activation(x, "elu", operand, **to),
+    "bias_act": lambda x, y, operand, **to: torchops.bias_act(x, operand, "relu", residual=y, **to),
+    "binary": lambda x, y, operand, **to: torchops.binary(x, y, "mul", **to),
+    "binary_broadcast": lambda x, y, operand, **to: torchops.binary(operand, x, "sub", **to),
+    "binary_number": lambda x, y, operand, **to: torchops.binary(x, 3, "div", **to),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 each_accumulate = pytest.mark.parametrize("accumulate", [False, True])
@@ -119,8 +119,8 @@ def test_without_grad_mode_operands_may_require_grad(device, call):
 
 @each_call
 def test_a_write_to_out_is_seen_by_earlier_ops(device, call):
-    held = torch.randn(9, 141, device=device)
-    loss = (torch.ones_like(held, requires_grad=True) * held).sum()
-    call(*operands(device), out=held)
+    saved = torch.randn(9, 141, device=device)
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    call(*operands(device), out=saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

@@ -156,8 +156,8 @@ def test_in_place_programs_that_run_with_the_stock_module(device, name, inplace)
 def test_no_more_is_saved_than_by_the_stock_module_and_a_mask(device, name, inplace):
     def saved(library):
         model = nn.Sequential(nn.Linear(8, 3), make(library, name, inplace), nn.Linear(3, 8))
-        _, held = saved_by(lambda: model.to(device)(torch.randn(512, 8, device=device)))
-        storages = (t.untyped_storage() for t in held if t.is_floating_point())
+        _, saved = saved_by(lambda: model.to(device)(torch.randn(512, 8, device=device)))
+        storages = (t.untyped_storage() for t in saved if t.is_floating_point())
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     assert saved(torchops.nn) <= saved(nn)

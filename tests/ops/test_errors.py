@@ -138,7 +138,7 @@ def test_other_layouts(name):
 
 @each_inplace
 @pytest.mark.parametrize("name", ["bias", "residual"])
-def test_an_inference_tensor_is_not_held(device, name, inplace):
+def test_an_inference_tensor_is_not_saved(device, name, inplace):
     x = torch.ones(3, device=device, requires_grad=True) * 1
     with torch.inference_mode():
         arguments = {"bias": None, name: torch.ones(3, device=device), "inplace": inplace}

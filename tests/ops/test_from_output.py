@@ -90,10 +90,10 @@ def test_only_the_output_is_saved(device, act):
     )
     for inplace in (False, True):
         options = {"residual": residual, "inplace": inplace}
-        out, held = saved_by(lambda o=options: torchops.bias_act(x * 1, bias, act, **o))
-        assert [t.data_ptr() for t in held] == [out.data_ptr()]
-    out, held = saved_by(lambda: torchops.gated(x, residual, act))
-    assert [t.data_ptr() for t in held] == [x.data_ptr(), residual.data_ptr()]
+        out, saved = saved_by(lambda o=options: torchops.bias_act(x * 1, bias, act, **o))
+        assert [t.data_ptr() for t in saved] == [out.data_ptr()]
+    out, saved = saved_by(lambda: torchops.gated(x, residual, act))
+    assert [t.data_ptr() for t in saved] == [x.data_ptr(), residual.data_ptr()]
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_an_elu_in_place_is_differentiated_from_its_output_as_pytorchs_is(
     device, name, params, dtype
 ):
     x = torch.linspace(-12, 3, 1501).to(device, dtype).requires_grad_()
-    out, held = saved_by(lambda: getattr(torchops, name)(x * 1, *params, inplace=True))
-    assert [t.data_ptr() for t in held] == [out.data_ptr()]
+    out, saved = saved_by(lambda: getattr(torchops, name)(x * 1, *params, inplace=True))
+    assert [t.data_ptr() for t in saved] == [out.data_ptr()]
     y = out.detach().double()
     alpha, scale = (1.6732632423543772, 1.0507009873554805) if name == "selu" else (*params, 1)
     below = y / alpha + 1 if name == "celu" else y + alpha * scale
@@ -258,8 +258,8 @@ def test_a_formula_saves_an_output_that_is_a_tanh(device):
     )
     op = torchops.elementwise(formula)
     torch.testing.assert_close(scenario(op), scenario(formula))
-    out, held = saved_by(lambda: op(x, bias))
-    assert [t.data_ptr() for t in held] == [out.data_ptr()]
+    out, saved = saved_by(lambda: op(x, bias))
+    assert [t.data_ptr() for t in saved] == [out.data_ptr()]
 
 
 def test_a_gate_in_a_formula_keeps_its_exact_derivative(device):

@@ -86,8 +86,8 @@ def test_glu_activates_the_other_half(device):
 def test_one_pass_each_way_that_holds_only_the_inputs(device, act, packed):
     x = torch.randn(20, 256, device=device, requires_grad=True)
     inputs, grad = (x,) if packed else x.chunk(2, -1), torch.randn(20, 128, device=device)
-    _, held = saved_by(lambda: torchops.gated(*inputs, act=act))
-    assert [t.data_ptr() for t in held] == [t.data_ptr() for t in inputs]
+    _, saved = saved_by(lambda: torchops.gated(*inputs, act=act))
+    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in inputs]
 
     loops, stock = launches(
         lambda: torch.autograd.grad(torchops.gated(*inputs, act=act), inputs, grad)

@@ -31,7 +31,7 @@ def test_per_channel(device, row, dtype, shape):
 
 @pytest.mark.parametrize("act", ["leaky_relu", "selu"])
 @pytest.mark.parametrize(
-    ("shape", "sides"),
+    ("shape", "shapes"),
     [
         ((3, 2, 9, 9, 16), [(1, 2, 1, 1, 16)] * 3),  # channels in blocks of 16
         ((6, 5, 700), [(700,), (5, 1), (6, 1, 1)]),
@@ -40,10 +40,10 @@ def test_per_channel(device, row, dtype, shape):
     ],
     ids=str,
 )
-def test_each_side_operand_broadcasts_in_its_own_way(device, act, shape, sides):
+def test_each_broadcast_operand_broadcasts_in_its_own_way(device, act, shape, shapes):
     row = FIRST[act]
-    params = [near(row, side, device)[i] for i, side in enumerate(sides[: len(row.params)])]
-    x, bias = torch.randn(shape, device=device), torch.randn(sides[2], device=device)
+    params = [near(row, own, device)[i] for i, own in enumerate(shapes[: len(row.params)])]
+    x, bias = torch.randn(shape, device=device), torch.randn(shapes[2], device=device)
     check_call(row, x, bias, params=params)
 
 

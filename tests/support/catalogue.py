@@ -95,14 +95,14 @@ def leaky(slope):
     )
 
 
-def held(m, x, low, high):
+def clamped(m, x, low, high):
     return m.where(x < low, low, m.where(x > high, high, x))
 
 
 def hardtanh(low, high):
     return Row(
         "hardtanh",
-        held,
+        clamped,
         lambda m, x, low, high: m.where((x > low) & (x < high), 1, 0),
         F.hardtanh,
         (low, 0, high, 0),
@@ -121,7 +121,7 @@ def hardsigmoid(a, b, kinks):
 
     return Row(
         "hardsigmoid",
-        lambda m, x, a, b: held(m, a * x + b, 0, 1),
+        lambda m, x, a, b: clamped(m, a * x + b, 0, 1),
         lambda m, x, a, b: m.where((a * x > -b) & (a * x < 1 - b), a, 0),
         stock,
         (0, 0, 1, 0),
@@ -259,7 +259,7 @@ ROWS = [
     RELU,
     Row(
         "relu6",
-        lambda m, x: held(m, x, 0, 6),
+        lambda m, x: clamped(m, x, 0, 6),
         lambda m, x: m.where((x > 0) & (x < 6), 1, 0),
         F.relu6,
         (0, 0, 6, 0),
@@ -269,7 +269,7 @@ ROWS = [
     *map(leaky, (0.01, -0.5, 0.0)),
     Row(
         "clamp",
-        held,
+        clamped,
         lambda m, x, low, high: m.where((x >= low) & (x <= high), 1, 0),
         # With PyTorch 2.13's derivative at the ends, which 2.14 changed.
         lambda x, low, high: torch.where((x >= low) & (x <= high), x, x.detach().clamp(low, high)),
@@ -307,7 +307,7 @@ ROWS = [
     ),
     Row(
         "softshrink",
-        lambda m, x, w: x - held(m, x, -w, w),
+        lambda m, x, w: x - clamped(m, x, -w, w),
         lambda m, x, w: m.where(abs(x) > w, 1, 0),
         F.softshrink,
         (-INF, 1, INF, 1),
@@ -410,7 +410,7 @@ ROWS = [
     ),
     Row(
         "hardswish",
-        lambda m, x: x * held(m, x + 3, 0, 6) / 6,
+        lambda m, x: x * clamped(m, x + 3, 0, 6) / 6,
         lambda m, x: m.where(x <= -3, 0, m.where(x < 3, (2 * x + 3) / 6, 1)),
         F.hardswish,
         RISING,

@@ -30,7 +30,7 @@ def as_it_is(x):
 
 
 class Layers(nn.Module):
-    """`middle` between two Linears. It passes the input of each of torchops' ops through `given`."""
+    """`middle` between two Linears. The input of each of torchops' ops goes through `given`."""
 
     def __init__(self, ours, device):
         super().__init__()

@@ -112,7 +112,7 @@ def bound(exact, size, dtype, precision):
 
 
 def check_formula(fn, *inputs, op=None, grads=None, **numbers):
-    """Holds values and all gradients to those of `fn` in float64. Outputs must have one shape."""
+    """Checks values and all gradients against `fn` in float64. Outputs must have one shape."""
     outputs = as_tuple((op or torchops.elementwise(fn))(*inputs, **numbers))
     plain = as_tuple(fn(*inputs, **numbers))
     assert [(y.shape, y.dtype, y.device) for y in outputs] == [
