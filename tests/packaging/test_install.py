@@ -81,8 +81,8 @@ for _ in range(2):
 
 COMMON_CALLS = """
 import torch, torchops
-def step(op, shape, dtype, *others):
-    out = op(*(torch.ones(s, device="cuda", dtype=dtype).requires_grad_() for s in (shape, *others)))
+def step(op, shape, dtype, *rest):
+    out = op(*(torch.ones(s, device="cuda", dtype=dtype).requires_grad_() for s in (shape, *rest)))
     out.backward(torch.ones_like(out))
 for dtype in (torch.float32, torch.bfloat16, torch.float16):
     for act in ("identity", "relu", "gelu", "gelu_tanh", "silu"):
