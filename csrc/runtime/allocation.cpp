@@ -43,7 +43,8 @@ Tensor unfilled_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::Tens
 Tensor unfilled(c10::SymIntArrayRef sizes, at::IntArrayRef order, at::TensorOptions options) {
   if (options.device().is_meta()) return at::empty_permuted_symint(sizes, order, options);
   const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(sizes);
-  at::DimVector strides(shape);  // each is overwritten
+  at::DimVector strides;
+  strides.resize(shape.size());
   int64_t dense = 1;
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
     strides[*axis] = dense;

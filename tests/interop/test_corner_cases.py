@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchops
@@ -351,3 +352,28 @@ def test_a_lazily_negated_view_is_read_as_its_values(device):
 def test_relu_of_integers_is_pytorchs(device, dtype, inplace):
     x = torch.tensor([-3, 0, 5], device=device).to(dtype)
     assert_same(torchops.relu(x.clone(), inplace), torch.relu(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "passes"),
+    [
+        (torchops.gelu, ["_bias_act", "_bias_act_backward"]),
+        (lambda x: torchops.binary(x, 3, "mul"), ["_binary", "_binary_backward"]),
+        (torchops.elementwise(torch.sin), ["_elementwise_forward", "_elementwise_backward"]),
+    ],
+    ids=["activation", "binary", "formula"],
+)
+def test_a_dispatch_mode_sees_each_pass(device, function, passes):
+    seen = []
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.extend([func.overloadpacket.__name__] * (func.namespace == "torchops"))
+            return func(*args, **kwargs or {})
+
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    expected = torch.autograd.grad(function(x), x, x)
+    with Log():
+        found = torch.autograd.grad(function(x), x, x)
+    assert seen == passes
+    assert_same(found[0], expected[0])

@@ -279,6 +279,7 @@ def test_a_gru_is_a_gate_though_it_is_a_weighted_mean(device):
 
 WRITERS = {
     "bias_act": lambda z: torchops.bias_act(z, torch.ones(1, device=z.device), "gelu"),
+    "binary": lambda z: torchops.binary(z, 2, "pow"),
     "formula": torchops.elementwise(lambda z: z.exp()),
 }
 

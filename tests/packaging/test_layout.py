@@ -1,6 +1,7 @@
-"""The suite's own layout: what tests share is in tests/support."""
+"""Who imports whom, in the package and in the suite."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
@@ -22,3 +23,25 @@ def test_nothing_imports_a_test_module():
         if modules & set(name.split("."))
     ]
     assert not found, "move what is shared to tests/support"
+
+
+def test_the_package_has_no_import_cycle():
+    """Neither among its modules nor among its folders. `_fuse` counts as one module."""
+    modules = {
+        ".".join(file.relative_to(TESTS.parent).with_suffix("").parts): file
+        for file in (TESTS.parent / "torchops").rglob("*.py")
+        if file.stem != "__main__"
+    }
+    edges = [
+        (importer, imported)
+        for importer, file in modules.items()
+        for name in imported_names(file)
+        for imported in modules.keys() & {name, name.rpartition(".")[0]}
+    ]
+    assert len(edges) > len(modules)
+    for depth in (2, 3):
+        graph = graphlib.TopologicalSorter()
+        for edge in edges:
+            a, b = (".".join(n.split(".")[: 2 if "._fuse" in n else depth]) for n in edge)
+            graph.add(a, *{b} - {a})
+        graph.prepare()  # which raises, and names the cycle

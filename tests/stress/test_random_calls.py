@@ -158,7 +158,9 @@ def check(seed, device, red_zone=RED_ZONE):
     name, call, spoiled = draw_call(seed)
     memory = Memory(device, red_zone)
     try:
-        outcome = run(name, call, spoiled, memory)
+        # The reference calls PyTorch's gelu, which fails in oneDNN on more than 12 axes.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            outcome = run(name, call, spoiled, memory)
         memory.assert_untouched()
     except Exception as error:
         lines = [f"  {key} = {describe(value)}" for key, value in call.items()]

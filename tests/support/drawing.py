@@ -136,12 +136,16 @@ def spoil(draw, argument, call, stock):
     tensors = [each for each in call.values() if torch.is_tensor(each)]
     if value is not None and draw.chance(0.05):
         return draw.choice([None, "text", 1j])
+    if kind == "int" and isinstance(value, PerDevice):  # a small serial may be another formula's
+        return draw.choice([-1, 2**63 - 1])
     if kind.startswith("Tensor"):
         if not torch.is_tensor(value):
             value = draw.choice(tensors or [torch.ones(3)])
         return _spoiled_tensor(draw, value, tensors, stock)
     values = value if isinstance(value, list) else []
-    if kind.startswith("List[Tensor"):
+    if kind.startswith("List[List"):
+        return _spoiled_list(draw, values, [draw.shape(), _INTEGERS[:3], _INTEGERS[-2:]])
+    if kind.startswith(("List[Tensor", "List[Optional[Tensor")):
         like = draw.choice([each for each in values if torch.is_tensor(each)] or [torch.ones(3)])
         values = _spoiled_list(draw, values, [_spoiled_tensor(draw, like, [], stock)])
         # PyTorch refuses a list with None in it, and prints it, which a freed tensor would crash.

@@ -3,15 +3,19 @@
 import functools
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchops
 from tests.support.catalogue import DTYPES
-from tests.support.description import Example, Near, Op, near
+from tests.support.description import Example, Near, Op, near, near_sum
 from tests.support.drawing import PerDevice
 
 
 def formula(x, y, a):
     return x * torch.sigmoid(y * a)
+
+
+fused_formula_op = torchops.elementwise(formula)
 
 
 @functools.cache
@@ -33,6 +37,30 @@ def draw_call(draw):
     }
     call |= {"saved": [], "grads": [x], "stops": 0}
     return call | {"outputs": 1, "wanted": 0, "sides": 2, "kind": draw.randrange(4), "dtype": 2}
+
+
+@functools.cache
+def serial(device):
+    """The number by which the helper ops know `formula`, as traced with both gradients."""
+    seen = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.extend(args[:1] if func.__name__ == "_elementwise_forward.default" else ())
+            return func(*args, **kwargs or {})
+
+    inputs = torch.ones(2, 1, device=device, requires_grad=True).unbind()
+    with Spy():
+        fused_formula_op(*inputs, 1.0)
+    return seen[0]
+
+
+def draw_pass(draw):
+    call = draw_call(draw)
+    x, y = call["inputs"]
+    grad = draw.tensor(x.shape, x.dtype, like=x)
+    backward = {"saved": [x, y], "grads": [grad], "shapes": [[*x.shape], [*y.shape]], "wanted": 3}
+    return call | backward | {"formula": PerDevice(serial)}
 
 
 def draw_new_formula(draw):
@@ -57,6 +85,20 @@ def elementwise(formula_of_inputs, inputs, number):
 
 def fused_formula(formula, inputs, numbers):
     return [elementwise(formula, inputs, numbers[0])]
+
+
+def fused_backward(saved, grads, numbers, wanted):
+    (grad,), a = grads, float(torch.tensor(numbers[0], dtype=torch.float32))
+    if grad is None:
+        return [None, None]
+    x, y = (each.double().expand(grad.shape) for each in saved)
+    g, gate = grad.double(), torch.sigmoid(y * a)
+    terms = [(g * gate, g.abs()), (g * x * a * gate * (1 - gate), (g * x * a).abs())]
+    sums = [
+        near_sum(term, each.shape, torch.float32, torch.float32, size)
+        for (term, size), each in zip(terms, saved, strict=True)
+    ]
+    return [total if wanted >> i & 1 else None for i, total in enumerate(sums)]
 
 
 def formula_gradients(wanted, stops):
@@ -96,6 +138,8 @@ fused_two_results = torchops.elementwise(two_results)
 
 OPS = {
     "_elementwise": Op(draw_call, fused_formula, weight=2, may_decline=True),
+    "_elementwise_forward": Op(draw_pass, fused_formula),
+    "_elementwise_backward": Op(draw_pass, fused_backward, weight=1),
     "_formula_effects": Op(draw_call, effects),
     "_formula_kernel": Op(draw_call, kernel),
     "_formula_gradients": Op(draw_call, formula_gradients, stock=True),
