@@ -7,6 +7,7 @@
 #include <ATen/ops/empty_permuted.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/SmallBuffer.h>
 #include <sys/mman.h>
 
 namespace torchops {
@@ -43,8 +44,7 @@ Tensor unfilled_strided(at::IntArrayRef sizes, at::IntArrayRef strides, at::Tens
 Tensor unfilled(c10::SymIntArrayRef sizes, at::IntArrayRef order, at::TensorOptions options) {
   if (options.device().is_meta()) return at::empty_permuted_symint(sizes, order, options);
   const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(sizes);
-  at::DimVector strides;
-  strides.resize(shape.size());
+  c10::SmallBuffer<int64_t, 5> strides(shape.size());
   int64_t dense = 1;
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
     strides[*axis] = dense;

@@ -103,12 +103,16 @@ _SAME_NAME_IN_TORCH = (
     "relu neg abs floor ceil round sign sigmoid tanh square sqrt rsqrt reciprocal pow exp log log2 "
     "erf sin cos tan asin acos atan cosh sinh asinh acosh atanh"
 )
-_SAME_NAME_IN_F = "relu6 gelu silu logsigmoid mish tanhshrink softsign"
+_SAME_NAME_IN_F = "gelu logsigmoid tanhshrink softsign"
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME_IN_TORCH.split()},
     **{name: getattr(F, name) for name in _SAME_NAME_IN_F.split()},
     "identity": lambda x: x,
+    # These would take a stray parameter for `inplace`.
+    "relu6": lambda x: F.relu6(x),
+    "silu": lambda x: F.silu(x),
+    "mish": lambda x: F.mish(x),
     "_relu_dropping_nan": lambda x: torch.relu(x).masked_fill(x.isnan(), 0),
     "leaky_relu": _leaky_relu,
     "clamp": _clamp,

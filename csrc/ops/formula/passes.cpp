@@ -44,6 +44,8 @@ struct FormulaCall {
   void take(size_t slot, const Tensor& tensor, at::ScalarType dtype, at::IntArrayRef shape) {
     if (!tensor.defined()) return;
     check_memory(formula.name.c_str(), {"an argument", tensor});
+    // The dispatcher resolves a lazy negation, but not within a list of optional tensors.
+    TORCH_CHECK(!tensor.is_neg(), formula.name, ": a tensor is a lazily negated view");
     TORCH_CHECK(tensor.device() == device, formula.name,
                 ": the tensors must be on one device, but are on ", device, " and ",
                 tensor.device());
@@ -131,7 +133,8 @@ bool launch_group(const FormulaCall& call, const Group& group, Set wanted, Tenso
                 ": the backward uses an argument of shape ", own,
                 ", which does not broadcast to the result's, ", shape);
     const bool lacks_axes = own.size() < shape.size() && numel <= kSmallCall;
-    if (c10::multiply_integers(own) != numel || lacks_axes) broadcast |= only(i);
+    if ((numel ? c10::multiply_integers(own) != numel : own != shape) || lacks_axes)
+      broadcast |= only(i);
   }
 
   const Tensor lead = formula.contiguous && !wanted ? Tensor() : lead_of(call, shape);
