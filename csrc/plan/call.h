@@ -1,10 +1,11 @@
 // One pass over memory, described by pointers, sizes and strides.
 #pragma once
 
+#include <c10/util/SmallVector.h>
 #include <stddef.h>
 #include <array>
+#include <atomic>
 #include <typeinfo>
-#include <vector>
 
 #include "program.h"
 
@@ -23,7 +24,7 @@ struct Axis {
 };
 
 // Fastest first.
-using Axes = std::vector<Axis>;
+using Axes = c10::SmallVector<Axis, 4>;
 
 inline Index extent(const Axes& axes) {
   Index product = 1;
@@ -52,6 +53,8 @@ struct ProgramInfo {
   // A more general program, for a CPU that has no kernel of this one; or null. It has each slot
   // that this one uses, in the same place.
   const ProgramInfo* fallback;
+  // For each float type, what cpu::find_kernel has found.
+  mutable std::atomic<const void*> on_cpu[4] = {};
 };
 
 template <class Program, const ProgramInfo* kFallback = nullptr>

@@ -6,7 +6,8 @@
 
 namespace torchops {
 
-Tensors Op::run_backward(Tensors grads, Tensors saved, const SavedData& data) {
+Tensors Op::run_backward(std::vector<Tensor>& grads, std::vector<Tensor> saved,
+                         const SavedData& data) {
   check_versions(data, saved);
   for (Tensor& grad : grads) await_collective(grad);
   const bool fused =
@@ -17,7 +18,7 @@ Tensors Op::run_backward(Tensors grads, Tensors saved, const SavedData& data) {
   for (size_t i = 0; i < all.size(); ++i) {
     if (has(saved_set_, i)) *all[i].tensor = *next++;
   }
-  extras.assign(next, std::make_move_iterator(saved.end()));
+  extras.append(next, std::make_move_iterator(saved.end()));
 
   Tensors found = fused ? fused_backward(grads) : Tensors();
   if (found.empty()) {
@@ -32,7 +33,7 @@ Tensors Op::run_backward(Tensors grads, Tensors saved, const SavedData& data) {
   return found;
 }
 
-Tensors Op::reference_backward(const Tensors& grads) {
+Tensors Op::reference_backward(at::TensorList grads) {
   fill_unsaved_inputs(grads[0].device(), at::kFloat);
   return differentiate_reference(grads, wanted);
 }
@@ -46,7 +47,7 @@ void Op::fill_unsaved_inputs(c10::Device device, at::ScalarType narrowest) {
   }
 }
 
-Tensors Op::differentiate_reference(const Tensors& grads, Set by) {
+Tensors Op::differentiate_reference(at::TensorList grads, Set by) {
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode grad_mode(true);
   const at::ScalarType compute = c10::promoteTypes(grads[0].scalar_type(), at::kFloat);
@@ -69,7 +70,8 @@ Tensors Op::differentiate_reference(const Tensors& grads, Set by) {
   }
   // Python runs the engine. Compiled autograd holds the GIL, which the engine's C++ entry refuses.
   const Tensors of_leaves =
-      tensors_in(call_python("torchops::_gradients", results, leaves, incoming, create_graph));
+      tensors_in(call_python("torchops::_gradients", at::TensorList(results),
+                             at::TensorList(leaves), at::TensorList(incoming), create_graph));
   Tensors found(all.size());
   for (size_t i = 0, leaf = 0; i < all.size(); ++i) {
     if (has(by, i)) found[i] = of_leaves[leaf++];

@@ -4,19 +4,23 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <algorithm>
 #include <optional>
 #include <string_view>
 
 namespace torchops {
 
 using at::Tensor;
-using Tensors = std::vector<Tensor>;
+using Tensors = c10::SmallVector<Tensor, 8>;
 using MaybeTensor = std::optional<Tensor>;
 using MaybeType = std::optional<at::ScalarType>;
 
 inline MaybeTensor optional(const Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
+// For PyTorch's interfaces, which take std::vector.
+inline std::vector<Tensor> as_vector(Tensors&& tensors) {
+  return {std::make_move_iterator(tensors.begin()), std::make_move_iterator(tensors.end())};
 }
 
 // A set of inputs, outputs or slots, one bit each.
@@ -68,16 +72,17 @@ void check_savable(const char* op, Named operand);
 // Otherwise the operand as it is.
 Tensor moved_if_scalar(const char* op, Named operand, c10::Device device);
 
+// A `dim` for an operand that broadcasts. Where every call passes one, an optional would cost time.
+constexpr int64_t kNoDim = -1;
+
 // The stride of a checked operand, with these sizes and strides, along one of the result's `rank`
 // axes.
-inline int64_t broadcast_stride(at::IntArrayRef sizes, at::IntArrayRef strides,
-                                std::optional<int64_t> dim, int64_t rank, int64_t axis) {
-  const auto is_long = [](int64_t size) { return size != 1; };
-  const int64_t count = sizes.size(),
-                own = dim ? std::find_if(sizes.begin(), sizes.end(), is_long) - sizes.begin()
-                          : axis - (rank - count);
-  return own >= 0 && own < count && sizes[own] != 1 && dim.value_or(axis) == axis ? strides[own]
-                                                                                  : 0;
+inline int64_t broadcast_stride(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t dim,
+                                int64_t rank, int64_t axis) {
+  const int64_t count = sizes.size();
+  int64_t own = dim == kNoDim ? axis - (rank - count) : dim == axis ? 0 : count;
+  while (dim == axis && own < count && sizes[own] == 1) ++own;
+  return own >= 0 && own < count && sizes[own] != 1 ? strides[own] : 0;
 }
 
 }  // namespace torchops

@@ -47,7 +47,7 @@ Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
 std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device, Call& call,
                                  Plan& plan) {
   // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
-  std::vector<std::pair<Call, c10::DataPtr>> sums;
+  c10::SmallVector<std::pair<Call, c10::DataPtr>, 2> sums;
   for (int slot = 0; slot < call.slots; ++slot) {
     const Operand& operand = call.operands[slot];
     if (operand.role != Role::kReduced || !operand.data || sums_are_final(plan, slot)) continue;
@@ -112,7 +112,7 @@ Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<doub
   for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = shape[axis(i)];
 }
 
-Launch& Launch::with(int slot, const Tensor& tensor, std::optional<int64_t> dim, double number) {
+Launch& Launch::with(int slot, const Tensor& tensor, int64_t dim, double number) {
   Operand& operand = call_.operands[slot];
   operand.number = number;
   if (!tensor.defined() || operand.role == Role::kUnused) return *this;

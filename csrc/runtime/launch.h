@@ -34,8 +34,7 @@ class Launch {
   void expect(const ProgramInfo& backward) { call_.backward = &backward; }
   // Puts a tensor in a slot, whose role says how it is used. It broadcasts to the loop's shape, or
   // is laid along `dim` if that is given. An absent broadcast operand reads as `number`.
-  Launch& with(int slot, const Tensor& tensor, std::optional<int64_t> dim = {},
-               double number = -0.0);
+  Launch& with(int slot, const Tensor& tensor, int64_t dim = kNoDim, double number = -0.0);
   // `find` gives the kernel of a generated program. If it has none, run() only returns false.
   using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
   bool run(FindKernel find = {});

@@ -24,7 +24,7 @@ bool Op::fuses(const Inputs& all, const Tensor& out) {
 
 Tensors Op::run() {
   const Inputs all = inputs();
-  return fuses(all) ? run_fused(all, {}) : run_reference({});
+  return fuses(all) ? run_fused(all) : run_reference({});
 }
 
 Tensors Op::run_reference(const Tensor& onto) {
@@ -32,7 +32,6 @@ Tensors Op::run_reference(const Tensor& onto) {
   return reference(onto);
 }
 
-// In place, if `x` is defined.
 Tensors Op::run_fused(const Inputs& all, const Tensor& x) {
   if (!wanted) {
     Tensors results = fused_forward(x, {});
@@ -40,7 +39,7 @@ Tensors Op::run_fused(const Inputs& all, const Tensor& x) {
     return results;
   }
   const Set saved = saved_inputs();
-  c10::SmallVector<Tensor, 8> present;
+  Tensors present;
   for (size_t i = 0; i < all.size(); ++i) {
     Tensor& tensor = *all[i].tensor;
     if (!tensor.defined()) continue;

@@ -17,7 +17,7 @@ namespace torchops {
 struct Input {
   const char* name;  // as the user knows it
   Tensor* tensor;
-  std::optional<int64_t> dim = {};  // the axis that it is laid along, if it does not broadcast
+  int64_t dim = kNoDim;  // the axis that it is laid along, counted from 0
 };
 using Inputs = c10::SmallVector<Input, 8>;
 // What an autograd node stores besides saved tensors.
@@ -49,7 +49,7 @@ class Op {
   // is `wanted`, this also leaves in `extras` what the backward needs besides inputs.
   virtual Tensors fused_forward(const Tensor& out, const Tensor& onto) = 0;
   // A gradient for each input, from the kernels. An empty list means that there is no kernel.
-  virtual Tensors fused_backward(const Tensors& grads) = 0;
+  virtual Tensors fused_backward(at::TensorList grads) = 0;
 
   // What a family may change.
 
@@ -59,7 +59,7 @@ class Op {
   virtual void fields(Record& /*record*/) {}
   // A gradient for each input, in stock ops, which can be differentiated, batched or traced in
   // turn. The engine casts each to its input's dtype.
-  virtual Tensors reference_backward(const Tensors& grads);
+  virtual Tensors reference_backward(at::TensorList grads);
   // What `out` must have. By default, it is what the first input has.
   virtual c10::SymDimVector result_sizes() {
     return c10::SymDimVector(inputs()[0].tensor->sym_sizes());
@@ -83,11 +83,13 @@ class Op {
   MaybeType gradient_type(size_t i) const { return has(wanted, i) ? dtypes[i] : std::nullopt; }
   // Chooses the path: true for the kernels, and false for the reference. It also finds `wanted`.
   bool fuses(const Inputs& all, const Tensor& out = {});
+  // Runs the kernels, once fuses() has chosen them. It works in place if `x` is defined.
+  Tensors run_fused(const Inputs& all, const Tensor& x = {});
   // Puts zeros, of at least the `narrowest` dtype, in place of each input that was not saved. No
   // gradient depends on their values.
   void fill_unsaved_inputs(c10::Device device, at::ScalarType narrowest = at::kBool);
   // Lets autograd differentiate reference() by these inputs, in float32 or wider.
-  Tensors differentiate_reference(const Tensors& grads, Set by);
+  Tensors differentiate_reference(at::TensorList grads, Set by);
 
   // The halves of the autograd node that need none of autograd's headers.
 
@@ -97,10 +99,10 @@ class Op {
   Tensors save(SavedData& data);
   void load(const SavedData& data, c10::function_ref<bool(size_t edge)> is_wanted);
   // Returns a gradient for each edge.
-  Tensors run_backward(Tensors grads, Tensors saved, const SavedData& data);
+  Tensors run_backward(std::vector<Tensor>& grads, std::vector<Tensor> saved,
+                       const SavedData& data);
 
  private:
-  Tensors run_fused(const Inputs& all, const Tensor& x);
   Tensors run_reference(const Tensor& onto);
   void check_versions(const SavedData& data, at::TensorList unpacked) const;
 

@@ -18,10 +18,10 @@ namespace torchops {
 // number, an enum, or an optional or a vector of such.
 class Record {
  public:
-  Record() { list_.reserve(40); }
-  explicit Record(c10::List<int64_t> written) : list_(std::move(written)), is_reading_(true) {}
+  Record() = default;
+  explicit Record(c10::ArrayRef<c10::IValue> written) : next_(written.data()) {}
 
-  const c10::List<int64_t>& list() const { return list_; }
+  c10::IValue list() const { return c10::List<int64_t>(numbers_); }
 
   template <class... T>
   void operator()(T&... values) {
@@ -30,8 +30,8 @@ class Record {
 
  private:
   int64_t exchange(int64_t value) {
-    if (is_reading_) return list_.get(next_++);
-    list_.push_back(value);
+    if (next_) return next_++->toInt();
+    numbers_.push_back(value);
     return value;
   }
 
@@ -52,9 +52,8 @@ class Record {
     if (exchange(value.has_value())) field(value ? *value : value.emplace());
   }
 
-  c10::List<int64_t> list_;
-  const bool is_reading_ = false;
-  size_t next_ = 0;
+  c10::SmallVector<int64_t, 64> numbers_;  // what has been written
+  const c10::IValue* next_ = nullptr;      // what is to be read
 };
 
 }  // namespace torchops

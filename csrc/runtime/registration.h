@@ -53,8 +53,9 @@ void define_op(torch::Library& library, const Forms& forms, const std::string& a
                      if (out) call.check_out(*out);
                    });
   if (!forms.result.empty()) {
-    define_composite(library, forms.result + "(" + arguments + ") -> Tensor",
-                     [=](Arguments... args) { return checked(op.c_str(), args...).run()[0]; });
+    define_composite(
+        library, forms.result + "(" + arguments + ") -> Tensor",
+        [=](Arguments... args) { return checked(op.c_str(), args...).run().pop_back_val(); });
   }
   if (!forms.in_place.empty()) {
     const std::string rest = arguments.substr(arguments.find(' '));
@@ -116,7 +117,6 @@ inline MaybeTensors optionals(at::TensorList tensors) {
 }
 inline Tensors tensors_in(const c10::IValue& list) {
   Tensors tensors;
-  tensors.reserve(list.toListRef().size());
   for (const c10::IValue& each : list.toListRef()) {
     tensors.push_back(each.isNone() ? Tensor() : each.toTensor());
   }

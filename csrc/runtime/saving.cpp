@@ -40,7 +40,6 @@ void note_versions(SavedData& data, at::TensorList tensors) {
 Tensors Op::save(SavedData& data) {
   const Inputs all = inputs();
   Tensors saved;
-  saved.reserve(all.size() + extras.size());
   dtypes.resize(all.size());
   shapes.resize(all.size());
   for (size_t i = 0; i < all.size(); ++i) {
@@ -61,7 +60,7 @@ Tensors Op::save(SavedData& data) {
 }
 
 void Op::load(const SavedData& data, c10::function_ref<bool(size_t)> is_wanted) {
-  Record record(data.at("record").toIntList());
+  Record record(data.at("record").toListRef());
   record(saved_set_, dtypes, shapes);
   fields(record);
   for (size_t i = 0, edge = 0; i < dtypes.size(); ++i) {

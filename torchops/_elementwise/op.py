@@ -18,8 +18,8 @@ from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.outside import Snapshot
 from torchops._elementwise.trace import MAX_INPUTS, Input, Trace
 from torchops._inspection import Launch, note
-from torchops._interop import dtensor, local_tensor, route, tracers
-from torchops._interop.route import Route, is_ordinary
+from torchops._interop import dtensor, local_tensor, tracers
+from torchops._interop.route import is_traced
 from torchops._native import ops
 from torchops._torch_private import (
     function_of,
@@ -65,7 +65,7 @@ class ElementwiseOp(Generic[P, R]):
         by_name.offer_to_autoreload(self._fn)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if not (args and is_ordinary(args)) and route.choose(()) is Route.TRACER:
+        if is_traced():
             return self._fn(*args, **kwargs)
         key: list[object] = [
             _is_grad_enabled(),

@@ -42,9 +42,13 @@ def is_ordinary(args: tuple[Any, ...]) -> bool:
     )
 
 
+def is_traced() -> bool:
+    return is_dynamo_compiling() or is_exporting() or is_jit_tracing()
+
+
 def choose(args: tuple[Any, ...]) -> Route:
     """The route of a call that may not be ordinary."""
-    if is_dynamo_compiling() or is_exporting() or is_jit_tracing():
+    if is_traced():
         return Route.TRACER
     if any(isinstance(arg, Proxy) for arg in args):
         return Route.PROXY

@@ -58,7 +58,7 @@ def _apply(name: str, input: Tensor, *params: Any, inplace: bool = False) -> Ten
 def _limit(name: str, input: Any, limit: Any) -> Any:
     """The number that PyTorch's function of this name compares `input` with."""
     is_short = isinstance(input, Tensor) and input.dtype in SHORT_FLOATS
-    if not is_short or route.choose(()) is Route.TRACER or not isinstance(limit, Real):
+    if not is_short or route.is_traced() or not isinstance(limit, Real):
         return limit
     return rounded(float(limit), input.dtype) if rounds_limit(name, input.device) else limit
 

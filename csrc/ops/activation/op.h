@@ -81,12 +81,13 @@ class BiasAct final : public Differentiable<BiasAct> {
   enum class Saved { kNothing, kMask, kOutput, kTerms };
 
   Inputs inputs() override {
-    Inputs all;
-    for (int i = 0; i < Terms::kCount; ++i) {
-      all.push_back({terms_.named(i, act_).name, &terms_[i],
-                     Terms::is_broadcast(i) ? terms_.dim : std::nullopt});
-    }
-    return all;
+    const int64_t dim = terms_.dim.value_or(kNoDim);
+    const auto names = terms_.names(act_);
+    return {{names[0], &terms_.x},
+            {names[1], &terms_.bias, dim},
+            {names[2], &terms_.other},
+            {names[3], &terms_.first, dim},
+            {names[4], &terms_.second, dim}};
   }
 
   Label label() const override { return label_of(terms_, act_); }
@@ -138,8 +139,8 @@ class BiasAct final : public Differentiable<BiasAct> {
       }
       terms_.x = kept;
     }
-    if (saved_ == Saved::kMask) extras = {kept};
-    if (saved_ == Saved::kOutput) extras = {result};
+    if (saved_ == Saved::kMask) extras.push_back(kept);
+    if (saved_ == Saved::kOutput) extras.push_back(result);
     if (wanted) order_ = axis_order(result);
     return {std::move(result)};
   }
@@ -156,7 +157,7 @@ class BiasAct final : public Differentiable<BiasAct> {
 
   // The backward.
 
-  Tensors fused_backward(const Tensors& grads) override {
+  Tensors fused_backward(at::TensorList grads) override {
     const Tensor& grad = grads[0];
     // A two-valued function's output can stand for x. A mask or a smooth function's output cannot.
     const bool stands_for_x =
@@ -185,7 +186,7 @@ class BiasAct final : public Differentiable<BiasAct> {
     return found;
   }
 
-  Tensors reference_backward(const Tensors& grads) override {
+  Tensors reference_backward(at::TensorList grads) override {
     if (saved_ == Saved::kTerms) return Op::reference_backward(grads);
     const std::optional<int64_t> dim = terms_.dim;
     const Tensor grad = gradient_of_argument(grads[0]);

@@ -89,12 +89,13 @@ std::pair<Tensor, Tensor> launch_forward(const Terms& terms, const BoundFunction
                 params_for(terms, act), out);
   const bool has_x = copies && !always_uses_output(terms, act);
   if (!is_general) launch.expect(backward_program(terms, join, act, has_x));
+  const int64_t dim = terms.dim.value_or(kNoDim);
   using S = ForwardSlots;
   launch.with(S::kX, terms.x)
-      .with(S::kBias, readable(bias), terms.dim)
+      .with(S::kBias, readable(bias), dim)
       .with(S::kOther, other)
-      .with(S::kFirst, readable(terms.first), terms.dim, act.values[0])
-      .with(S::kSecond, readable(terms.second), terms.dim, act.values[1])
+      .with(S::kFirst, readable(terms.first), dim, act.values[0])
+      .with(S::kSecond, readable(terms.second), dim, act.values[1])
       .with(S::kOnto, onto)
       .with(S::kOut, out)
       .with(S::kCopy, copies ? kept : Tensor())
@@ -172,21 +173,22 @@ void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,
   const bool has_x = saved.x.defined();
   const auto [bias, other] = addends_of(saved, saved.dim, grad);
   const auto [grad_bias, grad_other] = addends_of(grads, saved.dim, grad);
+  const int64_t dim = saved.dim.value_or(kNoDim);
   using S = BackwardSlots;
   Launch(label, backward_program(saved, join_of(saved, other), act, has_x), params_for(saved, act),
          grad, order)
       .with(S::kGrad, grad)
       .with(S::kX, !has_x && can_use_output(saved, act) ? kept : saved.x)
-      .with(S::kBias, bias, saved.dim)
+      .with(S::kBias, bias, dim)
       .with(S::kOther, other)
-      .with(S::kFirst, saved.first, saved.dim, act.values[0])
-      .with(S::kSecond, saved.second, saved.dim, act.values[1])
+      .with(S::kFirst, saved.first, dim, act.values[0])
+      .with(S::kSecond, saved.second, dim, act.values[1])
       .with(S::kMask, kept)
       .with(S::kGradX, grads.x)
       .with(S::kGradOther, grad_other)
-      .with(S::kGradBias, grad_bias, saved.dim)
-      .with(S::kGradFirst, grads.first, saved.dim)
-      .with(S::kGradSecond, grads.second, saved.dim)
+      .with(S::kGradBias, grad_bias, dim)
+      .with(S::kGradFirst, grads.first, dim)
+      .with(S::kGradSecond, grads.second, dim)
       .run();
 }
 

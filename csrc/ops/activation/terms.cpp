@@ -36,12 +36,6 @@ Terms Terms::of(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& oth
   return {x, get(bias), get(other), get(first), get(second), dim, gated};
 }
 
-Named Terms::named(int i, const BoundFunction& act) const {
-  const char* names[] = {gated ? "gate" : "x", "bias", gated ? "up" : "residual",
-                         act.info().params[0].name, act.info().params[1].name};
-  return {names[i], (*this)[i]};
-}
-
 Terms Terms::unpacked() const {
   Terms halves = *this;
   if (is_packed()) {

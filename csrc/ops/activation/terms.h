@@ -24,7 +24,13 @@ struct Terms {
 
   Tensor& operator[](int i) { return this->*kMembers[i]; }
   const Tensor& operator[](int i) const { return this->*kMembers[i]; }
-  Named named(int i, const BoundFunction& act) const;
+  // What the user calls each.
+  std::array<const char*, kCount> names(const BoundFunction& act) const {
+    const Param* params = act.info().params;
+    return {gated ? "gate" : "x", "bias", gated ? "up" : "residual", params[0].name,
+            params[1].name};
+  }
+  Named named(int i, const BoundFunction& act) const { return {names(act)[i], (*this)[i]}; }
   static constexpr bool is_broadcast(int i) { return i != kX && i != kOther; }
 
   bool has_params() const { return first.defined() || second.defined(); }

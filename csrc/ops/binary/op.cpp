@@ -29,7 +29,7 @@ class Binary final : public Differentiable<Binary> {
     return {forward_pass(pair_, out, onto)};
   }
 
-  Tensors fused_backward(const Tensors& grads) override {
+  Tensors fused_backward(at::TensorList grads) override {
     const Tensor& grad = grads[0];
     // A gradient that is the incoming one is not written again.
     const auto missing = [&](int i, bool is_incoming) -> Gradient {

@@ -72,14 +72,14 @@ void launch_forward(const Pair& pair, const Tensor& onto, const Tensor& out) {
   // fastest axis.
   const auto fastest =
       std::find_if(order.rbegin(), order.rend(), [&](int64_t axis) { return out.size(axis) > 1; });
-  const bool swapped = !x_full && (y_full || broadcast_stride(pair.x.sizes(), pair.x.strides(), {},
-                                                              out.dim(), *fastest) == 0);
+  const bool swapped = !x_full && (y_full || broadcast_stride(pair.x.sizes(), pair.x.strides(),
+                                                              kNoDim, out.dim(), *fastest) == 0);
   const Arrangement slots{!(x_full && y_full), swapped};
   const Tensor x = pair.operation == kFill ? Tensor() : pair.x;
   Launch launch(pair.label(), slots.program<BinaryForward>(pair), slots.params(pair), out, order);
   launch.expect(slots.program<BinaryBackward>(pair));
   launch.with(S::kFull, swapped ? pair.y : x)
-      .with(S::kOther, swapped ? x : pair.y, {}, pair.number)
+      .with(S::kOther, swapped ? x : pair.y, kNoDim, pair.number)
       .with(S::kOnto, onto)
       .with(S::kOut, out)
       .run();
@@ -119,7 +119,7 @@ void launch_backward(const Tensor& grad, const Pair& saved, const Tensor& grad_x
   Launch(saved.label().of_backward(), slots.program<BinaryBackward>(saved),
          slots.params(saved, grad_x.defined(), grad_y.defined()), grad, order)
       .with(S::kFull, swapped ? saved.y : saved.x)
-      .with(S::kOther, swapped ? saved.x : saved.y, {}, saved.number)
+      .with(S::kOther, swapped ? saved.x : saved.y, kNoDim, saved.number)
       .with(S::kGrad, grad)
       .with(S::kGradFull, of_full)
       .with(S::kGradOther, of_other)

@@ -17,20 +17,23 @@ namespace torchops {
 class Elementwise final : public Differentiable<Elementwise> {
  public:
   Elementwise() = default;
-  Elementwise(const Tensor& handle, Tensors tensors, c10::ArrayRef<double> numbers)
-      : tensors_(std::move(tensors)), numbers_(numbers.begin(), numbers.end()) {
+  Elementwise(const Tensor& handle, at::TensorList tensors, c10::ArrayRef<double> numbers)
+      : tensors_(tensors.begin(), tensors.end()), numbers_(numbers.begin(), numbers.end()) {
     take(handle);
     differentiable = 0;
     for (const Formula::Output& output : formula_->outputs) differentiable |= output.reaches;
-    for (Tensor& tensor : tensors_) {
-      check_present(name, {"an argument", tensor});
-      tensor = moved_if_scalar(name, {"an argument", tensor}, formula_->device);
-    }
   }
 
-  // Runs the call, and puts in the links. An empty list means that there is no kernel.
+  // Runs the call, and puts in the links. An empty list tells the caller in Python to run the plain
+  // function, as the call needs the reference or has no kernel.
   Tensors run_and_link() {
-    Tensors outputs = run();
+    const Inputs all = inputs();
+    if (torch_private::under_fake_mode() || !fuses(all)) return {};
+    for (Tensor& tensor : tensors_) {
+      if (!formula_->device.is_cpu())
+        tensor = moved_if_scalar(name, {"an argument", tensor}, formula_->device);
+    }
+    Tensors outputs = run_fused(all);
     if (!wanted || outputs.empty()) return outputs;
     check_linear();
     // An output has more parents than any of its parents has, so those are linked before it.
@@ -86,10 +89,14 @@ class Elementwise final : public Differentiable<Elementwise> {
   Tensors reference(const Tensor& /*onto*/) override { return {}; }
 
   Tensors fused_forward(const Tensor& /*out*/, const Tensor& /*onto*/) override {
-    const Tensors outputs =
-        link_ ? Tensors{tensors_[count()].tensor_data()}
-              : call_helper<formula_forward>("torchops::_elementwise_forward", formula_->serial,
-                                             tensors_, numbers_);
+    Tensors outputs;
+    if (link_) {
+      outputs.push_back(tensors_[count()].tensor_data());
+    } else {
+      const auto found = call_helper<formula_forward>("torchops::_elementwise_forward",
+                                                      formula_->serial, tensors_, numbers_);
+      outputs.append(found.begin(), found.end());
+    }
     if (!wanted) return outputs;
     extras.resize(formula_->saved_outputs ? formula_->outputs.size() : 0);
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -101,14 +108,14 @@ class Elementwise final : public Differentiable<Elementwise> {
     return outputs;
   }
 
-  Tensors gradients_of_edges(Tensors grads) override {
+  Tensors gradients_of_edges(variable_list& grads) override {
     if (link_ && !are_parents_watched()) {
       Tensors found(tensors_.size());
       found[count()] = std::move(grads[0]);
       return found;
     }
     has_kernels = !link_ && !torch_private::under_fake_mode();
-    Tensors found = Differentiable::gradients_of_edges(std::move(grads));
+    Tensors found = Differentiable::gradients_of_edges(grads);
     // Compiled autograd adds up what a link and the first node send along an edge, and cannot add a
     // gradient that is undefined.
     const auto is_linked = [](const Formula::Output& output) { return output.made_from != 0; };
@@ -122,7 +129,7 @@ class Elementwise final : public Differentiable<Elementwise> {
     return found;
   }
 
-  Tensors fused_backward(const Tensors& grads) override {
+  Tensors fused_backward(at::TensorList grads) override {
     const bool has_grad = std::any_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined));
     if (!has_grad || !wanted) return Tensors(count());
     MaybeTensors saved = optionals(tensors_);
@@ -136,7 +143,7 @@ class Elementwise final : public Differentiable<Elementwise> {
 
   // Python differentiates the plain function. A link's parents keep the gradients that reach them,
   // and do not pass them on.
-  Tensors reference_backward(const Tensors& incoming) override {
+  Tensors reference_backward(at::TensorList incoming) override {
     const bool create_graph = at::GradMode::is_enabled();
     // Either would send such a backward its gradient in two parts, where autograd sends the sum.
     TORCH_CHECK(
@@ -150,7 +157,7 @@ class Elementwise final : public Differentiable<Elementwise> {
         ": create_graph=True cannot be fused while a hook, retain_grad or autograd.grad looks "
         "at a result that another is made from. Make that other in a formula of its own");
     fill_unsaved_inputs(formula_->device);
-    Tensors grads = incoming;
+    Tensors grads(incoming.begin(), incoming.end());
     grads.resize(formula_->outputs.size());
     std::swap(grads[0], grads[link_.value_or(0)]);
     Tensors found = tensors_in(call_python(
@@ -200,14 +207,12 @@ bool can_fuse_formula(at::TensorList inputs) {
   return !torch_private::under_fake_mode() && can_fuse(inputs);
 }
 
-// An empty list tells the caller to run the plain function.
-Tensors elementwise(const Tensor& handle, Tensors inputs,
-                    std::optional<at::ArrayRef<double>> numbers) {
-  if (!can_fuse_formula(inputs)) return {};
+variable_list elementwise(const Tensor& handle, at::TensorList inputs,
+                          std::optional<at::ArrayRef<double>> numbers) {
   TORCH_CHECK(inputs.size() <= kMaxInputs, "torchops._elementwise: ", inputs.size(),
               " tensors are too many");
-  return Elementwise(handle, std::move(inputs), numbers.value_or(at::ArrayRef<double>()))
-      .run_and_link();
+  return as_vector(
+      Elementwise(handle, inputs, numbers.value_or(at::ArrayRef<double>())).run_and_link());
 }
 
 }  // namespace

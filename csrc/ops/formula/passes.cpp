@@ -19,7 +19,10 @@ constexpr int64_t kSmallCall = 1 << 16;
 // Sizes or strides as numbers, which fixes any that are symbolic.
 at::DimVector fixed(c10::SymIntArrayRef values) {
   at::DimVector numbers;
-  for (const c10::SymInt& value : values) numbers.push_back(value.guard_int(__FILE__, __LINE__));
+  for (const c10::SymInt& value : values) {
+    numbers.push_back(value.is_heap_allocated() ? value.guard_int(__FILE__, __LINE__)
+                                                : value.as_int_unchecked());
+  }
   return numbers;
 }
 
@@ -155,7 +158,7 @@ bool launch_group(const FormulaCall& call, const Group& group, Set wanted, Tenso
   const size_t slots = first_written + results.size() +
                        (wanted && formula.saved_outputs ? formula.outputs.size() : 0);
   std::array<Role, kMaxSlots> roles{};
-  std::array<Tensor, kMaxSlots> written;
+  Tensors written(results.size());
   for (size_t slot = 0; slot < slots; ++slot) {
     const bool is_smaller = has(broadcast | broadcast << call.gradients, slot);
     if (has(reads, slot)) {
@@ -163,8 +166,8 @@ bool launch_group(const FormulaCall& call, const Group& group, Set wanted, Tenso
       roles[slot] = is_smaller ? Role::kBroadcast : Role::kInput;
     } else if (const size_t i = slot - first_written; has(writes, slot)) {
       roles[slot] = is_smaller ? Role::kReduced : Role::kOutput;
-      written[slot] = wanted ? allocate(call.shapes[i], formula.inputs[i], is_smaller)
-                             : allocate(shape, formula.outputs[i].dtype, false);
+      written[i] = wanted ? allocate(call.shapes[i], formula.inputs[i], is_smaller)
+                          : allocate(shape, formula.outputs[i].dtype, false);
     }
   }
 
@@ -174,7 +177,7 @@ bool launch_group(const FormulaCall& call, const Group& group, Set wanted, Tenso
                   call.numbers.slice(0, formula.params),
                   formula.in_float64 ? at::kDouble : of_first, call.device, shape, order);
     for (size_t slot = 0; slot < slots; ++slot) {
-      launch.with(slot, has(writes, slot) ? written[slot] : call.tensors[slot]);
+      launch.with(slot, has(writes, slot) ? written[slot - first_written] : call.tensors[slot]);
     }
     const auto find = [&](KernelKind kind, DType dtype) {
       return formula.kernel(call.handle, request, broadcast, kind, dtype);
@@ -182,7 +185,7 @@ bool launch_group(const FormulaCall& call, const Group& group, Set wanted, Tenso
     if (!launch.run(find)) return false;
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    Tensor& part = written[first_written + i];
+    Tensor& part = written[i];
     if (part.defined()) results[i] = results[i].defined() ? results[i].add_(part) : std::move(part);
   }
   return true;
@@ -199,11 +202,12 @@ Tensors launch_groups(const FormulaCall& call, Set outputs, Set wanted) {
 
 }  // namespace
 
-Tensors formula_forward(int64_t serial, at::TensorList inputs, c10::ArrayRef<double> numbers) {
+std::vector<Tensor> formula_forward(int64_t serial, at::TensorList inputs,
+                                    c10::ArrayRef<double> numbers) {
   FormulaCall call{Formula::handle_of(serial), numbers, any_is_meta(inputs)};
   for (const Tensor& input : inputs) call.shapes.push_back(fixed(input.sym_sizes()));
   call.take_inputs(inputs);
-  return launch_groups(call, only(call.formula.outputs.size()) - 1, 0);
+  return as_vector(launch_groups(call, only(call.formula.outputs.size()) - 1, 0));
 }
 
 MaybeTensors formula_backward(int64_t serial, const MaybeTensors& maybe_saved,

@@ -8,7 +8,8 @@
 namespace torchops {
 
 // The helper op `_elementwise_forward`, for the formula with this serial.
-Tensors formula_forward(int64_t serial, at::TensorList inputs, c10::ArrayRef<double> numbers);
+std::vector<Tensor> formula_forward(int64_t serial, at::TensorList inputs,
+                                    c10::ArrayRef<double> numbers);
 
 // The helper op `_elementwise_backward`. `saved` has each input, and then each output if any was
 // saved. Those that were not are None, as is a gradient that does not exist, in `grads` and in the
