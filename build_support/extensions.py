@@ -98,7 +98,8 @@ def libraries() -> list[Extension]:
     for_cpu, for_both = CSRC / "plan/cpu_selector.cpp", CSRC / "plan/tables.cpp"
     core = [*set(CSRC.glob("plan/*.cpp")) - {for_cpu}, *CSRC.glob("cuda/*.cpp")]
     core += [_unit(family, "#define TORCHOPS_WITH_AUTOGRAD\n") for family in CSRC.glob("ops/*/")]
-    found = [_library("core", [*core, _unit(CSRC / "runtime")], [])]
+    # A small call makes many calls into torch, and each is one jump shorter without the PLT.
+    found = [_library("core", [*core, _unit(CSRC / "runtime")], ["-fno-plt"])]
 
     cpu = [*CSRC.glob("cpu/*.cpp"), *CSRC.glob("ops/*/cpu*.cpp"), for_cpu, for_both]
     for name, flags in _instruction_sets().items():

@@ -10,13 +10,13 @@ Tensors Op::run_backward(std::vector<Tensor>& grads, std::vector<Tensor> saved,
                          const SavedData& data) {
   check_versions(data, saved);
   for (Tensor& grad : grads) await_collective(grad);
-  const bool fused =
-      has_kernels && !at::GradMode::is_enabled() && can_fuse(grads) && can_fuse(saved);
+  const bool fused = has_kernels && !at::GradMode::is_enabled() && can_fuse(grads) &&
+                     std::none_of(saved.begin(), saved.end(), needs_reference);
 
-  const Inputs all = inputs();
+  inputs_ = inputs();
   auto next = std::make_move_iterator(saved.begin());
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (has(saved_set_, i)) *all[i].tensor = *next++;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (has(saved_set_, i)) *inputs_[i].tensor = *next++;
   }
   extras.append(next, std::make_move_iterator(saved.end()));
 
@@ -26,7 +26,7 @@ Tensors Op::run_backward(std::vector<Tensor>& grads, std::vector<Tensor> saved,
     found = reference_backward(grads);
   }
   size_t edges = 0;
-  for (size_t i = 0; i < all.size(); ++i) {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
     if (dtypes[i]) found[edges++] = has(wanted, i) ? std::exchange(found[i], {}) : Tensor();
   }
   found.resize(edges);
@@ -39,11 +39,10 @@ Tensors Op::reference_backward(at::TensorList grads) {
 }
 
 void Op::fill_unsaved_inputs(c10::Device device, at::ScalarType narrowest) {
-  const Inputs all = inputs();
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (!dtypes[i] || all[i].tensor->defined()) continue;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (!dtypes[i] || inputs_[i].tensor->defined()) continue;
     const auto options = at::device(device).dtype(c10::promoteTypes(*dtypes[i], narrowest));
-    *all[i].tensor = at::zeros({}, options).expand(shapes[i]);
+    *inputs_[i].tensor = at::zeros({}, options).expand(shapes[i]);
   }
 }
 
@@ -51,10 +50,9 @@ Tensors Op::differentiate_reference(at::TensorList grads, Set by) {
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode grad_mode(true);
   const at::ScalarType compute = c10::promoteTypes(grads[0].scalar_type(), at::kFloat);
-  const Inputs all = inputs();
   Tensors leaves;
-  for (size_t i = 0; i < all.size(); ++i) {
-    Tensor& tensor = *all[i].tensor;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Tensor& tensor = *inputs_[i].tensor;
     if (!tensor.defined() || !tensor.is_floating_point()) continue;
     tensor = tensor.to(c10::promoteTypes(tensor.scalar_type(), compute));
     if (!has(by, i)) continue;
@@ -72,8 +70,8 @@ Tensors Op::differentiate_reference(at::TensorList grads, Set by) {
   const Tensors of_leaves =
       tensors_in(call_python("torchops::_gradients", at::TensorList(results),
                              at::TensorList(leaves), at::TensorList(incoming), create_graph));
-  Tensors found(all.size());
-  for (size_t i = 0, leaf = 0; i < all.size(); ++i) {
+  Tensors found(inputs_.size());
+  for (size_t i = 0, leaf = 0; i < inputs_.size(); ++i) {
     if (has(by, i)) found[i] = of_leaves[leaf++];
   }
   return found;

@@ -14,8 +14,8 @@ using Tensors = c10::SmallVector<Tensor, 8>;
 using MaybeTensor = std::optional<Tensor>;
 using MaybeType = std::optional<at::ScalarType>;
 
-inline MaybeTensor optional(const Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+inline MaybeTensor optional(Tensor tensor) {
+  return tensor.defined() ? std::optional(std::move(tensor)) : std::nullopt;
 }
 
 // For PyTorch's interfaces, which take std::vector.

@@ -68,13 +68,12 @@ void check_no_gradient(const char* op, const char* name, const Tensor& tensor) {
 }  // namespace
 
 Tensor Op::run_in_place() {
-  const Inputs all = inputs();
-  const Tensor x = *all[0].tensor;
-  if (fuses(all)) {
-    check_writable(name, {"x", *all[0].tensor}, all);
+  const Tensor x = *inputs()[0].tensor;
+  if (fuses()) {
+    check_writable(name, {"x", *inputs_[0].tensor}, inputs_);
     // x is no longer the input if it was the pending result of a collective.
-    if (x.is_same(*all[0].tensor) && !torch_private::under_a_mode()) {
-      run_fused(all, x);
+    if (x.is_same(*inputs_[0].tensor) && !torch_private::under_a_mode()) {
+      run_fused(x);
       return x;
     }
   }
@@ -83,12 +82,11 @@ Tensor Op::run_in_place() {
 }
 
 Tensor Op::copy_result_to(const Tensor& x) {
-  const Inputs all = inputs();
-  const bool fused = fuses(all);
-  const Tensor written = *all[0].tensor;
+  const bool fused = fuses();
+  const Tensor written = *inputs_[0].tensor;
   // As in run_fused, no backward may save x's storage. That of stock ops may save any input.
-  for (size_t i = 0; i < all.size(); ++i) {
-    Tensor& tensor = *all[i].tensor;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Tensor& tensor = *inputs_[i].tensor;
     if (!tensor.defined()) continue;
     if (fused && !(wanted && has(saved_inputs(), i))) continue;
     if (!fused || tensor.is_alias_of(written)) tensor = tensor.clone();
@@ -101,12 +99,12 @@ Tensor Op::copy_result_to(const Tensor& x) {
 }
 
 void Op::check_out(const Tensor& out) {
-  const Inputs all = inputs();
+  inputs_ = inputs();
   const c10::SymDimVector shape = result_sizes();
   check_present(name, {"out", out});
   check_memory(name, {"out", out});
   check_dense(name, {"out", out});
-  check_device(name, {"out", out}, {all[0].name, *all[0].tensor});
+  check_device(name, {"out", out}, {inputs_[0].name, *inputs_[0].tensor});
   TORCH_CHECK(same_shape(out.sym_sizes(), shape), name, ": out has shape ", out.sym_sizes(),
               ", but the result has shape ", shape, ", and out is never resized");
   TORCH_CHECK(out.scalar_type() == result_type(), name, ": out is ",
@@ -114,17 +112,16 @@ void Op::check_out(const Tensor& out) {
               c10::getDtypeNames(result_type()).first);
   check_no_gradient(name, "out", out);
   check_mutable(name, {"out", out});
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (has(differentiable, i)) check_no_gradient(name, all[i].name, *all[i].tensor);
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (has(differentiable, i)) check_no_gradient(name, inputs_[i].name, *inputs_[i].tensor);
   }
 }
 
 Tensor Op::run_out(const Tensor& out, bool accumulate) {
   check_out(out);
-  const Inputs all = inputs();
   const Tensor onto = accumulate ? out : Tensor();
-  if (!fuses(all, out)) return out.copy_(run_reference(onto)[0]);
-  check_writable(name, {"out", out}, all);
+  if (!fuses(out)) return out.copy_(run_reference(onto)[0]);
+  check_writable(name, {"out", out}, inputs_);
   if (torch_private::under_a_mode()) return out.copy_(fused_forward({}, onto)[0]);
   fused_forward(out, onto);
   torch_private::bump_version(out);

@@ -112,10 +112,8 @@ Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<doub
   for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = shape[axis(i)];
 }
 
-Launch& Launch::with(int slot, const Tensor& tensor, int64_t dim, double number) {
+void Launch::attach(int slot, const Tensor& tensor, int64_t dim) {
   Operand& operand = call_.operands[slot];
-  operand.number = number;
-  if (!tensor.defined() || operand.role == Role::kUnused) return *this;
   const bool read_only = operand.role == Role::kInput || operand.role == Role::kBroadcast ||
                          operand.role == Role::kMaskIn;
   operand.data = read_only ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
@@ -130,7 +128,6 @@ Launch& Launch::with(int slot, const Tensor& tensor, int64_t dim, double number)
     call_.axes[i].stride[slot] =
         operand.is_mask() ? dense : broadcast_stride(sizes, strides, dim, order_.size(), axis(i));
   }
-  return *this;
 }
 
 bool Launch::run(FindKernel find) {

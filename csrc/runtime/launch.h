@@ -34,12 +34,17 @@ class Launch {
   void expect(const ProgramInfo& backward) { call_.backward = &backward; }
   // Puts a tensor in a slot, whose role says how it is used. It broadcasts to the loop's shape, or
   // is laid along `dim` if that is given. An absent broadcast operand reads as `number`.
-  Launch& with(int slot, const Tensor& tensor, int64_t dim = kNoDim, double number = -0.0);
+  Launch& with(int slot, const Tensor& tensor, int64_t dim = kNoDim, double number = -0.0) {
+    call_.operands[slot].number = number;
+    if (tensor.defined() && call_.operands[slot].role != Role::kUnused) attach(slot, tensor, dim);
+    return *this;
+  }
   // `find` gives the kernel of a generated program. If it has none, run() only returns false.
   using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
   bool run(FindKernel find = {});
 
  private:
+  void attach(int slot, const Tensor& tensor, int64_t dim);
   int64_t axis(size_t fastest_first) const { return order_[order_.size() - 1 - fastest_first]; }
 
   const Backend& backend_;

@@ -8,11 +8,12 @@
 
 namespace torchops {
 
-bool Op::fuses(const Inputs& all, const Tensor& out) {
+bool Op::fuses(const Tensor& out) {
   bool plain = has_kernels && !state_needs_reference();
+  inputs_ = inputs();
   wanted = 0;
-  for (size_t i = 0; i < all.size(); ++i) {
-    Tensor& tensor = *all[i].tensor;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Tensor& tensor = *inputs_[i].tensor;
     if (!tensor.defined()) continue;
     await_collective(tensor);
     plain = plain && !needs_reference(tensor);
@@ -22,17 +23,14 @@ bool Op::fuses(const Inputs& all, const Tensor& out) {
   return plain && !needs_reference(out);
 }
 
-Tensors Op::run() {
-  const Inputs all = inputs();
-  return fuses(all) ? run_fused(all) : run_reference({});
-}
+Tensors Op::run() { return fuses() ? run_fused() : run_reference({}); }
 
 Tensors Op::run_reference(const Tensor& onto) {
   report_reference(label());
   return reference(onto);
 }
 
-Tensors Op::run_fused(const Inputs& all, const Tensor& x) {
+Tensors Op::run_fused(const Tensor& x) {
   if (!wanted) {
     Tensors results = fused_forward(x, {});
     if (x.defined()) torch_private::bump_version(x);
@@ -40,12 +38,12 @@ Tensors Op::run_fused(const Inputs& all, const Tensor& x) {
   }
   const Set saved = saved_inputs();
   Tensors present;
-  for (size_t i = 0; i < all.size(); ++i) {
-    Tensor& tensor = *all[i].tensor;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Tensor& tensor = *inputs_[i].tensor;
     if (!tensor.defined()) continue;
     if (has(saved, i)) {
       saved_set_ |= only(i);
-      check_savable(name, {all[i].name, tensor});
+      check_savable(name, {inputs_[i].name, tensor});
       // A backward must not save x's storage: it would be stale, or look it, once x is written.
       if (i > 0 && x.defined() && tensor.is_alias_of(x)) tensor = tensor.clone();
     }

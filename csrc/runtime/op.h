@@ -62,9 +62,9 @@ class Op {
   virtual Tensors reference_backward(at::TensorList grads);
   // What `out` must have. By default, it is what the first input has.
   virtual c10::SymDimVector result_sizes() {
-    return c10::SymDimVector(inputs()[0].tensor->sym_sizes());
+    return c10::SymDimVector(inputs_[0].tensor->sym_sizes());
   }
-  virtual at::ScalarType result_type() { return inputs()[0].tensor->scalar_type(); }
+  virtual at::ScalarType result_type() { return inputs_[0].tensor->scalar_type(); }
   // A call in place for which no kernel may write to `x`. It makes the result apart, and copies it.
   virtual Tensor copy_result_to(const Tensor& x);
 
@@ -82,9 +82,9 @@ class Op {
 
   MaybeType gradient_type(size_t i) const { return has(wanted, i) ? dtypes[i] : std::nullopt; }
   // Chooses the path: true for the kernels, and false for the reference. It also finds `wanted`.
-  bool fuses(const Inputs& all, const Tensor& out = {});
+  bool fuses(const Tensor& out = {});
   // Runs the kernels, once fuses() has chosen them. It works in place if `x` is defined.
-  Tensors run_fused(const Inputs& all, const Tensor& x = {});
+  Tensors run_fused(const Tensor& x = {});
   // Puts zeros, of at least the `narrowest` dtype, in place of each input that was not saved. No
   // gradient depends on their values.
   void fill_unsaved_inputs(c10::Device device, at::ScalarType narrowest = at::kBool);
@@ -106,6 +106,7 @@ class Op {
   Tensors run_reference(const Tensor& onto);
   void check_versions(const SavedData& data, at::TensorList unpacked) const;
 
+  Inputs inputs_;      // from inputs(), as the call or its backward starts
   Set saved_set_ = 0;  // the inputs that were saved: those of saved_inputs() that are present
 };
 

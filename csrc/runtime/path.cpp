@@ -45,7 +45,7 @@ bool can_fuse(at::TensorList tensors) {
 
 bool is_unobserved() {
   return c10::default_included_set.isSupersetOf(torch_private::included_keys()) &&
-         !at::hasCallbacks();
+         !at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
 }
 
 void await_collective(Tensor& tensor) {

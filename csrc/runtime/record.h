@@ -15,7 +15,7 @@
 namespace torchops {
 
 // `record(a, b)` writes the two variables in a forward, and sets them in a backward. Each is a
-// number, an enum, or an optional or a vector of such.
+// number, an enum, an optional integer or enum, or a vector of such.
 class Record {
  public:
   Record() = default;
@@ -47,9 +47,11 @@ class Record {
     }
   }
 
+  // An optional one must not be negative.
   template <class T>
   void field(std::optional<T>& value) {
-    if (exchange(value.has_value())) field(value ? *value : value.emplace());
+    const int64_t number = exchange(value ? static_cast<int64_t>(*value) : -1);
+    if (number >= 0) value = static_cast<T>(number);
   }
 
   c10::SmallVector<int64_t, 64> numbers_;  // what has been written

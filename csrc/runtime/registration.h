@@ -124,10 +124,11 @@ inline Tensors tensors_in(const c10::IValue& list) {
 }
 // From the results of a helper op, of which each may be None.
 template <class... Results>
-Tensors tensors_in(const std::tuple<Results...>& results) {
-  return std::apply(
-      [](const auto&... each) { return Tensors{MaybeTensor(each).value_or(Tensor())...}; },
-      results);
+Tensors tensors_in(std::tuple<Results...>&& results) {
+  Tensors tensors;
+  const auto add = [&](MaybeTensor each) { tensors.push_back(std::move(each).value_or(Tensor())); };
+  std::apply([&](auto&... each) { (add(std::move(each)), ...); }, results);
+  return tensors;
 }
 
 }  // namespace torchops

@@ -38,12 +38,11 @@ void note_versions(SavedData& data, at::TensorList tensors) {
 }  // namespace
 
 Tensors Op::save(SavedData& data) {
-  const Inputs all = inputs();
   Tensors saved;
-  dtypes.resize(all.size());
-  shapes.resize(all.size());
-  for (size_t i = 0; i < all.size(); ++i) {
-    const Tensor& tensor = *all[i].tensor;
+  dtypes.resize(inputs_.size());
+  shapes.resize(inputs_.size());
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Tensor& tensor = *inputs_[i].tensor;
     if (!tensor.defined()) continue;
     dtypes[i] = tensor.scalar_type();
     if (has(recorded_shapes, i)) shapes[i] = tensor.sizes();

@@ -35,6 +35,8 @@ class Results:
 
     def assemble(self, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
         """What the plain function would have returned."""
+        if self.container is None and self.sources[0] == 0:  # the usual case, kept short
+            return outputs[0]
         tensors = outputs + inputs
         results = [tensors[i] for i in self.sources]
         if self.contiguous:  # which the outputs are already

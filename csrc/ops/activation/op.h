@@ -139,7 +139,7 @@ class BiasAct final : public Differentiable<BiasAct> {
       }
       terms_.x = kept;
     }
-    if (saved_ == Saved::kMask) extras.push_back(kept);
+    if (saved_ == Saved::kMask) extras.push_back(std::move(kept));
     if (saved_ == Saved::kOutput) extras.push_back(result);
     if (wanted) order_ = axis_order(result);
     return {std::move(result)};
@@ -163,7 +163,7 @@ class BiasAct final : public Differentiable<BiasAct> {
     const bool stands_for_x =
         saved_ == Saved::kOutput && act_.info().form == Derivative::kTwoValued;
     Tensor kept;
-    if (!extras.empty()) (stands_for_x ? terms_.x : kept) = extras[0];
+    if (!extras.empty()) (stands_for_x ? terms_.x : kept) = std::move(extras[0]);
 
     // A gradient that already exists in the right dtype is not written again.
     GradientTypes types;
@@ -175,14 +175,14 @@ class BiasAct final : public Differentiable<BiasAct> {
       if (passes_through && types[i] == grad.scalar_type()) types[i].reset();
     }
 
-    Tensors found(Terms::kCount);
-    if (types != GradientTypes()) {
-      if (saved_ == Saved::kNothing && grad.is_non_overlapping_and_dense())
-        order_ = axis_order(grad);
-      found = backward_pass(grad, terms_, kept, act_, order_, shapes[Terms::kBias], types);
+    if (saved_ == Saved::kNothing && grad.is_non_overlapping_and_dense()) order_ = axis_order(grad);
+    Tensors found = types == GradientTypes() ? Tensors(Terms::kCount)
+                                             : backward_pass(grad, terms_, kept, act_, order_,
+                                                             shapes[Terms::kBias], types);
+    for (const int i : {Terms::kX, Terms::kOther}) {
+      if (has(wanted, i) && !found[i].defined())
+        found[i] = i != Terms::kX && shared ? found[Terms::kX] : grad;
     }
-    if (!found[Terms::kX].defined()) found[Terms::kX] = grad;
-    if (!found[Terms::kOther].defined()) found[Terms::kOther] = shared ? found[Terms::kX] : grad;
     return found;
   }
 

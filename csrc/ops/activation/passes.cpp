@@ -224,12 +224,14 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> back
     }
   }
 
-  if (has_work(grad)) {
-    const bool is_packed = saved.is_packed() && x_type;
-    launch_backward(grad, saved.unpacked(), kept, act, order, is_packed ? grads.unpacked() : grads);
+  if (has_work(grad) && saved.is_packed()) {
+    launch_backward(grad, saved.unpacked(), kept, act, order, x_type ? grads.unpacked() : grads);
+  } else if (has_work(grad)) {
+    launch_backward(grad, saved, kept, act, order, grads);
   }
-  return {optional(grads.x), optional(grads.bias), optional(grads.other), optional(grads.first),
-          optional(grads.second)};
+  return {optional(std::move(grads.x)), optional(std::move(grads.bias)),
+          optional(std::move(grads.other)), optional(std::move(grads.first)),
+          optional(std::move(grads.second))};
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ class Binary final : public Differentiable<Binary> {
   }
 
   Tensors fused_forward(const Tensor& out, const Tensor& onto) override {
-    return {forward_pass(pair_, out, onto)};
+    return {forward_pass(pair_, sizes_, out, onto)};
   }
 
   Tensors fused_backward(at::TensorList grads) override {
@@ -45,7 +45,7 @@ class Binary final : public Differentiable<Binary> {
 
   // Only fill_ works in place. Its reference is the stock op, which needs no copy.
   Tensor copy_result_to(const Tensor& x) override {
-    if (fuses(inputs())) return Op::copy_result_to(x);
+    if (fuses()) return Op::copy_result_to(x);
     report_reference(label());
     return pair_.y.defined() ? x.fill_(pair_.y) : x.fill_(pair_.number);
   }

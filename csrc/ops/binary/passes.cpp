@@ -63,8 +63,10 @@ struct Arrangement {
   }
 };
 
-void launch_forward(const Pair& pair, const Tensor& onto, const Tensor& out) {
-  if (!has_work(out)) return;
+Tensor launch_forward(const Pair& pair, c10::SymIntArrayRef shape, Tensor out, const Tensor& onto) {
+  if (!out.defined())
+    out = empty_for(shape, pair.x.options().dtype(pair.result_type()), {pair.x, pair.y});
+  if (!has_work(out)) return out;
   const at::DimVector order = axis_order(out);
   const bool x_full = is_full(pair.x.sym_sizes(), out);
   const bool y_full = pair.y.defined() && is_full(pair.y.sym_sizes(), out);
@@ -83,6 +85,7 @@ void launch_forward(const Pair& pair, const Tensor& onto, const Tensor& out) {
       .with(S::kOnto, onto)
       .with(S::kOut, out)
       .run();
+  return out;
 }
 
 Tensor forward_op(const Tensor& x, const MaybeTensor& y, double number, std::string_view name,
@@ -90,13 +93,12 @@ Tensor forward_op(const Tensor& x, const MaybeTensor& y, double number, std::str
   const char* op = "torchops._binary";
   const Pair pair{x, y.value_or(Tensor()), number, Pair::find(op, name)};
   const c10::SymDimVector shape = pair.check(op);
-  const Tensor out = empty_for(shape, x.options().dtype(pair.result_type()), {x, pair.y});
   if (onto) {
     check_float_tensor(op, {"onto", *onto});
-    check_full(op, {"onto", *onto}, {"the result", out});
+    check_device(op, {"onto", *onto}, {"x", x});
+    TORCH_CHECK(same_shape(onto->sym_sizes(), shape), op, ": onto must have the shape ", shape);
   }
-  launch_forward(pair, onto.value_or(Tensor()), out);
-  return out;
+  return launch_forward(pair, shape, {}, onto.value_or(Tensor()));
 }
 
 // Writes grad_x and grad_y, of which at most one is broadcast.
@@ -200,11 +202,10 @@ c10::SymDimVector Pair::check(const char* op) const {
   }
 }
 
-Tensor forward_pass(const Pair& pair, const Tensor& out, const Tensor& onto) {
-  if (out.defined()) {
-    launch_forward(pair, onto, out);
-    return out;
-  }
+Tensor forward_pass(const Pair& pair, c10::SymIntArrayRef shape, const Tensor& out,
+                    const Tensor& onto) {
+  // The helper op would check the operands again, which shows in the time of a small call.
+  if (out.defined() || is_unobserved()) return launch_forward(pair, shape, out, onto);
   return call_helper<forward_op>("torchops::_binary", pair.x, optional(pair.y), pair.number,
                                  pair.name(), optional(onto));
 }

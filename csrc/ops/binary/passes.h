@@ -25,7 +25,8 @@ struct Pair {
 };
 
 // Returns the result, which is added to `onto` and written to `out` if those are defined.
-Tensor forward_pass(const Pair& pair, const Tensor& out, const Tensor& onto);
+Tensor forward_pass(const Pair& pair, c10::SymIntArrayRef shape, const Tensor& out,
+                    const Tensor& onto);
 
 // A gradient to compute, if it has a dtype.
 struct Gradient {

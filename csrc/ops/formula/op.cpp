@@ -27,13 +27,12 @@ class Elementwise final : public Differentiable<Elementwise> {
   // Runs the call, and puts in the links. An empty list tells the caller in Python to run the plain
   // function, as the call needs the reference or has no kernel.
   Tensors run_and_link() {
-    const Inputs all = inputs();
-    if (torch_private::under_fake_mode() || !fuses(all)) return {};
+    if (torch_private::under_fake_mode() || !fuses()) return {};
     for (Tensor& tensor : tensors_) {
       if (!formula_->device.is_cpu())
         tensor = moved_if_scalar(name, {"an argument", tensor}, formula_->device);
     }
-    Tensors outputs = run_fused(all);
+    Tensors outputs = run_fused();
     if (!wanted || outputs.empty()) return outputs;
     check_linear();
     // An output has more parents than any of its parents has, so those are linked before it.
