@@ -45,9 +45,8 @@ class _Activation(Op):
         act = get("act", self.default_act) if get("propagate_nan", True) else "_relu_dropping_nan"
         params = list(get("params") or ())
         params += [p.default or 0.0 for p in PARAMETERS[act][len(params) :]]
-        dim = None if get("dim") is None else range(x.dim())[get("dim", 0)]
         terms = get("bias"), get("up" if self.is_gate else "residual"), get("first"), get("second")
-        return apply(x, *terms, dim, self.is_gate, act, params, get("onto"))
+        return apply(x, *terms, get("dim"), self.is_gate, act, params, get("onto"))
 
     def reduced_axes(self, named: Arguments) -> tuple[int, ...]:
         """A packed gate reads both halves of its last axis."""

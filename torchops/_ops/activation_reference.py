@@ -29,7 +29,7 @@ def apply(
 ) -> Tensor:
     """onto + act(x + bias + other), or act(x) * other, as a new tensor.
 
-    The caller has checked the arguments. `dim` counts from 0.
+    The caller has checked the arguments.
     `params` is complete, and `first` and `second` replace its entries.
     """
     if gated and other is None:
@@ -44,7 +44,7 @@ def apply(
 
     def laid(operand: Tensor) -> Tensor:
         if dim is not None:
-            operand = operand.reshape(-1, *[1] * (x.dim() - 1 - dim))
+            operand = operand.reshape(-1, *[1] * (x.dim() - 1 - range(x.dim())[dim]))
         return cast(operand, compute)
 
     # An expanded x would leave the order of the result's axes to the other terms.

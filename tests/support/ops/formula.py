@@ -89,7 +89,7 @@ def fused_formula(formula, inputs, numbers):
 
 def fused_backward(saved, grads, numbers, wanted):
     (grad,), a = grads, float(torch.tensor(numbers[0], dtype=torch.float32))
-    if grad is None:
+    if grad is None or not wanted & 3:
         return [None, None]
     x, y = (each.double().expand(grad.shape) for each in saved)
     g, gate = grad.double(), torch.sigmoid(y * a)
