@@ -37,8 +37,8 @@ class Record {
 
   template <class T>
   void field(T& value) {
-    if constexpr (std::is_same_v<T, double>) {
-      value = c10::bit_cast<double>(exchange(c10::bit_cast<int64_t>(value)));
+    if constexpr (std::is_floating_point_v<T>) {
+      value = c10::bit_cast<double>(exchange(c10::bit_cast<int64_t>(double{value})));
     } else if constexpr (std::is_scalar_v<T>) {
       value = static_cast<T>(exchange(static_cast<int64_t>(value)));
     } else {

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
@@ -246,3 +247,32 @@ def test_module_shares_a_parameter_and_keeps_numbers_as_attributes():
     torch.testing.assert_close(module(x), clamped_swiglu(x, shared, limit=3.0))
     with pytest.raises(TypeError, match="beta"):
         torchops.nn.Elementwise(snake, beta=shared)
+
+
+def test_linked_results_under_a_mode_that_wraps_them(device):
+    class Tagged(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_dispatch__(func, types, args, kwargs or {})
+
+    class Wrap(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            is_forward = func is torch.ops.torchops._elementwise_forward.default
+            return (
+                [torch.Tensor._make_subclass(Tagged, y) for y in result] if is_forward else result
+            )
+
+    def cell(a, b):
+        c = a * b
+        return c, torch.tanh(c) * a
+
+    a, b = torch.randn(2, 5, device=device, requires_grad=True).unbind()
+    with Wrap():
+        results = torchops.elementwise(cell)(a, b)
+    for result, expected in zip(results, cell(a, b), strict=True):
+        assert result.requires_grad
+        with torch._C._DisableTorchDispatch():
+            torch.testing.assert_close(result.as_subclass(torch.Tensor), expected)

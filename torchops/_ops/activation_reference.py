@@ -29,8 +29,8 @@ def apply(
 ) -> Tensor:
     """onto + act(x + bias + other), or act(x) * other, as a new tensor.
 
-    The caller has checked the arguments.
-    `params` is complete, and `first` and `second` replace its entries.
+    The caller has checked the arguments. `params` is complete, and `first` and `second` replace its
+    entries.
     """
     if gated and other is None:
         x, other = x.chunk(2, -1)

@@ -68,4 +68,12 @@ class Formula {
   Memo<std::array<int64_t, 4>, const void*> kernels_;
 };
 
+// The two passes, in passes.cpp. Each returns an empty list if a kernel cannot be compiled.
+Tensors forward_pass(const Tensor& handle, at::TensorList inputs, c10::ArrayRef<double> numbers);
+// `saved` has each input, and then each output if any was saved. Those that were not are undefined,
+// as is a gradient that does not exist, in `grads` and in the result. `shapes` are the inputs'.
+Tensors backward_pass(const Tensor& handle, at::TensorList saved, at::TensorList grads,
+                      c10::ArrayRef<at::DimVector> shapes, c10::ArrayRef<double> numbers,
+                      Set wanted);
+
 }  // namespace torchops

@@ -2,8 +2,9 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
 
-#include "ops/formula/passes.h"
+#include "ops/formula/formula.h"
 #include "runtime/autograd.h"
+#include "runtime/registration.h"
 
 namespace torchops {
 
@@ -66,7 +67,8 @@ class Elementwise final : public Differentiable<Elementwise> {
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (has(link.parents(), i)) link.tensors_.push_back(outputs[i]);
     }
-    outputs[output] = link.run()[0];
+    link.fuses();  // only to find `wanted`: a link launches nothing, so any tensor will do
+    outputs[output] = link.run_fused()[0];
   }
 
   Inputs inputs() override {
@@ -88,14 +90,8 @@ class Elementwise final : public Differentiable<Elementwise> {
   Tensors reference(const Tensor& /*onto*/) override { return {}; }
 
   Tensors fused_forward(const Tensor& /*out*/, const Tensor& /*onto*/) override {
-    Tensors outputs;
-    if (link_) {
-      outputs.push_back(tensors_[count()].tensor_data());
-    } else {
-      const auto found = call_helper<formula_forward>("torchops::_elementwise_forward",
-                                                      formula_->serial, tensors_, numbers_);
-      outputs.append(found.begin(), found.end());
-    }
+    Tensors outputs = link_ ? Tensors{tensors_[count()].tensor_data()}
+                            : forward_pass(handle_, tensors_, numbers_);
     if (!wanted) return outputs;
     extras.resize(formula_->saved_outputs ? formula_->outputs.size() : 0);
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -131,13 +127,9 @@ class Elementwise final : public Differentiable<Elementwise> {
   Tensors fused_backward(at::TensorList grads) override {
     const bool has_grad = std::any_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined));
     if (!has_grad || !wanted) return Tensors(count());
-    MaybeTensors saved = optionals(tensors_);
-    for (const Tensor& output : extras) saved.push_back(optional(output));
-    std::vector<std::vector<int64_t>> sizes;
-    for (const at::DimVector& shape : shapes) sizes.emplace_back(shape.begin(), shape.end());
-    return tensors_in(call_helper<formula_backward>("torchops::_elementwise_backward",
-                                                    formula_->serial, saved, optionals(grads),
-                                                    sizes, numbers_, wanted));
+    Tensors saved = tensors_;
+    saved.append(extras.begin(), extras.end());
+    return backward_pass(handle_, saved, grads, shapes, numbers_, wanted);
   }
 
   // Python differentiates the plain function. A link's parents keep the gradients that reach them,

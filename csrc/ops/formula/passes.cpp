@@ -1,13 +1,14 @@
-#include "ops/formula/passes.h"
-
+// The forward and the backward of a user's formula, below autograd. Each checks its tensors.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <numeric>
 
+#include "ops/formula/formula.h"
 #include "runtime/allocation.h"
 #include "runtime/launch.h"
+#include "runtime/registration.h"
 
 namespace torchops {
 namespace {
@@ -28,7 +29,7 @@ at::DimVector fixed(c10::SymIntArrayRef values) {
 
 // The arguments of a pass. It checks each tensor as it takes it.
 struct FormulaCall {
-  const Tensor handle;
+  const Tensor& handle;
   const c10::ArrayRef<double> numbers;
   const bool is_meta;  // then results are allocated, and nothing is launched
   Formula& formula = Formula::of(handle);
@@ -200,29 +201,26 @@ Tensors launch_groups(const FormulaCall& call, Set outputs, Set wanted) {
   return results;
 }
 
-}  // namespace
-
-std::vector<Tensor> formula_forward(int64_t serial, at::TensorList inputs,
-                                    c10::ArrayRef<double> numbers) {
-  FormulaCall call{Formula::handle_of(serial), numbers, any_is_meta(inputs)};
+std::vector<Tensor> forward_op(int64_t serial, at::TensorList inputs,
+                               c10::ArrayRef<double> numbers) {
+  const Tensor handle = Formula::handle_of(serial);
+  FormulaCall call{handle, numbers, any_is_meta(inputs)};
   for (const Tensor& input : inputs) call.shapes.push_back(fixed(input.sym_sizes()));
   call.take_inputs(inputs);
   return as_vector(launch_groups(call, only(call.formula.outputs.size()) - 1, 0));
 }
 
-MaybeTensors formula_backward(int64_t serial, const MaybeTensors& maybe_saved,
-                              const MaybeTensors& maybe_grads,
-                              std::vector<std::vector<int64_t>> shapes,
-                              c10::ArrayRef<double> numbers, Set wanted) {
-  const Tensors saved = tensors_in(maybe_saved), grads = tensors_in(maybe_grads);
-  FormulaCall call{Formula::handle_of(serial), numbers, any_is_meta(grads)};
+Tensors run_backward(const Tensor& handle, at::TensorList saved, at::TensorList grads,
+                     c10::ArrayRef<at::DimVector> shapes, c10::ArrayRef<double> numbers,
+                     Set wanted) {
+  FormulaCall call{handle, numbers, any_is_meta(grads)};
   const Formula& formula = call.formula;
   const size_t outputs = formula.outputs.size();
   TORCH_CHECK(wanted && grads.size() == outputs &&
                   saved.size() == call.inputs + (formula.saved_outputs ? outputs : 0),
               formula.name, ": the backward's arguments do not fit the formula");
-  for (const auto& shape : shapes) call.shapes.emplace_back(shape.begin(), shape.end());
-  call.take_inputs(at::TensorList(saved).slice(0, call.inputs));
+  call.shapes.append(shapes.begin(), shapes.end());
+  call.take_inputs(saved.slice(0, call.inputs));
   Set present = 0;
   for (size_t i = 0; i < outputs; ++i) {
     const Formula::Output& output = formula.outputs[i];
@@ -232,13 +230,42 @@ MaybeTensors formula_backward(int64_t serial, const MaybeTensors& maybe_saved,
       call.take(call.saved + i, saved[call.inputs + i], output.dtype, shape);
     if (grads[i].defined() && (output.reaches & wanted)) present |= only(i);
   }
-  return optionals(launch_groups(call, present, wanted));
+  return launch_groups(call, present, wanted);
+}
+
+MaybeTensors backward_op(int64_t serial, const MaybeTensors& saved, const MaybeTensors& grads,
+                         std::vector<std::vector<int64_t>> sizes, c10::ArrayRef<double> numbers,
+                         Set wanted) {
+  std::vector<at::DimVector> shapes;
+  for (const auto& each : sizes) shapes.emplace_back(each.begin(), each.end());
+  return optionals(run_backward(Formula::handle_of(serial), tensors_in(saved), tensors_in(grads),
+                                shapes, numbers, wanted));
+}
+
+}  // namespace
+
+Tensors forward_pass(const Tensor& handle, at::TensorList inputs, c10::ArrayRef<double> numbers) {
+  auto outputs = call_helper<forward_op>("torchops::_elementwise_forward",
+                                         Formula::of(handle).serial, inputs, numbers);
+  return Tensors(std::make_move_iterator(outputs.begin()), std::make_move_iterator(outputs.end()));
+}
+
+Tensors backward_pass(const Tensor& handle, at::TensorList saved, at::TensorList grads,
+                      c10::ArrayRef<at::DimVector> shapes, c10::ArrayRef<double> numbers,
+                      Set wanted) {
+  // Making the helper op's lists shows in the time of a small call.
+  if (is_unobserved()) return run_backward(handle, saved, grads, shapes, numbers, wanted);
+  std::vector<std::vector<int64_t>> sizes;
+  for (const at::DimVector& shape : shapes) sizes.emplace_back(shape.begin(), shape.end());
+  return tensors_in(call_helper<backward_op>("torchops::_elementwise_backward",
+                                             Formula::of(handle).serial, optionals(saved),
+                                             optionals(grads), sizes, numbers, wanted));
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
-  define_helper<formula_forward>(
+  define_helper<forward_op>(
       m, "_elementwise_forward(int formula, Tensor[] inputs, float[] numbers) -> Tensor[]");
-  define_helper<formula_backward>(
+  define_helper<backward_op>(
       m,
       "_elementwise_backward(int formula, Tensor?[] saved, Tensor?[] grads, int[][] shapes,"
       " float[] numbers, int wanted) -> Tensor?[]");
