@@ -28,7 +28,7 @@ class Elementwise final : public Differentiable<Elementwise> {
   // Runs the call, and puts in the links. An empty list tells the caller in Python to run the plain
   // function, as the call needs the reference or has no kernel.
   Tensors run_and_link() {
-    if (torch_private::under_fake_mode() || !fuses()) return {};
+    if (!fuses()) return {};
     for (Tensor& tensor : tensors_) {
       if (!formula_->device.is_cpu())
         tensor = moved_if_scalar(name, {"an argument", tensor}, formula_->device);
@@ -200,6 +200,8 @@ bool can_fuse_formula(at::TensorList inputs) {
 
 variable_list elementwise(const Tensor& handle, at::TensorList inputs,
                           std::optional<at::ArrayRef<double>> numbers) {
+  // This comes before the handle is read, since torch.func may have wrapped that too.
+  if (!can_fuse_formula(inputs)) return {};
   TORCH_CHECK(inputs.size() <= kMaxInputs, "torchops._elementwise: ", inputs.size(),
               " tensors are too many");
   return as_vector(
