@@ -69,6 +69,7 @@ void check_no_gradient(const char* op, const char* name, const Tensor& tensor) {
 
 Tensor Op::run_in_place() {
   const Tensor x = *inputs()[0].tensor;
+  start();
   if (fuses()) {
     check_writable(name, {"x", *inputs_[0].tensor}, inputs_);
     // x is no longer the input if it was the pending result of a collective.
@@ -119,6 +120,7 @@ void Op::check_out(const Tensor& out) {
 
 Tensor Op::run_out(const Tensor& out, bool accumulate) {
   check_out(out);
+  start();
   const Tensor onto = accumulate ? out : Tensor();
   if (!fuses(out)) return out.copy_(run_reference(onto)[0]);
   check_writable(name, {"out", out}, inputs_);

@@ -8,22 +8,30 @@
 
 namespace torchops {
 
-bool Op::fuses(const Tensor& out) {
-  bool plain = has_kernels && !state_needs_reference();
+void Op::start() {
   inputs_ = inputs();
   wanted = 0;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     Tensor& tensor = *inputs_[i].tensor;
     if (!tensor.defined()) continue;
     await_collective(tensor);
-    plain = plain && !needs_reference(tensor);
     if (tensor.requires_grad()) wanted |= only(i);
   }
   wanted &= at::GradMode::is_enabled() ? differentiable : 0;
-  return plain && !needs_reference(out);
 }
 
-Tensors Op::run() { return fuses() ? run_fused() : run_reference({}); }
+bool Op::fuses(const Tensor& out) const {
+  const auto is_plain = [](const Input& input) {
+    return !input.tensor->defined() || !needs_reference(*input.tensor);
+  };
+  return has_kernels && !state_needs_reference() &&
+         std::all_of(inputs_.begin(), inputs_.end(), is_plain) && !needs_reference(out);
+}
+
+Tensors Op::run() {
+  start();
+  return fuses() ? run_fused() : run_reference({});
+}
 
 Tensors Op::run_reference(const Tensor& onto) {
   report_reference(label());

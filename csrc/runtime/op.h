@@ -81,9 +81,12 @@ class Op {
   c10::SmallVector<at::DimVector, 8> shapes;
 
   MaybeType gradient_type(size_t i) const { return has(wanted, i) ? dtypes[i] : std::nullopt; }
-  // Chooses the path: true for the kernels, and false for the reference. It also finds `wanted`.
-  bool fuses(const Tensor& out = {});
-  // Runs the kernels, once fuses() has chosen them. It works in place if `x` is defined.
+  // Starts a call: takes the inputs, waits for any that a collective still writes, and finds
+  // `wanted`. The run functions do this themselves.
+  void start();
+  // Chooses the path of a started call: true for the kernels, and false for the reference.
+  bool fuses(const Tensor& out = {}) const;
+  // Runs a started call with the kernels, in place if `x` is defined.
   Tensors run_fused(const Tensor& x = {});
   // Puts zeros, of at least the `narrowest` dtype, in place of each input that was not saved. No
   // gradient depends on their values.

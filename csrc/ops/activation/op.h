@@ -151,6 +151,7 @@ class BiasAct final : public Differentiable<BiasAct> {
     if (derives_from_output() && terms_.result_type() != x.scalar_type()) {
       BiasAct sum(name, terms_, BoundFunction::find(name, Identity::name), keep_);
       terms_ = {sum.run()[0].to(x.scalar_type())};
+      start();
     }
     return Op::copy_result_to(x);
   }

@@ -25,14 +25,13 @@ class Elementwise final : public Differentiable<Elementwise> {
     for (const Formula::Output& output : formula_->outputs) differentiable |= output.reaches;
   }
 
-  // Runs the call, and puts in the links. An empty list tells the caller in Python to run the plain
-  // function, as the call needs the reference or has no kernel.
+  // Runs the kernels, and puts in the links. Returns an empty list if there is no kernel.
   Tensors run_and_link() {
-    if (!fuses()) return {};
     for (Tensor& tensor : tensors_) {
       if (!formula_->device.is_cpu())
         tensor = moved_if_scalar(name, {"an argument", tensor}, formula_->device);
     }
+    start();
     Tensors outputs = run_fused();
     if (!wanted || outputs.empty()) return outputs;
     check_linear();
@@ -67,7 +66,7 @@ class Elementwise final : public Differentiable<Elementwise> {
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (has(link.parents(), i)) link.tensors_.push_back(outputs[i]);
     }
-    link.fuses();  // only to find `wanted`: a link launches nothing, so any tensor will do
+    link.start();
     outputs[output] = link.run_fused()[0];
   }
 
@@ -86,7 +85,7 @@ class Elementwise final : public Differentiable<Elementwise> {
     tensors_.resize(dtypes.size());
   }
 
-  // No results, which leaves the plain function to the caller in Python.
+  // The reference is the user's function, which the caller in Python runs: see elementwise() below.
   Tensors reference(const Tensor& /*onto*/) override { return {}; }
 
   Tensors fused_forward(const Tensor& /*out*/, const Tensor& /*onto*/) override {
@@ -198,6 +197,7 @@ bool can_fuse_formula(at::TensorList inputs) {
   return !torch_private::under_fake_mode() && can_fuse(inputs);
 }
 
+// An empty list tells the caller in Python to run the plain function.
 variable_list elementwise(const Tensor& handle, at::TensorList inputs,
                           std::optional<at::ArrayRef<double>> numbers) {
   // This comes before the handle is read, since torch.func may have wrapped that too.
