@@ -186,3 +186,20 @@ def test_bad_names(name):
 def test_the_helper_op_takes_only_its_own_handles():
     with pytest.raises(RuntimeError, match="not a formula"):
         torch.ops.torchops._elementwise(torch.ones(1), [torch.ones(1)])
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: torch.ops.torchops.activation(x, "leaky_relu", param=[0.5]), "'param'"),
+        (lambda x: torch.ops.torchops.activation(x), "'act'"),
+        (lambda x: torch.ops.torchops.add_bias(x), "'bias'"),
+        (lambda x: torch.ops.torchops.gated(x, x, residual=x), "'residual'"),
+        (lambda x: torch.ops.torchops.add_bias(x, x, accumulate=True), "'accumulate'"),
+        (lambda x: torch.ops.torchops.add_bias_(x * 1, x, out=x * 1), "'out'"),
+        (lambda x: torch.ops.torchops.binary(x, x, "add", x), "too many"),
+    ],
+)
+def test_a_built_in_op_must_be_called_as_its_schema_says(call, words):
+    with pytest.raises(TypeError, match=words):
+        torchops.elementwise(call)(torch.ones(3))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
+import torch.nn.functional as F
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -43,6 +44,19 @@ def test_gradcheck(device, fn):
     op = torchops.elementwise(fn)
     assert torch.autograd.gradcheck(op, inputs, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(op, inputs, check_fwd_over_rev=True)
+
+
+def test_built_in_ops_take_every_argument_by_keyword(device):
+    ops = torch.ops.torchops
+
+    @torchops.elementwise
+    def formula(x, y):
+        gated = ops.gated(up=y, gate=ops.activation(act="elu", x=x, params=[0.5]))
+        return ops.bias_act_(x=gated, bias=None, act="gelu", residual=gated)
+
+    x, y = torch.randn(2, 5, dtype=torch.float64).to(device).requires_grad_()
+    torch.testing.assert_close(formula(x, y), F.gelu(2 * F.silu(F.elu(x, 0.5)) * y))
+    assert torch.autograd.gradgradcheck(formula, (x, y))
 
 
 def test_second_order_when_arguments_come_from_one_another():

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.recorder import Recorder
-from torchops._interop.description import BY_NAME
+from torchops._interop.description import bind
 from torchops._torch_private import name_of_op
 
 MAX_OPERATIONS = 2000
@@ -183,11 +183,9 @@ class Screen(TorchFunctionMode):
             )
 
         def reference(*args: Any, **kwargs: Any) -> Tensor:
-            described = BY_NAME[name.removesuffix("_")]
-            given = {**described.named(args), **kwargs}
-            if reason := described.refusal_in_formula(given):
+            described, call = bind(name, args, kwargs)
+            if reason := described.refusal_in_formula(call.arguments):
                 self._recorder.refuse(reason)
-            first = given.pop(described.arguments[0])
-            return described.inline(first, inplace=name.endswith("_"), **given)
+            return described.inline(*call.args, inplace=name.endswith("_"), **call.kwargs)
 
         return reference

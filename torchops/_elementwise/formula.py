@@ -50,11 +50,7 @@ class Formula:
             if trace.has_custom_backward and not graph.is_linear(node, incoming)
         )
         # A mode must not see the stand-ins, or keep the handle to hand out again.
-        with (
-            DisableTorchDispatch(),
-            DisableTorchFunction(),
-            torch.inference_mode(False),
-        ):
+        with DisableTorchDispatch(), DisableTorchFunction(), torch.inference_mode(False):
             handle: Tensor = ops._formula(
                 self.name,
                 [torch.empty(0, dtype=x.dtype, device=self._device) for x in trace.inputs],

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchops._elementwise.stored import past_saved
-from torchops._interop.description import BY_NAME
+from torchops._interop.description import bind
 from torchops._interop.engine import gradients
 from torchops._torch_private import name_of_op
 
@@ -22,8 +22,8 @@ class _AsTraced(TorchFunctionMode):
     ) -> Any:
         namespace, _, name = name_of_op(func).partition("::")
         if namespace == "torchops":
-            op, inplace = BY_NAME[name.removesuffix("_")], name.endswith("_")
-            return op.inline(*args, inplace=inplace, **kwargs or {})
+            op, call = bind(name, args, kwargs or {})
+            return op.inline(*call.args, inplace=name.endswith("_"), **call.kwargs)
         return func(*args, **kwargs or {})
 
 

@@ -3,6 +3,7 @@
 import abc
 import enum
 from collections.abc import Callable
+from inspect import BoundArguments, Parameter, Signature
 from typing import Any, ClassVar
 
 import torch
@@ -50,10 +51,10 @@ class Op(abc.ABC):
         lead: Tensor = named[self.arguments[0]]
         return lead.shape
 
-    def reference_in_place(self, *args: Any, **kwargs: Any) -> Tensor:
+    def reference_in_place(self, *args: Any) -> Tensor:
         # The backward must not save the first argument's storage, which any other may share.
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
-        return args[0].copy_(self.reference(*copies, **kwargs))  # type: ignore[no-any-return]
+        return args[0].copy_(self.reference(*copies))  # type: ignore[no-any-return]
 
     def saves_result(self, named: Arguments) -> bool:
         """Whether the backward of a call in place saves what was written."""
@@ -99,19 +100,35 @@ class Op(abc.ABC):
         return self.in_place(*args) if inplace else self.new(*args)
 
     def inline(
-        self,
-        *args: Any,
-        inplace: bool = False,
-        out: Tensor | None = None,
-        accumulate: bool = False,
-        **kwargs: Any,
+        self, *args: Any, inplace: bool, out: Tensor | None = None, accumulate: bool = False
     ) -> Tensor:
         """The call on the reference path, with no step into C++."""
         if inplace:
-            return self.reference_in_place(*args, **kwargs)
-        result = self.reference(*args, **kwargs, **({"onto": out} if accumulate else {}))
+            return self.reference_in_place(*args)
+        result = self.reference(*args, onto=out) if accumulate else self.reference(*args)
         if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
             raise RuntimeError(
                 f"torchops.{self.name}: out must have the shape and dtype of the result"
             )
         return result if out is None else out.copy_(result)
+
+
+def bind(entry: str, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Op, BoundArguments]:
+    """The description of `torch.ops.torchops.<entry>`, and a call's arguments for its `inline`.
+
+    A function mode sees a call before the dispatcher has matched it to the schema. So this matches
+    it, and raises a TypeError if it does not fit.
+    """
+    forms = getattr(ops, entry)
+    form = getattr(forms, "out" if "out" in kwargs else "default", forms.default)
+    parameters = [
+        Parameter(
+            each.name,
+            Parameter.KEYWORD_ONLY if each.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
+            default=each.default_value if each.has_default_value() else Parameter.empty,
+        )
+        for each in schema_of(form).arguments
+    ]
+    bound = Signature(parameters).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return BY_NAME[entry.removesuffix("_")], bound

@@ -40,13 +40,13 @@ class _Activation(Op):
         super().__init__(name)
         self.default_act, self.is_gate = default_act, is_gate
 
-    def reference(self, *args: Any, **kwargs: Any) -> Tensor:
-        x, get = args[0], {**self.named(args), **kwargs}.get
+    def reference(self, *args: Any, onto: Tensor | None = None) -> Tensor:
+        x, get = args[0], self.named(args).get
         act = get("act", self.default_act) if get("propagate_nan", True) else "_relu_dropping_nan"
         params = list(get("params") or ())
         params += [p.default or 0.0 for p in PARAMETERS[act][len(params) :]]
         terms = get("bias"), get("up" if self.is_gate else "residual"), get("first"), get("second")
-        return apply(x, *terms, get("dim"), self.is_gate, act, params, get("onto"))
+        return apply(x, *terms, get("dim"), self.is_gate, act, params, onto)
 
     def reduced_axes(self, named: Arguments) -> tuple[int, ...]:
         """A packed gate reads both halves of its last axis."""
@@ -56,10 +56,10 @@ class _Activation(Op):
         shape = super().result_shape(named)
         return torch.Size([*shape[:-1], shape[-1] // 2]) if self.reduced_axes(named) else shape
 
-    def reference_in_place(self, *args: Any, **kwargs: Any) -> Tensor:
-        named = {**self.named(args), **kwargs}
+    def reference_in_place(self, *args: Any) -> Tensor:
+        named = self.named(args)
         if named.get("act") not in FROM_OUTPUT or named.get("residual") is None:
-            return super().reference_in_place(*args, **kwargs)
+            return super().reference_in_place(*args)
         # The output that autograd saves must be the one that x gets, as in BiasAct::copy_result_to.
         x, bias, act = named["x"], named["bias"], named["act"]
         total = self.reference(x, bias, "identity", None, named.get("dim"), named["residual"])

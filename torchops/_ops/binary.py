@@ -44,7 +44,9 @@ def _reference(x: Tensor, y: Tensor | None, number: float, op: str) -> Tensor:
 class _Binary(Op):
     roles: ClassVar = {"x": Role.BROADCAST, "y": Role.BROADCAST}
 
-    def reference(self, x: Tensor, y: Param, op: str, onto: Tensor | None = None) -> Tensor:
+    def reference(
+        self, x: Tensor, y: Param, op: str = "_fill", onto: Tensor | None = None
+    ) -> Tensor:
         result = _reference(x, y, 0.0, op) if isinstance(y, Tensor) else _reference(x, None, y, op)
         return result if onto is None else onto + result
 
