@@ -129,6 +129,15 @@ def test_an_element_that_a_parameter_does_not_reach_cannot_spoil_its_gradient(de
     assert_same(torch.cat(gradients), [-6, -6])
 
 
+def test_a_gradient_penalty_on_a_parameter_when_x_needs_no_gradient(device):
+    x, gradients = torch.tensor([-1.0, 2, -3], device=device), []
+    for prelu in (torchops.prelu, F.prelu):
+        weight = torch.tensor([0.25], device=device, requires_grad=True)
+        (first,) = torch.autograd.grad(prelu(x, weight).sum(), weight, create_graph=True)
+        gradients += [first, *torch.autograd.grad(first.square(), weight, materialize_grads=True)]
+    assert_same(torch.cat(gradients).detach(), [-4, 0, -4, 0])
+
+
 @each_inplace
 def test_a_parameter_that_is_x_itself(device, inplace):
     leaf = torch.randn(6, dtype=torch.float64, device=device, requires_grad=True)

@@ -188,7 +188,9 @@ class BiasAct final : public Differentiable<BiasAct> {
   }
 
   Tensors reference_backward(at::TensorList grads) override {
-    if (saved_ == Saved::kTerms) return Op::reference_backward(grads);
+    // With x as a leaf, each gradient has a graph, even one that depends on x alone, as prelu's
+    // weight's does. It can then be differentiated again, as a stock op's can.
+    if (saved_ == Saved::kTerms) return differentiate_reference(grads, wanted | only(Terms::kX));
     const std::optional<int64_t> dim = terms_.dim;
     const Tensor grad = gradient_of_argument(grads[0]);
     Tensors found(Terms::kCount, grad);
