@@ -65,6 +65,14 @@ void check_no_gradient(const char* op, const char* name, const Tensor& tensor) {
               " requires grad; leave out `out`, or use torch.no_grad()");
 }
 
+// x.copy_(result). Under torch.func.functionalize that has no derivative, so there the result is
+// added to -0.0, which changes no value.
+Tensor assign(const Tensor& x, const Tensor& result) {
+  const bool functional = x.key_set().has(c10::DispatchKey::Functionalize) &&
+                          !x.key_set().has(c10::DispatchKey::Python) && is_float(x.scalar_type());
+  return functional ? x.fill_(-0.0).add_(result) : x.copy_(result);
+}
+
 }  // namespace
 
 Tensor Op::run_in_place() {
@@ -92,11 +100,7 @@ Tensor Op::copy_result_to(const Tensor& x) {
     if (fused && !(wanted && has(saved_inputs(), i))) continue;
     if (!fused || tensor.is_alias_of(written)) tensor = tensor.clone();
   }
-  // Under torch.func.functionalize, copy_ has no derivative. Adding to -0.0 changes no value.
-  const bool functional = x.key_set().has(c10::DispatchKey::Functionalize) &&
-                          !x.key_set().has(c10::DispatchKey::Python) && is_float(x.scalar_type());
-  const Tensor result = run()[0];
-  return functional ? x.fill_(-0.0).add_(result) : x.copy_(result);
+  return assign(x, run()[0]);
 }
 
 void Op::check_out(const Tensor& out) {
@@ -122,7 +126,7 @@ Tensor Op::run_out(const Tensor& out, bool accumulate) {
   check_out(out);
   start();
   const Tensor onto = accumulate ? out : Tensor();
-  if (!fuses(out)) return out.copy_(run_reference(onto)[0]);
+  if (!fuses(out)) return assign(out, run_reference(onto)[0]);
   check_writable(name, {"out", out}, inputs_);
   if (torch_private::under_a_mode()) return out.copy_(fused_forward({}, onto)[0]);
   fused_forward(out, onto);

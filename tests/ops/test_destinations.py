@@ -124,3 +124,13 @@ def test_a_write_to_out_is_seen_by_earlier_ops(device, call):
     call(*operands(device), out=saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_tangent_passes_through_out_under_functionalize(device, accumulate):
+    def function(x):
+        return torchops.binary(x, x, "mul", out=x * 3, accumulate=accumulate)
+
+    x = torch.tensor([1.0, 2], device=device)
+    found = torch.func.jvp(torch.func.functionalize(function), (x,), (torch.ones_like(x),))
+    assert_same(torch.stack(found), [[4, 10], [5, 7]] if accumulate else [[1, 4], [2, 4]])
