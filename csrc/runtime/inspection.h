@@ -19,8 +19,7 @@ struct Label {
   Label of_backward() const { return {op, function, true}; }
 };
 
-// MaskFromOutput this thread's listener, if it has one. `sums` launches follow to add up partial
-// sums.
+// Tells this thread's listener, if it has one. `sums` launches follow to add up partial sums.
 void report(const Label& label, const char* kernel, const Geometry& geometry = {}, int sums = 0);
 inline void report_reference(const Label& label) { report(label, "reference"); }
 

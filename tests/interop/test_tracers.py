@@ -203,7 +203,7 @@ def test_the_onnx_exporter_that_is_based_on_torchscript():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_a_compiled_bias_after_a_product(dtype, layout):
-    """Its gradient is summed from the stored one: see torchops/_routes/inductor.py."""
+    """Its gradient is summed from the stored one: see torchops/_interop/inductor.py."""
 
     def function(x, kernel, weight, bias):
         h = torchops.bias_act(torch.conv2d(x, kernel), bias, "gelu", dim=1)

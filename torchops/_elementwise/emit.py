@@ -83,7 +83,7 @@ class ProgramSource:
         self._is_backward = bool(request.wanted)
         self._read, self._written = reads(written), list(written)
 
-        # As FormulaLaunch finds it.
+        # The dtype that the kernel is for, as launch_group in csrc/ops/formula/passes.cpp finds it.
         first = (request.outputs & -request.outputs).bit_length() - 1
         self.dtype = torch.float64 if trace.in_float64 else trace.dtypes[first]
         for slot, dtype in enumerate(self._dtypes):

@@ -141,9 +141,9 @@ def call(
     else:
         cuts = Cuts([(destination, broadcast_axes(destination, shape))])
 
-    records = torch.is_grad_enabled() and any(named[name].requires_grad for name in axes)
+    needs_grad = torch.is_grad_enabled() and any(named[name].requires_grad for name in axes)
     named.update({name: cuts.local(named[name], axes[name]) for name in axes})
-    if inplace and records:
+    if inplace and needs_grad:
         # mark_dirty would make a saved output look stale, and does not know which views and leaves
         # may be written. So those calls write to a copy, and leave the rest to copy_.
         is_leaf = destination.is_leaf and destination.requires_grad
@@ -157,6 +157,6 @@ def call(
         )
         return out
     result = op.dispatch(tuple(named.values()), inplace, None, False)
-    if inplace and not records:
+    if inplace and not needs_grad:
         return destination  # type: ignore[no-any-return]
     return cuts.whole(result, shape, destination)  # type: ignore[no-any-return]

@@ -45,8 +45,8 @@ def _values(operand: Tensor, x: Any, *, along_dim: bool) -> Tensor | None:
         fits = is_jagged(operand) and operand.shape[:2] == x.shape[:2] and operand.dim() == x.dim()
         if not fits or along_dim:
             return None
-        records = operand.requires_grad and torch.is_grad_enabled() and not is_transformed()
-        return _Values.apply(operand) if records else operand.values()
+        needs_grad = operand.requires_grad and torch.is_grad_enabled() and not is_transformed()
+        return _Values.apply(operand) if needs_grad else operand.values()
     if along_dim or operand.dim() <= x.dim() - 2:
         return operand
     outer = operand.shape[: operand.dim() - x.dim() + 2]

@@ -1,4 +1,4 @@
-"""Chooses the route of a call. Ops, drop-ins and formulas all ask here.
+"""Chooses the route of a call of an op or a drop-in. A formula asks only whether it is traced.
 
 C++ cannot see Dynamo or torch.fx, and an exporter keeps even a composite op whole. So these choices
 are made in Python, and only the one between the kernels and the reference is left to C++.

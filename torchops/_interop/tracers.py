@@ -1,6 +1,6 @@
 """What each of PyTorch's tracers is shown.
 
-Dynamo, torch.export and torch.jit.trace get the reference formula: Inductor can fuse it with its
+Dynamo, torch.export and torch.jit.trace get the reference: Inductor can fuse it with its
 neighbours, and an exported graph loads without torchops. torch.fx gets one node for a call, so that
 the traced module still runs the fused kernel.
 """

@@ -1,1 +1,1 @@
-"""The built-in ops, a file for each family: its functions, its reference and its description."""
+"""The built-in ops. A family's file has its functions and the description of each of its ops."""

@@ -133,7 +133,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "selu": lambda x, alpha, scale: _elu(x, alpha) * scale,
     "celu": _celu,
     "snake": _snake,
-    # For a backward that has saved the output, y: see csrc/ops/activation/op.cpp.
+    # For a backward that has saved the output, y: see csrc/ops/activation/op.h.
     "_sigmoid_derivative_from_output": lambda y: (1 - y) * y,
     "_tanh_derivative_from_output": lambda y: 1 - y * y,
     "_elu_derivative_from_output": lambda y, alpha: where(y > 0, 1, y + alpha),
