@@ -98,8 +98,9 @@ def libraries() -> list[Extension]:
     for_cpu, for_both = CSRC / "plan/cpu_selector.cpp", CSRC / "plan/tables.cpp"
     core = [*set(CSRC.glob("plan/*.cpp")) - {for_cpu}, *CSRC.glob("cuda/*.cpp")]
     core += [_unit(family, "#define TORCHOPS_WITH_AUTOGRAD\n") for family in CSRC.glob("ops/*/")]
-    # A small call makes many calls into torch, and each is one jump shorter without the PLT.
-    found = [_library("core", [*core, _unit(CSRC / "runtime")], ["-fno-plt"])]
+    # A small call makes many calls into torch and its inline methods. These flags shorten each.
+    direct_calls = ["-fno-plt", "-fvisibility-inlines-hidden"]
+    found = [_library("core", [*core, _unit(CSRC / "runtime")], direct_calls)]
 
     cpu = [*CSRC.glob("cpu/*.cpp"), *CSRC.glob("ops/*/cpu*.cpp"), for_cpu, for_both]
     for name, flags in _instruction_sets().items():

@@ -107,6 +107,8 @@ class Op {
 
  private:
   Tensors run_reference(const Tensor& onto);
+  // Names to `record` the skeleton's own members, and then the family's.
+  void all_fields(Record& record);
   void check_versions(const SavedData& data, at::TensorList unpacked) const;
 
   Inputs inputs_;      // from inputs(), as the call or its backward starts

@@ -13,6 +13,8 @@ namespace {
 
 using torch_private::version;
 
+const std::string kRecordKey = "record";
+
 // Each saved tensor leaves two empty tensors in the node. One shares its version counter, and
 // the other stays at the version that it had. A plain number would do for the second, but compiled
 // autograd would compile again for each new value.
@@ -37,6 +39,15 @@ void note_versions(SavedData& data, at::TensorList tensors) {
 
 }  // namespace
 
+void Op::all_fields(Record& record) {
+  record(saved_set_, dtypes);
+  shapes.resize(dtypes.size());
+  for (size_t i = 0; i < dtypes.size(); ++i) {
+    if (dtypes[i]) record(shapes[i]);
+  }
+  fields(record);
+}
+
 Tensors Op::save(SavedData& data) {
   Tensors saved;
   dtypes.resize(inputs_.size());
@@ -51,17 +62,15 @@ Tensors Op::save(SavedData& data) {
   std::move(extras.begin(), extras.end(), std::back_inserter(saved));
 
   Record record;
-  record(saved_set_, dtypes, shapes);
-  fields(record);
-  data["record"] = record.list();
+  all_fields(record);
+  data[kRecordKey] = record.list();
   note_versions(data, saved);
   return saved;
 }
 
 void Op::load(const SavedData& data, c10::function_ref<bool(size_t)> is_wanted) {
-  Record record(data.at("record").toListRef());
-  record(saved_set_, dtypes, shapes);
-  fields(record);
+  Record record(data.at(kRecordKey).toListRef());
+  all_fields(record);
   for (size_t i = 0, edge = 0; i < dtypes.size(); ++i) {
     if (dtypes[i] && is_wanted(edge++)) wanted |= only(i);
   }
