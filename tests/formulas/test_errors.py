@@ -203,3 +203,25 @@ def test_the_helper_op_takes_only_its_own_handles():
 def test_a_built_in_op_must_be_called_as_its_schema_says(call, words):
     with pytest.raises(TypeError, match=words):
         torchops.elementwise(call)(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torchops.activation(x, "clamp"),
+        lambda x: torchops.activation(x, "threshold", (0.5,)),
+        lambda x: torchops.activation(x, "celu", (0.0,)),
+        lambda x: torchops.activation(x * 1, "leaky_relu", (0.1, 0.2), inplace=True),
+        lambda x: torchops.activation(x, "relu", keep="input"),
+        lambda x: torchops.bias_act(x, x, "gleu"),
+        lambda x: torchops.gated(x, x, "softshrink", (-1.0,)),
+        lambda x: torchops.add_bias(x, None),
+        lambda x: torchops.binary(x, 2.0, "times"),
+    ],
+)
+def test_a_built_in_op_raises_what_it_does_outside_a_formula(call):
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as outside:
+        call(torch.ones(3))
+    with pytest.raises(outside.type) as inside:
+        torchops.elementwise(call)(torch.ones(3))
+    assert str(inside.value) == str(outside.value)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.recorder import Recorder
 from torchops._interop.description import bind
-from torchops._torch_private import name_of_op
+from torchops._torch_private import DisableTorchDispatch, name_of_op
 
 MAX_OPERATIONS = 2000
 
@@ -184,8 +184,14 @@ class Screen(TorchFunctionMode):
 
         def reference(*args: Any, **kwargs: Any) -> Tensor:
             described, call = bind(name, args, kwargs)
+            in_place = name.endswith("_")
             if reason := described.refusal_in_formula(call.arguments):
                 self._recorder.refuse(reason)
-            return described.inline(*call.args, inplace=name.endswith("_"), **call.kwargs)
+            # The op's own checks. A trace has no shapes, so each operand is a blank 0-d tensor.
+            with DisableTorchDispatch():
+                blank, named = torch.empty((), dtype=torch.float32), described.named(call.args)
+                operands = {key: blank for key in described.roles if named.get(key) is not None}
+                described.check.decompose(*(named | operands).values(), in_place=in_place)
+            return described.inline(*call.args, inplace=in_place, **call.kwargs)
 
         return reference

@@ -84,8 +84,6 @@ class _Activation(Op):
         return named
 
     def refusal_in_formula(self, named: Arguments) -> str:
-        if named.get("act", "relu") not in PARAMETERS:
-            return f"`{self.name}` has no function {named['act']!r}"
         if self.reduced_axes(named):
             return "`gated` of one tensor depends on shapes. Pass both halves"
         return super().refusal_in_formula(named)

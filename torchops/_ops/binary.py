@@ -60,10 +60,6 @@ class _Binary(Op):
     def for_checks(self, args: tuple[Any, ...]) -> list[Any]:
         return [args[0], 1.0, *args[2:]] if self in _WITH_A_NUMBER else list(args)
 
-    def refusal_in_formula(self, named: Arguments) -> str:
-        operation = named.get("op", "_fill")
-        return "" if operation in _OPERATIONS else f"`binary` has no function {operation!r}"
-
 
 class _Fill(_Binary):
     roles: ClassVar = {"x": Role.FULL, "value": Role.BROADCAST}
