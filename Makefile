@@ -20,6 +20,7 @@ INSTALL_BESIDE_TORCH = $(BIN)/pip install --quiet "$$($(BIN)/pip freeze | grep '
 
 demo: $(VENV)/demo.done $(VENV)/torchops.done
 	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/optimizer.py
 
 test: $(VENV)/tools.done $(VENV)/torchops.done
 	$(PYTEST) -m 'not slow' $(ARGS)

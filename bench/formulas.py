@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ Shape = tuple[int, ...]
 class Formula:
     """stock(x, *others), where `others` have these shapes."""
 
-    stock: Callable[..., Tensor]
+    stock: Callable[..., Any]
     shape: Shape
     others: tuple[Shape, ...] = ()
     dtype: torch.dtype = torch.bfloat16
@@ -67,8 +68,8 @@ class Formula:
     def fused(self) -> Callable[..., Tensor]:
         return torchops.elementwise(self.stock)
 
-    def inputs(self, device: str) -> tuple[dict[str, Tensor], Tensor]:
-        """The operands by name, and the incoming gradient."""
+    def inputs(self, device: str) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """The operands by name, and the incoming gradients."""
         wide = torch.float32 if self.float32_parameters else self.dtype
         operands = [
             torch.randn(shape, dtype=self.dtype, device=device)
@@ -77,6 +78,5 @@ class Formula:
             for shape in (self.shape, *self.others)
         ]
         names = inspect.signature(self.stock).parameters
-        return dict(zip(names, operands, strict=True)), torch.randn(
-            self.shape, dtype=wide, device=device
-        )
+        grad = torch.randn(self.shape, dtype=wide, device=device)
+        return dict(zip(names, operands, strict=True)), [grad]

@@ -16,18 +16,24 @@ from bench.workloads import Workload
 ROUNDS = {"cuda": 7, "cpu": 11, "chain": 31}
 
 
+def _leaves(operands: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in operands.items()}
+
+
 def _step(
-    peer: Peer, operands: dict[str, Tensor], grad: Tensor, chain: int
+    peer: Peer, operands: dict[str, Tensor], grads: list[Tensor], chain: int
 ) -> Callable[[], list[Tensor]]:
-    operands, grad = {name: peer.prepare(t) for name, t in operands.items()}, peer.prepare(grad)
+    operands = {name: peer.prepare(x) for name, x in operands.items()}
+    grads = [*map(peer.prepare, grads)]
 
     def step() -> list[Tensor]:
-        leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
-        others = dict(leaves)
+        others = _leaves(operands)
+        leaves = [x for x in others.values() if x.requires_grad]
         out = others.pop("x")
         for _ in range(chain):
             out = peer.function(out, **others)
-        return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), grad)]
+        results = out if isinstance(out, tuple) else (out,)
+        return [*map(Tensor.detach, results), *torch.autograd.grad(results, leaves, grads)]
 
     return step
 
@@ -54,20 +60,17 @@ def _saved_bytes(function: Callable[..., Tensor], operands: dict[str, Tensor]) -
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        leaves = {name: tensor.detach().requires_grad_() for name, tensor in operands.items()}
+        leaves = _leaves(operands)
         function(leaves.pop("x"), **leaves)
     return sum(saved.values())
 
 
 def _floor_timer(workload: Workload | Formula, x: Tensor) -> timing.Timer:
     """On a GPU, the fewest bytes at the rate of a large `neg`. On a CPU, two `neg`s of x."""
-    source = torch.randn(2**27, device="cuda") if x.is_cuda else x
-    stream = functools.partial(torch.neg, source, out=torch.empty_like(source))
     if x.is_cuda:
-        timer, streams = timing.graph_timer(stream), workload.fewest_bytes / (2 * source.nbytes)
-    else:
-        timer, streams = timing.wall_timer(stream, "cpu"), 2
-    return lambda: timer() * streams
+        return timing.gpu_floor_timer(workload.fewest_bytes)
+    timer = timing.wall_timer(functools.partial(torch.neg, x, out=torch.empty_like(x)), "cpu")
+    return lambda: 2 * timer()
 
 
 def measure(
@@ -75,14 +78,15 @@ def measure(
 ) -> tuple[dict[str, float], dict[str, int]]:
     """Seconds per call by peer, and the bytes that torchops and eager PyTorch save."""
     torch.manual_seed(0)
-    operands, grad = workload.inputs(device)
+    operands, grads = workload.inputs(device)
     peers = peers_of(workload, device, with_compile=with_compile)
     saved = {name: _saved_bytes(peers[name].function, operands) for name in ("torchops", "eager")}
-    steps = {name: _step(peer, operands, grad, workload.chain) for name, peer in peers.items()}
+    steps = {name: _step(peer, operands, grads, workload.chain) for name, peer in peers.items()}
 
     # A billion elements leave no room for float64, and 16-bit results have no need of it.
-    wide = torch.float32 if grad.dtype.itemsize == 2 else torch.float64
-    exact = _step(Peer(workload.stock, lambda t: t.to(wide)), operands, grad, workload.chain)()
+    wide = torch.float32 if grads[0].dtype.itemsize == 2 else torch.float64
+    oracle = Peer(workload.stock, lambda x: x.to(wide) if x.is_floating_point() else x)
+    exact = _step(oracle, operands, grads, workload.chain)()
     slack = [0.0] * len(exact)
     if (
         isinstance(workload, Formula)

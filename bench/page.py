@@ -20,7 +20,14 @@ RESULTS = {"cuda": ROOT / "bench/results/gpu.jsonl", "cpu": ROOT / "bench/result
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _NO_ROWS = "No results are recorded."
 # Suites that are shown row by row, with a prefix for their rows. Any other is summarised.
-_IN_FULL = {"main": "", "compiled": "compiled: ", "first_call": "first call: ", "import": ""}
+_IN_FULL = {
+    "main": "",
+    "layers": "",
+    "optimizers": "",
+    "compiled": "compiled: ",
+    "first_call": "first call: ",
+    "import": "",
+}
 
 
 def committed_rows() -> list[Row]:

@@ -30,7 +30,8 @@ if [[ $device == cuda ]]; then
   TORCHINDUCTOR_CACHE_DIR=$(mktemp -d)
   export TORCHINDUCTOR_CACHE_DIR
   trap 'rm -rf "$TORCHINDUCTOR_CACHE_DIR"' EXIT
-  run bench --device cuda --suites main small formulas sweep
+  run bench --device cuda --suites main small formulas layers sweep
+  run bench.optimizers --device cuda
   run bench --device cuda --suites near functions packed dtypes more --no-compile
   warm_compile_cache
   run bench.steps
@@ -38,7 +39,8 @@ if [[ $device == cuda ]]; then
   run bench.first_call bias+gelu --device cuda --no-compile
   run bench.first_call snake --device cuda
 else
-  run bench --device cpu --suites main lone small formulas
+  run bench --device cpu --suites main lone small formulas layers
+  run bench.optimizers --device cpu
   run bench --device cpu --suites more --no-compile
   ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 \
     run bench 1024x1024 float32 --device cpu --suites lone --no-compile

@@ -6,6 +6,7 @@ from torch import bfloat16, float32, float64
 
 from bench.formulas import Formula, clamped_swiglu, film, gelu_tanh, snake, xielu
 from bench.functions import OTHERS, STOCK
+from bench.layers import layers
 from bench.workloads import Workload
 
 MATRIX, IMAGES, AUDIO = (16384, 4096), (64, 256, 56, 56), (32, 512, 4096)
@@ -116,6 +117,7 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
             Formula(clamped_swiglu, MATRIX, (MATRIX,)),
             Formula(film, (64, 1024, 1152), ((64, 1, 1152),) * 2),
         ],
+        "layers": [*layers(8192, bfloat16), *layers(8192, float32)],
         "sweep": _sweep(
             10**9,
             Workload("gelu", ()),
@@ -149,6 +151,7 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
             Formula(clamped_swiglu, SQUARE, (SQUARE,), float32),
             Formula(film, (4, 256, 1152), ((4, 1, 1152),) * 2, float32),
         ],
+        "layers": [*layers(256, float32)],
         "sweep": _sweep(
             10**8, Workload("gelu", (), float32), Workload("relu", (), float32, bias=False)
         ),

@@ -42,6 +42,10 @@ def _is_function(name: str) -> bool:
     return not _is_module(name)
 
 
+def _is_cell(name: str) -> bool:
+    return "swiglu" not in name
+
+
 _STOCK = ("eager", "compile")
 TARGETS = [
     Target("cuda", "main", "Each plain row", ("floor",), 1 / 1.15, _is_plain),
@@ -53,6 +57,11 @@ TARGETS = [
     Target("cuda", "functions", "Each function, with a bias or a gate", ("floor",), 1 / 1.2),
     Target("cuda", "packed", "Each packed gate", ("floor",), 1 / 1.2),
     Target("cuda", "dtypes", "float64 and mixed dtypes", ("eager",), 1.0),
+    Target("cuda", "layers", "LSTM cell, adaLN, focal loss", ("floor",), 1 / 1.25, _is_cell),
+    Target("cuda", "layers", "LSTM cell, adaLN, focal loss", ("compile",), 1 / 1.03, _is_cell),
+    Target("cuda", "optimizers", "AdamW on a GPU", ("fused",), 1 / 1.1),
+    Target("cuda", "optimizers", "Lion", ("foreach",), 2.0, lambda name: "Lion" in name),
+    Target("cpu", "optimizers", "AdamW on a CPU", ("fused",), 1 / 1.2),
     Target("cpu", "main", "bias + relu", _STOCK, 1.7, lambda name: "relu" in name),
     Target("cpu", "main", "bias + gelu, both forms", _STOCK, 2.0, lambda name: "gelu" in name),
     Target("cpu", "lone", "Each lone activation", ("eager",), 1 / 1.05),

@@ -47,6 +47,14 @@ def graph_timer(step: Step, count: int = 10) -> Timer:
     return measure
 
 
+def gpu_floor_timer(size: float) -> Timer:
+    """The time for so many bytes, at the rate of `neg` on 512 MiB."""
+    source = torch.randn(2**27, device="cuda")
+    out = torch.empty_like(source)
+    timer = graph_timer(lambda: torch.neg(source, out=out))
+    return lambda: timer() * size / (source.nbytes + out.nbytes)
+
+
 def medians(timers: dict[str, Timer], rounds: int) -> dict[str, float]:
     samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
     return {name: statistics.median(sample[name] for sample in samples) for name in timers}

@@ -64,8 +64,8 @@ class Workload:
             size += 2 * (other - own) + other * (1 + (passes == 5) + (own != other))
         return size * math.prod(self.shape)
 
-    def inputs(self, device: str) -> tuple[dict[str, Tensor], Tensor]:
-        """The operands by name, and the incoming gradient."""
+    def inputs(self, device: str) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """The operands by name, and the incoming gradients."""
 
         def full(
             dtype: torch.dtype, offset: int = 0, shape: tuple[int, ...] = self.shape
@@ -90,7 +90,7 @@ class Workload:
             operands["x"].uniform_(*DOMAINS[self.act])
             if self.bias:
                 operands["bias"].uniform_(-0.1, 0.1)
-        return operands, full(other_dtype)
+        return operands, [full(other_dtype)]
 
     @functools.cached_property
     def fused(self) -> Callable[..., Tensor]:

@@ -19,17 +19,26 @@ namespace torchops {
 
 using Index = long long;
 
-// The backward of a formula with 8 inputs and 4 outputs reads 12 tensors and writes 8.
-constexpr int kMaxSlots = 20;
+// The backward of a formula reads 20 inputs, 4 results and their gradients, and writes 20 more.
+constexpr int kMaxSlots = 48;
 constexpr int kMaxParams = 16;
 
-// An operand may be of an integer type, but a call never is. int32 is only read.
-enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kUInt8, kInt32 };
+// An operand may be of an integer type, but a call never is. A built-in program takes the first
+// three, as floats, and only reads int32. A generated one keeps all of them as integers.
+enum class DType : int {
+  // clang-format off
+  kFloat16, kBFloat16, kFloat32, kFloat64,
+  kInt8, kUInt8, kInt32, kInt16, kInt64, kBool,
+  // clang-format on
+};
 
-constexpr bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
+constexpr bool is_integer(DType dtype) { return dtype >= DType::kInt8; }
+constexpr bool is_byte(DType dtype) {
+  return dtype == DType::kInt8 || dtype == DType::kUInt8 || dtype == DType::kBool;
+}
 
 constexpr int size_of(DType dtype) {
-  return dtype == DType::kFloat64                             ? 8
+  return dtype == DType::kFloat64 || dtype == DType::kInt64   ? 8
          : dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4
          : is_byte(dtype)                                     ? 1
                                                               : 2;
@@ -56,6 +65,14 @@ template <class T>
 struct Tag {
   using type = T;
 };
+
+// As std::conditional_t.
+template <bool kFirst, class First, class Second>
+struct Choice : Tag<First> {};
+template <class First, class Second>
+struct Choice<false, First, Second> : Tag<Second> {};
+template <bool kFirst, class First, class Second>
+using Choose = typename Choice<kFirst, First, Second>::type;
 
 template <int kValue>
 struct Slot {

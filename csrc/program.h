@@ -2,13 +2,15 @@
 // slot, and apply(), which fills the slots that are written from those that are read.
 #pragma once
 
-#include "math/lanes.h"
+#include "math/integers.h"
 
 namespace torchops {
 
 // The loop fills the slots that the program reads, and stores those that it writes.
-template <class V, int kSlots>
+template <class Floats, int kSlots>
 struct Frame {
+  using V = Floats;
+
   V slot[kSlots];
   typename V::Mask mask;
   typename V::Scalar params[kMaxParams];
@@ -34,9 +36,11 @@ struct ProgramDefaults {
   // Whether each output is an input, its negative or zero, and so needs no rounding.
   static constexpr bool kOnlySelects = false;
   // The inputs that may be absent, one bit per slot.
-  static constexpr unsigned kOptional = 0;
-  // Whether an operand may be of an integer type.
+  static constexpr unsigned long long kOptional = 0;
+  // Whether an operand may be of an integer type, which the loop converts to floats and back.
   static constexpr bool kTakesIntegers = false;
+  // The slots that hold integers as integers, one bit each. kStored has their dtypes.
+  static constexpr unsigned long long kIntegerSlots = 0;
   // The dtype of a full-size operand, in a call of dtype kCall.
   template <int kSlot, DType kCall>
   static constexpr DType kStored = kCall;
@@ -48,8 +52,33 @@ struct ProgramDefaults {
   static TORCHOPS_INLINE void prepare(F&) {}
 };
 
+template <class Program, class Slot>
+constexpr bool kHoldsIntegers = Program::kIntegerSlots >> Slot::value & 1;
+
+// The frame of a program with integer slots. `frame[Slot<i>()]` has the type that slot i holds.
 template <class Program, class V>
-using FrameOf = Frame<V, Program::kSlots + Program::kHoisted>;
+struct FrameWithIntegers : Frame<V, Program::kSlots + Program::kHoisted> {
+  using Base = Frame<V, Program::kSlots + Program::kHoisted>;
+  using Base::Base, Base::operator[];
+
+  Integers<int, V> narrow[Program::kSlots];
+  Integers<long long, V> wide[Program::kSlots];
+
+  template <int kSlot>
+  TORCHOPS_INLINE auto& operator[](Slot<kSlot>) {
+    if constexpr (!kHoldsIntegers<Program, Slot<kSlot>>) {
+      return this->slot[kSlot];
+    } else if constexpr (Program::dtypes[kSlot] == DType::kInt64) {
+      return wide[kSlot];
+    } else {
+      return narrow[kSlot];
+    }
+  }
+};
+
+template <class Program, class V>
+using FrameOf = Choose<Program::kIntegerSlots != 0, FrameWithIntegers<Program, V>,
+                       Frame<V, Program::kSlots + Program::kHoisted>>;
 
 // Adds up the partial sums that another program's loop left.
 struct Sum : ProgramDefaults {
@@ -77,9 +106,10 @@ template <class Program>
 struct Compact : Program {
   static_assert(Program::kHoisted == 0);
 
-  template <class V>
-  static TORCHOPS_INLINE void apply(Frame<V, Program::kSlots>& f) {
-    Frame<Lanes<typename V::Unit, 1, V::kCoarse>, Program::kSlots> one;
+  template <class F>
+  static TORCHOPS_INLINE void apply(F& f) {
+    using V = typename F::V;
+    FrameOf<Program, Lanes<typename V::Unit, 1, V::kCoarse>> one;
     TORCHOPS_UNROLL
     for (int i = 0; i < kMaxParams; ++i) one.params[i] = f.params[i];
     TORCHOPS_UNROLL

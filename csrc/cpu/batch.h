@@ -4,6 +4,8 @@
 
 #include <type_traits>
 
+#include "math/integers.h"
+
 #ifdef CPU_CAPABILITY_DEFAULT
 #include "cpu/portable.h"
 #else
@@ -39,6 +41,10 @@ struct Batch {
     for (int i = 0; i < kParts; ++i) values.part[i] = Unit::load(from + i * Unit::kWidth);
     return values;
   }
+  template <class Stored>
+  static void load(const Stored* from, V& values) {
+    values = load(from);
+  }
 
   // kExact values need no rounding.
   template <bool kExact = false, class Stored>
@@ -46,6 +52,24 @@ struct Batch {
     TORCHOPS_UNROLL
     for (int i = 0; i < kParts; i += 2) {
       Unit::template store<kExact>(to + i * Unit::kWidth, values.part[i], values.part[i + 1]);
+    }
+  }
+
+  template <class Stored, class Int>
+  static void load(const Stored* from, Integers<Int, V>& values) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      typename Unit::template Of<Stored> stored;
+      __builtin_memcpy(&stored, from + i * Unit::kWidth, sizeof(stored));
+      values.part[i] = Unit::template convert<Int>(stored);
+    }
+  }
+  template <bool, class Stored, class Int>
+  static void store(Stored* to, const Integers<Int, V>& values) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      const auto stored = Unit::template convert<Stored>(values.part[i]);
+      __builtin_memcpy(to + i * Unit::kWidth, &stored, sizeof(stored));
     }
   }
 };

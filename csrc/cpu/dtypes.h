@@ -62,6 +62,11 @@ using TypeOf = std::conditional_t<size_of(kType) == 2,
                                   std::conditional_t<kType == DType::kFloat16, Half, BFloat16>,
                                   std::conditional_t<kType == DType::kFloat32, float, double>>;
 
+template <DType kType>
+using IntegerOf =
+    Choose<size_of(kType) == 1, Choose<kType == DType::kInt8, int8_t, uint8_t>,
+           Choose<size_of(kType) == 2, int16_t, Choose<size_of(kType) == 4, int, long long>>>;
+
 // What storing as kType, which is not float64, and loading again would give.
 template <DType kType, class T>
 T round_as(T value) {
@@ -77,6 +82,15 @@ auto visit_dtype(DType dtype, const Visitor& visitor) {
   if (dtype == DType::kBFloat16) return visitor(Tag<BFloat16>{});
   if (dtype == DType::kFloat16) return visitor(Tag<Half>{});
   return visitor(Tag<double>{});
+}
+
+// Calls visitor(Tag<an integer as large as `dtype`>), by which elements can be copied.
+template <class Visitor>
+void visit_size(DType dtype, const Visitor& visitor) {
+  if (size_of(dtype) == 4) return visitor(Tag<int32_t>{});
+  if (size_of(dtype) == 8) return visitor(Tag<long long>{});
+  if (size_of(dtype) == 2) return visitor(Tag<int16_t>{});
+  return visitor(Tag<uint8_t>{});
 }
 
 }  // namespace torchops::cpu

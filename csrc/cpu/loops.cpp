@@ -1,6 +1,7 @@
 // The outer loops, and the entry to the library of one instruction set.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -59,11 +60,7 @@ void planes(const Call& call, const Plan& plan, Run run) {
                    outputs = broadcasts(call, plan, Role::kReduced);
   const auto task = [&](const Runner& runner, Index number) {
     const Index plane = number / splits, split = number % splits;
-    for (const Broadcast& input : inputs) {
-      C* values = runner.values<C>(input.slot);
-      input.view.gather(plane, 1, values, compute_type(call.dtype));
-      std::fill_n(values, kRunMultiple, C(values[0]));
-    }
+    for (const Broadcast& input : inputs) runner.load_constant(input.slot, input.view, plane);
     for (const Broadcast& output : outputs) std::fill_n(runner.values<C>(output.slot), ring, C(0));
 
     const Index begin = split * plan.chunk;
@@ -93,9 +90,7 @@ void rows(const Call& call, const Plan& plan, Run run) {
     const Index split = number / tiles % plan.splits(), block = number / tiles / plan.splits();
     const Index left = number % tiles * plan.across, first = block * width + left;
     const Index columns = std::min(plan.across, width - left);
-    for (const Broadcast& input : inputs) {
-      input.view.gather(first, columns, runner.values<C>(input.slot), compute_type(call.dtype));
-    }
+    for (const Broadcast& input : inputs) runner.load(input.slot, input.view, first, columns);
     const Index top = split * plan.chunk, bottom = std::min(height, top + plan.chunk);
     // Whole rows that lie end to end make one run.
     const Index together =
@@ -162,14 +157,17 @@ void sum(const Call& call, const Plan& plan) {
   });
 }
 
+Run generated_kernel(const Call& call) {
+  return reinterpret_cast<Run>(const_cast<void*>(call.kernel));
+}
+
 template <class C>
 void launch_program(Call& call, const Plan& plan) {
   for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
     if (call.operands[i].role != Role::kMaskOut) continue;
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
-  const Run run =
-      call.kernel ? reinterpret_cast<Run>(const_cast<void*>(call.kernel)) : find_kernel(call);
+  const Run run = call.kernel ? generated_kernel(call) : find_kernel(call);
   plan.outer_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
 }
 
@@ -184,9 +182,43 @@ Geometry launch(Call& call, const Plan& plan) {
                                        : launch_as<float>(call, plan);
 }
 
+// The calls lie end to end, and each thread takes an equal stretch of them all.
+Geometry launch_list(const CallList& list, size_t& begin) {
+  const size_t first = std::exchange(begin, list.size());
+  std::vector<Index> starts{0};  // in steps of kRunMultiple elements
+  for (size_t i = first; i < list.size(); ++i) {
+    starts.push_back(starts.back() + ceil_div(list.numels[i], kRunMultiple));
+  }
+  parallel_for(starts.back(), kGrain / kRunMultiple, [&](Index step, Index end) {
+    Call call = list.first;
+    Plan plan;
+    size_t i = std::upper_bound(starts.begin(), starts.end(), step) - starts.begin() - 1;
+    for (; step < end; step = starts[++i]) {
+      plan.numel = call.axes[0].size = list.numels[first + i];
+      std::copy_n(list.params_of(first + i), list.params_each, call.params.begin());
+      for (int slot = 0; slot < call.slots; ++slot) {
+        call.operands[slot].data = list.data_of(first + i)[slot];
+      }
+      const Runner runner(call, plan, generated_kernel(call), kLongestRun, /*streams=*/false);
+      for (const Broadcast& input : broadcasts(call, plan, Role::kBroadcast)) {
+        runner.load_constant(input.slot, input.view, 0);
+      }
+      const Index last = std::min(plan.numel, (end - starts[i]) * kRunMultiple);
+      for (Index at = (step - starts[i]) * kRunMultiple; at < last; at += kLongestRun) {
+        runner(at, std::min(kLongestRun, last - at), {kRing, true});
+      }
+    }
+  });
+  return {list.first.dtype == DType::kFloat64 ? Vector<double>::kWidth : Vector<float>::kWidth};
+}
+
 }  // namespace
 
+void torchops_divide_by_zero() {
+  throw std::runtime_error("ZeroDivisionError: a torchops formula divided an integer by zero");
+}
+
 extern "C" __attribute__((visibility("default")))
-const Backend torchops_backend = {plan_cpu, launch};
+const Backend torchops_backend = {plan_cpu, launch, launch_list};
 
 }  // namespace torchops::cpu

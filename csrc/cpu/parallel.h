@@ -4,6 +4,8 @@
 
 #include <torch/csrc/stable/c/shim.h>
 
+#include <atomic>
+#include <exception>
 #include <stdexcept>
 
 #include "common.h"
@@ -12,15 +14,26 @@ namespace torchops::cpu {
 
 // Calls body(begin, end) for ranges of at least `grain` that together make [0, count).
 template <class Body>
-void parallel_for(Index count, Index grain, Body body) {
+void parallel_for(Index count, Index grain, const Body& body) {
   if (count <= grain) return body(0, count);
+  // The C interface would turn an exception into a status, so the first is carried past it.
+  struct Work {
+    const Body& body;
+    std::atomic<bool> has_failed = false;
+    std::exception_ptr error = nullptr;
+  } work{body};
   const auto call = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<const Body*>(context))(begin, end);
+    Work& work = *static_cast<Work*>(context);
+    try {
+      work.body(begin, end);
+    } catch (...) {
+      if (!work.has_failed.exchange(true)) work.error = std::current_exception();
+    }
   };
-  // A body throws only if it cannot allocate, and PyTorch turns that into a status.
-  if (torch_parallel_for(0, count, grain, call, &body) != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error("torchops: a CPU thread could not allocate its buffers");
+  if (torch_parallel_for(0, count, grain, call, &work) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("torchops: PyTorch could not start its CPU threads");
   }
+  if (work.error) std::rethrow_exception(work.error);
 }
 
 }  // namespace torchops::cpu

@@ -17,12 +17,15 @@ constexpr int kRegisterBytes = 32;
 constexpr int kRegisterBytes = 16;
 #endif
 
-template <class T>
-struct RegisterOf {
-  typedef T type __attribute__((vector_size(kRegisterBytes)));
+template <class T, int kCount>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
 };
 template <class T>
-using Register = typename RegisterOf<T>::type;
+using Register = typename VectorOf<T, kRegisterBytes / sizeof(T)>::type;
+
+// Throws, as PyTorch does on a CPU. It is in the library, so that a kernel needs no <stdexcept>.
+extern "C" [[noreturn]] __attribute__((visibility("default"))) void torchops_divide_by_zero();
 
 template <class T>
 struct Portable {
@@ -69,6 +72,23 @@ struct Portable {
     for (int i = 0; i < kWidth; ++i) bits |= mask[i];
     return bits;
   }
+
+  // For math/integers.h. `Of` is a vector of any type, with as many lanes as a Value.
+  template <class Lane>
+  using Of = typename VectorOf<Lane, kWidth>::type;
+  template <class To, class From>
+  static Of<To> convert(From from) {
+    return __builtin_convertvector(from, Of<To>);
+  }
+  template <class Comparison>
+  static Mask mask_of(Comparison comparison) {
+    return convert<Int>(comparison);
+  }
+  template <class Lane>
+  static Of<Lane> select_integer(Mask mask, Of<Lane> yes, Of<Lane> no) {
+    return (convert<Lane>(mask) & yes) | (~convert<Lane>(mask) & no);
+  }
+  [[noreturn]] static void divide_by_zero() { torchops_divide_by_zero(); }
 
   // The C library's function of this name, for a float or a double.
 #define TORCHOPS_LIBM(name, ...)                     \

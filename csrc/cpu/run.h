@@ -20,8 +20,9 @@ struct Ring {
 };
 
 // Applies a program to `count` contiguous elements, a multiple of kRunMultiple. Slot i is at
-// data[i]: of type T if full-size, bytes if a mask, else of the compute type. A null output is
-// skipped, and an optional input may be null. If it `streams`, each output starts a cache line.
+// data[i]: of its own type if it holds integers, and otherwise of type T if full-size, bytes if a
+// mask, else of the compute type. A null output is skipped, and an optional input may be null. If
+// it `streams`, each output starts a cache line.
 using Run = void (*)(void* const* data, const double* params, Index count, Ring ring, bool streams);
 
 // Asks for the memory of a later step. That may lie past the operand's end: a prefetch cannot
@@ -32,6 +33,13 @@ __attribute__((always_inline)) inline void prefetch(const T* step) {
   for (size_t byte = 0; byte < kLanes * sizeof(T); byte += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), kForWriting);
   }
+}
+
+// A slot's data, as what it is: `Float`s, unless it holds integers.
+template <class Program, class Float, int kSlot>
+TORCHOPS_INLINE auto* elements(void* const* data, Slot<kSlot>) {
+  using Integer = IntegerOf<Program::template kStored<kSlot, DType::kFloat32>>;
+  return static_cast<Choose<kHoldsIntegers<Program, Slot<kSlot>>, Integer, Float>*>(data[kSlot]);
 }
 
 template <class Program, class T>
@@ -53,16 +61,17 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
     if (turn == period) turn = 0;
     for_slots<Program, Role::kInput>([&](auto slot) {
       if (Program::kOptional >> slot & 1 && !at[slot]) {
-        frame[slot] = V(-0.0);
+        frame[slot] = C(-0.0);
         return;
       }
-      const T* from = static_cast<T*>(at[slot]) + i;
+      const auto* from = elements<Program, T>(at, slot) + i;
       prefetch<false, S::kLanes>(from);
-      frame[slot] = S::load(from);
+      S::load(from, frame[slot]);
     });
     if (Program::kHoisted == 0 || varies || i == 0) {
-      for_slots<Program, Role::kBroadcast>(
-          [&](auto slot) { frame[slot] = S::load(static_cast<C*>(at[slot]) + (turn & varies)); });
+      for_slots<Program, Role::kBroadcast>([&](auto slot) {
+        S::load(elements<Program, C>(at, slot) + (turn & varies), frame[slot]);
+      });
       Program::prepare(frame);
     }
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
@@ -75,9 +84,9 @@ __attribute__((flatten)) void run(void* const* data, const double* params, Index
 
     for_slots<Program, Role::kOutput>([&](auto slot) {
       if (!at[slot]) return;
-      T* to = static_cast<T*>(at[slot]) + i;
-      if (kCanStream && streams) {
-        alignas(kCacheLine) T rounded[S::kLanes];
+      auto* to = elements<Program, T>(at, slot) + i;
+      if (kCanStream && !kHoldsIntegers<Program, decltype(slot)> && streams) {
+        alignas(kCacheLine) std::remove_reference_t<decltype(*to)> rounded[S::kLanes];
         S::template store<Program::kOnlySelects>(rounded, frame[slot]);
         stream<sizeof(rounded)>(to, rounded);
       } else {

@@ -34,6 +34,24 @@ bool is_resident([[maybe_unused]] const char* address) {
   return state & 1;
 }
 
+// The size of the widest element in any buffer.
+int widest_held(const Call& call) {
+  int size = size_of(compute_type(call.dtype));
+  for (int i = 0; i < call.slots; ++i) {
+    if (call.holds_integers(i)) size = std::max(size, size_of(call.operands[i].dtype));
+  }
+  return size;
+}
+
+// Repeats the first `count` elements until there are kRunMultiple.
+void repeat(void* elements, Index count, DType dtype) {
+  char* const bytes = static_cast<char*>(elements);
+  const Index end = kRunMultiple * size_of(dtype);
+  for (Index filled = count * size_of(dtype); filled < end; filled *= 2) {
+    std::memcpy(bytes + filled, bytes, std::min(filled, end - filled));
+  }
+}
+
 }  // namespace
 
 bool is_worth_streaming(const Call& call, const Plan& plan) {
@@ -57,18 +75,32 @@ Runner::Runner(const Call& call, const Plan& plan, Run run, Index room, bool str
       buffers_all_(plan.buffers_all),
       has_mask_(call.has_mask()),
       streams_(streams),
-      slot_bytes_(round_up(room, kRunMultiple) * size_of(compute_type(call.dtype))),
+      slot_bytes_(round_up(room, kRunMultiple) * widest_held(call)),
       start_(scratch(call.slots * slot_bytes_)),
-      is_direct_(!buffers_all_) {
+      is_direct_(!buffers_all_),
+      views_(call.slots) {
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
-    bits_[i] = operand.is_full() ? 8 * size_of(call.dtype) : operand.is_mask();
+    const DType of_floats = operand.is_full() ? call.dtype : compute_type(call.dtype);
+    held_[i] = call.holds_integers(i) ? operand.dtype : of_floats;
+    bits_[i] = operand.is_full() ? 8 * size_of(held_[i]) : operand.is_mask();
     const bool is_used = operand.data || operand.role == Role::kBroadcast;
     origins_[i] = static_cast<char*>(bits_[i] ? operand.data : is_used ? buffer(i) : nullptr);
     if (!operand.is_full()) continue;
     views_[i] = View(operand, call.axes, i);
-    is_direct_ &= views_[i].find(0, plan.numel, call.dtype) != nullptr;
+    is_direct_ &= views_[i].find(0, plan.numel, held_[i]) != nullptr;
   }
+}
+
+void Runner::load_constant(int slot, const View& view, Index position) const {
+  load(slot, view, position, 1);
+  visit_size(held_[slot], [&](auto tag) {
+    typename decltype(tag)::type bits;
+    std::memcpy(&bits, buffer(slot), sizeof(bits));
+    for (Index i = 1; i < kRunMultiple; ++i) {
+      std::memcpy(values<char>(slot) + i * sizeof(bits), &bits, sizeof(bits));
+    }
+  });
 }
 
 void Runner::operator()(Index position, Index count, Ring ring) const {
@@ -97,10 +129,10 @@ void Runner::run_buffered(Index position, Index count, Ring ring) const {
   for (int i = 0; i < call_.slots; ++i) {
     const Operand& operand = call_.operands[i];
     if (operand.is_full()) {
-      data[i] = buffers_all_ ? nullptr : views_[i].find(position, count, call_.dtype);
+      data[i] = buffers_all_ ? nullptr : views_[i].find(position, count, held_[i]);
       if (data[i]) continue;
       data[i] = buffer(i);
-      if (operand.role == Role::kInput) views_[i].gather(position, count, data[i], call_.dtype);
+      if (operand.role == Role::kInput) views_[i].gather(position, count, data[i], held_[i]);
     } else if (operand.is_mask() && position % 8 != 0) {
       data[i] = buffer(i);
       if (operand.role == Role::kMaskIn) gather_bits(operand.data, position, count, data[i]);
@@ -116,12 +148,12 @@ void Runner::run_buffered(Index position, Index count, Ring ring) const {
   }
 }
 
+// The lanes past `count` repeat the others. Zeros could be divided by, which raises for integers.
 void Runner::run_tail(Index position, Index count, Index turn, bool is_constant) const {
-  const int value_size = size_of(compute_type(call_.dtype));
   alignas(kCacheLine) char padded[kMaxSlots][kRunMultiple * sizeof(double)];
   const auto values = [&](int i) {
     const bool stays = is_constant && call_.operands[i].role == Role::kBroadcast;
-    return static_cast<char*>(buffer(i)) + (stays ? 0 : turn) * value_size;
+    return static_cast<char*>(buffer(i)) + (stays ? 0 : turn) * size_of(held_[i]);
   };
 
   void* data[kMaxSlots];
@@ -129,13 +161,15 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
     const Operand& operand = call_.operands[i];
     data[i] = origins_[i] ? padded[i] : nullptr;
     if (!data[i]) continue;
-    std::memset(data[i], 0, sizeof(padded[i]));
     if (operand.role == Role::kInput) {
-      views_[i].gather(position, count, data[i], call_.dtype);
-    } else if (operand.role == Role::kMaskIn) {
-      gather_bits(operand.data, position, count, data[i]);
+      views_[i].gather(position, count, data[i], held_[i]);
+      repeat(data[i], count, held_[i]);
     } else if (operand.role == Role::kBroadcast || operand.role == Role::kReduced) {
-      std::memcpy(data[i], values(i), count * value_size);
+      std::memcpy(data[i], values(i), count * size_of(held_[i]));
+      repeat(data[i], count, held_[i]);
+    } else if (operand.is_mask()) {
+      std::memset(data[i], 0, sizeof(padded[i]));
+      if (operand.role == Role::kMaskIn) gather_bits(operand.data, position, count, data[i]);
     }
   }
 
@@ -144,7 +178,7 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
   for (int i = 0; i < call_.slots; ++i) {
     if (!data[i]) continue;
     if (call_.operands[i].role == Role::kReduced)
-      std::memcpy(values(i), data[i], count * value_size);
+      std::memcpy(values(i), data[i], count * size_of(held_[i]));
     write_back(i, position, count, data[i]);
   }
 }
@@ -152,7 +186,7 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
 void Runner::write_back(int slot, Index position, Index count, void* from) const {
   const Operand& operand = call_.operands[slot];
   if (operand.role == Role::kOutput) {
-    views_[slot].scatter(position, count, from, call_.dtype);
+    views_[slot].scatter(position, count, from, held_[slot]);
   } else if (operand.role == Role::kMaskOut) {
     scatter_bits(operand.data, position, count, from, shares_mask_bytes_);
   }

@@ -24,6 +24,13 @@ class Runner {
     return static_cast<C*>(buffer(slot));
   }
 
+  // Reads `count` elements of a broadcast operand, from `position` of `view`, into its buffer.
+  void load(int slot, const View& view, Index position, Index count) const {
+    view.gather(position, count, buffer(slot), held_[slot]);
+  }
+  // Reads one element, and repeats it kRunMultiple times.
+  void load_constant(int slot, const View& view, Index position) const;
+
   // Whether every full-size operand is used where it lies.
   bool is_direct() const { return is_direct_; }
 
@@ -54,7 +61,8 @@ class Runner {
   // Each slot's address at position 0, and the bits by which an element moves it.
   char* origins_[kMaxSlots];
   int bits_[kMaxSlots];
-  View views_[kMaxSlots];
+  DType held_[kMaxSlots];  // the dtype in which the inner loop takes each slot
+  c10::SmallVector<View, 12> views_;
 };
 
 }  // namespace torchops::cpu

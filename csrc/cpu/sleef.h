@@ -21,7 +21,7 @@
   unary(cos, "_u10") unary(tan, "_u10") unary(asin, "_u10") unary(acos, "_u10")                   \
   unary(atan, "_u10") unary(sinh, "_u10") unary(cosh, "_u10") unary(tanh, "_u10")                 \
   unary(asinh, "_u10") unary(acosh, "_u10") unary(atanh, "_u10") unary(erf, "_u10")               \
-  unary(erfc, "_u15")                                                                             \
+  unary(erfc, "_u15") unary(lgamma, "_u10")                                                       \
   binary(pow, "_u10") binary(atan2, "_u10") binary(hypot, "_u05") binary(fmod, "")
 // clang-format on
 

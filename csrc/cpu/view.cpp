@@ -10,10 +10,10 @@
 namespace torchops::cpu {
 namespace {
 
-// To an integer type: rounded half to even, saturated, and 0 for a NaN.
+// From a float to an integer type: rounded half to even, saturated, and 0 for a NaN.
 template <class To, class From>
 To converted(From value) {
-  if constexpr (std::is_integral_v<To>) {
+  if constexpr (std::is_integral_v<To> && !std::is_integral_v<From>) {
     constexpr float kLowest = std::numeric_limits<To>::min(),
                     kMost = static_cast<float>(std::numeric_limits<To>::max());
     const float clamped = std::min(std::max(value == value ? value : 0, kLowest), kMost);
@@ -44,9 +44,10 @@ void copy(const From* from, Index from_stride, To* to, Index to_stride, Index co
   }
 }
 
-// Calls visitor(Tag<stored>, Tag<buffered>). Integers are computed in float32.
+// Calls visitor(Tag<stored>, Tag<buffered>). An integer is buffered as it is, or as a float32.
 template <class Visitor>
 void visit_dtypes(DType stored, DType buffered, const Visitor& visitor) {
+  if (is_integer(buffered)) return visit_size(stored, [&](auto same) { visitor(same, same); });
   if (stored == DType::kInt8) return visitor(Tag<int8_t>{}, Tag<float>{});
   if (stored == DType::kUInt8) return visitor(Tag<uint8_t>{}, Tag<float>{});
   if (stored == DType::kInt32) return visitor(Tag<int32_t>{}, Tag<float>{});

@@ -45,6 +45,18 @@ struct InstructionSet : Portable<T> {
   static Mask from_bits(unsigned bits, int first) { return static_cast<Mask>(bits >> first); }
   static unsigned to_bits(Mask mask) { return mask; }
 
+  // Integers are compared and chosen by whole lanes of ones, as in Portable.
+  template <class Comparison>
+  static Mask mask_of(Comparison comparison) {
+    const auto lanes = __m512i(Portable<T>::mask_of(comparison));
+    return sizeof(T) == 4 ? _mm512_movepi32_mask(lanes) : _mm512_movepi64_mask(lanes);
+  }
+  template <class Lane, class Part>
+  static Part select_integer(Mask mask, Part yes, Part no) {
+    const __m512i lanes = sizeof(T) == 4 ? _mm512_movm_epi32(mask) : _mm512_movm_epi64(mask);
+    return Portable<T>::template select_integer<Lane>(typename Portable<T>::Mask(lanes), yes, no);
+  }
+
   template <int kDirection>
   static Value whole(Value x) {
     TORCHOPS_RETURN(roundscale, x, kDirection | _MM_FROUND_NO_EXC)

@@ -68,6 +68,19 @@ struct FlatArguments {
   } operands[kSlots];
 };
 
+// The members of one launch of the list kernel. Each has a row of words: its number of elements,
+// the address of each slot, and then its parameters in the compute type.
+union ListWord {
+  Index numel;
+  void* data;
+};
+struct ListArguments {
+  int members, row_words, params;
+  int rounds;  // the steps that a warp takes
+  unsigned first_block[kListMembers];
+  ListWord rows[kListWords];
+};
+
 #ifdef __CUDACC__
 
 template <class T, class Args>

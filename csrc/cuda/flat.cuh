@@ -10,11 +10,12 @@ namespace torchops::cuda {
 template <class Program, DType kType>
 class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kType>>> {
   using Base = Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kType>>>;
-  using Base::args_, Base::decode, Base::for_present_inputs, Base::format, Base::kSlots;
+  using Base::args_, Base::decode, Base::for_present_inputs, Base::kSlots;
+  using typename Base::Packet;
   using typename Base::V;
 
  public:
-  using Base::kLanes;
+  using Base::format, Base::kLanes;
   static constexpr int kWidth = kWarp * kLanes;
   static constexpr int kSteps = packets_in_batch(kSlotCount<Program, Role::kInput>);
 
@@ -25,6 +26,16 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kTy
         [&](auto slot) { frame_[slot] = args.operands[slot].number; });
     Program::prepare(frame_);
   }
+
+  // For cuda/list.cuh, whose broadcast operands are tensors of one element.
+  TORCHOPS_INLINE void load_scalars() {
+    for_slots<Program, Role::kBroadcast>([&](auto slot) {
+      constexpr DType kStored = Program::template kStored<decltype(slot)::value, kType>;
+      load_constant<Program>(slot, frame_[slot], args_.operands[slot].data, kStored, 0);
+    });
+    Program::prepare(frame_);
+  }
+  TORCHOPS_INLINE void advance(int elements) { first_ += elements; }
 
   TORCHOPS_INLINE void prefetch_all() const {
 #pragma unroll 1
@@ -120,7 +131,7 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kTy
     });
   }
 
-  const Index first_;
+  Index first_;
   FrameOf<Program, V> frame_;
 };
 

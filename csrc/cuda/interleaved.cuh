@@ -89,7 +89,7 @@ class Interleaved : Operands<Program, kType, VectorArguments<Program>> {
     for_present_inputs([&](auto slot) {
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        frame_[slot].part[i] = elements[slot][i].template decode<T, true>(dtype(slot));
+        elements[slot][i].template decode_to<true>(frame_[slot].part[i], dtype(slot));
       }
     });
     Program::apply(frame_);

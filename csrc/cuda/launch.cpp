@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <limits>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -69,7 +71,8 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
     const int size = operand.is_full() ? size_of(operand.dtype) : 1;
-    const int packet = operand.is_full() ? kPacketBytes / size_of(call.dtype) * size : 8;
+    const int packet =
+        operand.is_full() ? alignment(operand.dtype, kPacketBytes / size_of(call.dtype)) : 8;
     const Index step = plan.inner[0].stride[i] * apart * size;
     args.operands[i].lane_stride = static_cast<int>(lanes.stride[i]);
     args.operands[i].step = static_cast<int>(step);
@@ -79,25 +82,35 @@ void describe_steps(Arguments<kMaxSlots, kVectorAxes>& args, const Call& call, c
   }
 }
 
-// Returns the elements that a warp takes.
+// The elements that a warp of the flat or the list kernel takes at once.
+Index flat_step(const Call& call) {
+  const auto is_input = [](const Operand& operand) { return operand.role == Role::kInput; };
+  const int inputs =
+      std::count_if(call.operands.begin(), call.operands.begin() + call.slots, is_input);
+  return packets_in_batch(inputs) * kWarp * kPacketBytes / size_of(call.dtype);
+}
+
+unsigned checked_grid(Index blocks) {
+  if (blocks <= std::numeric_limits<int>::max()) return blocks;
+  throw std::runtime_error("torchops: a call that needs " + std::to_string(blocks) +
+                           " blocks is too large for one CUDA launch");
+}
+
 template <class T>
-Index describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& plan) {
+void describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& plan) {
   const int lanes = kPacketBytes / size_of(call.dtype);
   args.numel = args.aligned = plan.numel;
   args.first_wave = 2 * Gpu::at(call.device).multiprocessors() * kBlock / plan.block;
   std::copy(call.params.begin(), call.params.end(), args.params);
-  int inputs = 0;
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
     const int stride = static_cast<int>(plan.inner[0].stride[i]);
     args.operands[i] = {operand.data, static_cast<T>(operand.number), stride};
-    inputs += operand.role == Role::kInput;
     const auto address = reinterpret_cast<uintptr_t>(operand.data);
-    if (operand.is_full() && (stride != 1 || address % (lanes * size_of(operand.dtype)) != 0)) {
+    if (operand.is_full() && (stride != 1 || address % alignment(operand.dtype, lanes) != 0)) {
       args.aligned = 0;
     }
   }
-  return packets_in_batch(inputs) * kWarp * lanes;
 }
 
 }  // namespace
@@ -107,19 +120,16 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   const KernelKind kind = kernel_for(call, plan);
   const int lanes = kind == KernelKind::kStrided ? 1 : kPacketBytes / size_of(call.dtype);
   const auto start = [&](void* args, Index blocks, int across) -> Geometry {
-    if (blocks > std::numeric_limits<int>::max()) {
-      throw std::runtime_error("torchops: a call that needs " + std::to_string(blocks) +
-                               " blocks is too large for one CUDA launch");
-    }
     const int down = plan.block / across;
-    gpu.launch(kernel, {unsigned(blocks), unsigned(across), unsigned(down)}, args, stream);
+    gpu.launch(kernel, {checked_grid(blocks), unsigned(across), unsigned(down)}, args, stream);
     return {kind == KernelKind::kInterleaved ? 1 : lanes, blocks, across, down};
   };
 
   const int warps = plan.block / kWarp;
   const auto start_flat = [&](auto compute) {
     FlatArguments<kMaxSlots, typename decltype(compute)::type> args;
-    return start(&args, ceil_div(plan.numel, describe(args, call, plan) * warps), kWarp);
+    describe(args, call, plan);
+    return start(&args, ceil_div(plan.numel, flat_step(call) * warps), kWarp);
   };
   if (kind == KernelKind::kFlat) {
     return call.dtype == DType::kFloat64 ? start_flat(Tag<double>{}) : start_flat(Tag<float>{});
@@ -145,6 +155,40 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   }
   describe_steps(args, call, plan, plan.inner[0], kWarp * lanes);
   return start(&args, ceil_div(tasks, warps), kWarp);
+}
+
+Geometry launch_list(const CallList& list, size_t& begin, void* stream) {
+  const Call& call = list.first;
+  const Gpu& gpu = Gpu::at(call.device);
+  const int param_size = size_of(compute_type(call.dtype)), warps = kPlanesBlock / kWarp;
+  ListArguments args;
+  args.params = list.params_each;
+  args.row_words = 1 + call.slots + ceil_div(args.params * param_size, sizeof(ListWord));
+  args.members =
+      std::min<size_t>(list.size() - begin, std::min(kListMembers, kListWords / args.row_words));
+
+  // A short list is spread over the whole GPU first.
+  const Index* const numels = list.numels.data() + begin;
+  const Index step = flat_step(call) * warps,
+              total = std::accumulate(numels, numels + args.members, Index{0});
+  args.rounds = std::clamp<Index>(total / (step * 32 * gpu.multiprocessors()), 1, kListRounds);
+
+  unsigned blocks = 0;
+  for (int i = 0; i < args.members; ++i, ++begin) {
+    args.first_block[i] = blocks;
+    blocks = checked_grid(blocks + ceil_div(numels[i], step * args.rounds));
+    ListWord* const row = args.rows + i * args.row_words;
+    row[0].numel = numels[i];
+    for (int slot = 0; slot < call.slots; ++slot) row[1 + slot].data = list.data_of(begin)[slot];
+    for (int k = 0; k < args.params; ++k) {
+      const double wide = list.params_of(begin)[k];
+      const float single = static_cast<float>(wide);
+      char* const to = reinterpret_cast<char*>(row + 1 + call.slots) + k * param_size;
+      param_size == 8 ? std::memcpy(to, &wide, 8) : std::memcpy(to, &single, 4);
+    }
+  }
+  gpu.launch(call.kernel, {blocks, kWarp, unsigned(warps)}, &args, stream);
+  return {kPacketBytes / size_of(call.dtype), blocks, kWarp, warps};
 }
 
 }  // namespace torchops::cuda

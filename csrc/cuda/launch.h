@@ -9,4 +9,7 @@ namespace torchops::cuda {
 // std::runtime_error if the call is too large, or if the driver refuses.
 Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* stream);
 
+// As Backend::launch_list.
+Geometry launch_list(const CallList& list, size_t& begin, void* stream);
+
 }  // namespace torchops::cuda

@@ -12,15 +12,18 @@ class Operands {
   static constexpr int kSlots = Program::kSlots;
   static constexpr int kLanes = kPacketBytes / size_of(kType);
   using V = LanesOf<Program, kType, kLanes>;
-
- protected:
-  TORCHOPS_INLINE explicit Operands(const Args& args) : args_(args) {}
+  // It has room for any operand. The words that one leaves unused take no registers.
+  static constexpr int kWords = Program::kIntegerSlots ? 16 : kPacketBytes / 4;
+  using Packet = PacketOf<kWords>;
 
   template <int kSlot>
-  static TORCHOPS_INLINE Format<Program::template kStored<kSlot, kType>, kLanes> format(
+  static TORCHOPS_INLINE Format<Program::template kStored<kSlot, kType>, kLanes, kWords> format(
       Slot<kSlot>) {
     return {};
   }
+
+ protected:
+  TORCHOPS_INLINE explicit Operands(const Args& args) : args_(args) {}
 
   template <class Body>
   TORCHOPS_INLINE void for_present_inputs(const Body& body) const {
@@ -33,7 +36,7 @@ class Operands {
   TORCHOPS_INLINE void decode(const Packet (&packets)[kSlots], FrameOf<Program, V>& frame) const {
     for_slots<Program, Role::kInput>([&](auto slot) {
       if (is_absent(slot)) {
-        frame[slot] = V(-0.0);
+        frame[slot] = Compute<kType>(-0.0);
       } else {
         format(slot).decode(packets[slot], frame[slot]);
       }

@@ -4,45 +4,56 @@
 
 namespace torchops::cuda {
 
-// What a thread loads or stores at once.
-struct Packet {
-  unsigned word[4];
+// What a thread loads or stores of one operand in a step.
+template <int kWords>
+struct PacketOf {
+  unsigned word[kWords];
 };
 
-// Packets of kLanes elements of kType. The call's dtype fills all four words, and a narrower
-// operand fewer.
-template <DType kType, int kLanes>
+// Packets of kLanes elements of kType, in kRoom words. The call's dtype fills four words, and a
+// narrower operand fewer. Only integers can be wider.
+template <DType kType, int kLanes, int kRoom = kPacketBytes / 4>
 struct Format {
-  static constexpr int kSize = size_of(kType);
-  static constexpr int kWords = kLanes * kSize / 4;
+  using Packet = PacketOf<kRoom>;
+  static constexpr int kSize = size_of(kType), kBytes = kLanes * kSize;
+  static constexpr int kWords = (kBytes + 3) / 4;
 
   // The word in which a lane's bits start, and their place in it.
   static TORCHOPS_INLINE int word_of(int lane) { return lane * kSize / 4; }
   static TORCHOPS_INLINE int shift(int lane) { return lane * kSize % 4 * 8; }
 
   static TORCHOPS_INLINE bool is_aligned(const char* address) {
-    return reinterpret_cast<unsigned long long>(address) % (4 * kWords) == 0;
+    return reinterpret_cast<unsigned long long>(address) % alignment(kType, kLanes) == 0;
   }
 
   static TORCHOPS_INLINE Packet load(const char* from) {
-    if constexpr (kWords == 4) {
-      const uint4 words = *reinterpret_cast<const uint4*>(from);
-      return {{words.x, words.y, words.z, words.w}};
-    } else if constexpr (kWords == 2) {
+    if constexpr (kBytes >= 16) {
+      Packet packet;
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4 words = reinterpret_cast<const uint4*>(from)[i / 4];
+        unsigned* const word = packet.word + i;
+        word[0] = words.x, word[1] = words.y, word[2] = words.z, word[3] = words.w;
+      }
+      return packet;
+    } else if constexpr (kBytes == 8) {
       const uint2 words = *reinterpret_cast<const uint2*>(from);
       return {{words.x, words.y}};
     } else {
-      return {{*reinterpret_cast<const unsigned*>(from)}};
+      return {{*reinterpret_cast<const Word*>(from)}};
     }
   }
   static TORCHOPS_INLINE void store(char* to, const Packet& packet) {
     const unsigned* word = packet.word;
-    if constexpr (kWords == 4) {
-      *reinterpret_cast<uint4*>(to) = {word[0], word[1], word[2], word[3]};
-    } else if constexpr (kWords == 2) {
+    if constexpr (kBytes >= 16) {
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kWords; i += 4) {
+        reinterpret_cast<uint4*>(to)[i / 4] = {word[i], word[i + 1], word[i + 2], word[i + 3]};
+      }
+    } else if constexpr (kBytes == 8) {
       *reinterpret_cast<uint2*>(to) = {word[0], word[1]};
     } else {
-      *reinterpret_cast<unsigned*>(to) = word[0];
+      *reinterpret_cast<Word*>(to) = word[0];
     }
   }
 
@@ -114,6 +125,30 @@ struct Format {
     }
     return packet;
   }
+
+  template <class Int, class V>
+  static TORCHOPS_INLINE void decode(const Packet& packet, Integers<Int, V>& values) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      Element element{packet.word[word_of(i)] >> shift(i) & kLaneBits, 0};
+      if constexpr (kSize == 8) element.high = packet.word[word_of(i) + 1];
+      element.decode_to<true>(values.part[i], kType);
+    }
+  }
+  template <class Int, class V>
+  static TORCHOPS_INLINE Packet encode(const Integers<Int, V>& values) {
+    Packet packet = {};
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      packet.word[word_of(i)] |= (static_cast<unsigned>(values.part[i]) & kLaneBits) << shift(i);
+      if constexpr (kSize == 8) packet.word[word_of(i) + 1] = values.part[i] >> 32;
+    }
+    return packet;
+  }
+
+ private:
+  using Word = Choose<kBytes == 2, unsigned short, unsigned>;  // of a packet that has only one
+  static constexpr unsigned kLaneBits = kSize >= 4 ? ~0u : kSize == 2 ? 0xffff : 0xff;
 };
 
 // How many of a packet's lanes exist, when `left` elements remain.

@@ -34,8 +34,11 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
 
   for_slots<Program, Role::kBroadcast>([&](auto slot) {
     const auto& operand = args.operands[slot];
-    sweep.frame[slot] = operand.data ? load_broadcast<Program, T>(operand, origin[slot])
-                                     : static_cast<T>(operand.number);
+    if (operand.data) {
+      load_constant<Program>(slot, sweep.frame[slot], operand.data, operand.dtype, origin[slot]);
+    } else {
+      sweep.frame[slot] = static_cast<T>(operand.number);
+    }
   });
   Program::prepare(sweep.frame);
 

@@ -62,6 +62,15 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     const auto& operand = args.operands[slot];
     sweep.frame[slot] = static_cast<T>(operand.number);
     if (!operand.data) return;
+    if constexpr (kHoldsIntegers<Program, decltype(slot)>) {  // which `exchange` cannot hold
+      TORCHOPS_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        const Index at = outer_offset(args, slot, min(column + i, args.outer - 1));
+        Element::fetch<true>(operand.data, operand.dtype, at)
+            .template decode_to<true>(sweep.frame[slot].part[i], operand.dtype);
+      }
+      return;
+    }
     if (alone) {
       const Index start = outer_offset(args, slot, first);
       if (const char* packet = packet_of(slot, start)) {
@@ -83,9 +92,10 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     }
 #pragma unroll 1
     for (int i = thread; i < args.across; i += threads) {
-      exchange[i] = i < columns
-                        ? load_broadcast<Program, T>(operand, outer_offset(args, slot, first + i))
-                        : 0;
+      exchange[i] = i < columns ? Element::fetch<kIntegers>(operand.data, operand.dtype,
+                                                            outer_offset(args, slot, first + i))
+                                      .template decode<T, kIntegers>(operand.dtype)
+                                : 0;
     }
     __syncthreads();
     TORCHOPS_UNROLL

@@ -80,8 +80,8 @@ __global__ void __launch_bounds__(kBlock)
       if (!input.data) return;
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        elements[slot][i] =
-            Element::fetch<kIntegers>(input.data, input.dtype, exists[i] ? at[i][slot] : 0);
+        elements[slot][i] = Element::fetch < kIntegers || kHoldsIntegers < Program,
+        decltype(slot) >> (input.data, input.dtype, exists[i] ? at[i][slot] : 0);
       }
     });
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kBlock)
       if (!input.data) return;
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        frame[slot].part[i] = elements[slot][i].template decode<T, kIntegers>(input.dtype);
+        elements[slot][i].template decode_to<kIntegers>(frame[slot].part[i], input.dtype);
       }
     });
 

@@ -25,6 +25,7 @@ template <class Program, DType kType>
 class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   using Base = Operands<Program, kType, VectorArguments<Program>>;
   using Base::args_, Base::decode, Base::for_present_inputs, Base::format, Base::kSlots;
+  using typename Base::Packet;
 
  public:
   using Base::kLanes;
@@ -197,12 +198,5 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   char* start_[kSlots];
   int first_bit_;  // of the mask, within its first byte
 };
-
-template <class Program, class T, class Operand>
-TORCHOPS_INLINE T load_broadcast(const Operand& operand, Index at) {
-  constexpr bool kIntegers = Program::kTakesIntegers;
-  return Element::fetch<kIntegers>(operand.data, operand.dtype, at)
-      .template decode<T, kIntegers>(operand.dtype);
-}
 
 }  // namespace torchops::cuda

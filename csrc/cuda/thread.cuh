@@ -186,15 +186,29 @@ struct Thread : Library<T> {
   static TORCHOPS_INLINE T select(bool mask, T yes, T no) { return mask ? yes : no; }
   static TORCHOPS_INLINE bool from_bits(unsigned bits, int first) { return bits >> first & 1; }
   static TORCHOPS_INLINE unsigned to_bits(bool mask) { return mask; }
+
+  // For math/integers.h.
+  template <class Lane>
+  using Of = Lane;
+  template <class To, class From>
+  static TORCHOPS_INLINE To convert(From from) {
+    return static_cast<To>(from);
+  }
+  static TORCHOPS_INLINE bool mask_of(bool comparison) { return comparison; }
+  template <class Lane>
+  static TORCHOPS_INLINE Lane select_integer(bool mask, Lane yes, Lane no) {
+    return mask ? yes : no;
+  }
+  // The quotient is then any number, as in PyTorch on a GPU.
+  static TORCHOPS_INLINE void divide_by_zero() {}
 };
 
-template <bool kDouble>
-struct ComputeType : Tag<float> {};
-template <>
-struct ComputeType<true> : Tag<double> {};
+template <class T>
+constexpr bool kIsInteger = T(0.5) == 0;
+
 // The type of the arithmetic in a call of dtype kType.
 template <DType kType>
-using Compute = typename ComputeType<kType == DType::kFloat64>::type;
+using Compute = Choose<kType == DType::kFloat64, double, float>;
 
 // A thread's kLanes values in a call of dtype kType.
 template <class Program, DType kType, int kLanes>
@@ -211,9 +225,23 @@ struct Element {
     if (kIntegers && is_byte(dtype)) return {static_cast<const unsigned char*>(data)[at], 0};
     if (dtype == DType::kFloat32 || (kIntegers && dtype == DType::kInt32))
       return {static_cast<const unsigned*>(data)[at], 0};
-    if (dtype != DType::kFloat64) return {static_cast<const unsigned short*>(data)[at], 0};
+    if (dtype != DType::kFloat64 && !(kIntegers && dtype == DType::kInt64))
+      return {static_cast<const unsigned short*>(data)[at], 0};
     const uint2 words = static_cast<const uint2*>(data)[at];
     return {words.x, words.y};
+  }
+
+  template <bool kIntegers, class T>
+  TORCHOPS_INLINE void decode_to(T& value, DType dtype) const {
+    if constexpr (!kIsInteger<T>) {
+      value = decode<T, kIntegers>(dtype);
+    } else if constexpr (sizeof(T) == 8) {
+      value = static_cast<T>(static_cast<unsigned long long>(high) << 32 | low);
+    } else {
+      value = dtype == DType::kInt8    ? static_cast<signed char>(low)
+              : dtype == DType::kInt16 ? static_cast<short>(low)
+                                       : static_cast<int>(low);
+    }
   }
 
   template <class T, bool kIntegers = false>
@@ -230,7 +258,11 @@ struct Element {
   template <bool kIntegers = false, class T>
   static TORCHOPS_INLINE void store(void* data, DType dtype, Index at, T value) {
     const float single = static_cast<float>(value);
-    if (kIntegers && is_byte(dtype)) {
+    if constexpr (kIsInteger<T>) {
+      if (size_of(dtype) == sizeof(T)) static_cast<T*>(data)[at] = value;
+      if (size_of(dtype) == 2) static_cast<short*>(data)[at] = value;
+      if (size_of(dtype) == 1) static_cast<char*>(data)[at] = value;
+    } else if (kIntegers && is_byte(dtype)) {
       static_cast<unsigned char*>(data)[at] = saturated(dtype, single);
     } else if (dtype == DType::kFloat64) {
       static_cast<double*>(data)[at] = value;
@@ -243,5 +275,18 @@ struct Element {
     }
   }
 };
+
+// Whether a slot may be of an integer type.
+template <class Program, class Slot>
+constexpr bool kMayBeInteger = Program::kTakesIntegers || kHoldsIntegers<Program, Slot>;
+
+// Sets each lane of a slot to one element of its operand.
+template <class Program, class Slot, class Values>
+TORCHOPS_INLINE void load_constant(Slot, Values& values, const void* data, DType dtype, Index at) {
+  constexpr bool kIntegers = kMayBeInteger<Program, Slot>;
+  typename Values::Scalar value;
+  Element::fetch<kIntegers>(data, dtype, at).template decode_to<kIntegers>(value, dtype);
+  values = value;
+}
 
 }  // namespace torchops::cuda

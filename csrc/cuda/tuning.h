@@ -12,6 +12,10 @@ constexpr int kWarps = kBlock / kWarp;
 constexpr int kPlanesBlock = 128;
 // What a thread of a vector kernel loads at once.
 constexpr int kPacketBytes = 16;
+// What the address of a packet of `lanes` elements must be a multiple of.
+constexpr int alignment(DType dtype, int lanes) {
+  return lanes * size_of(dtype) < kPacketBytes ? lanes * size_of(dtype) : kPacketBytes;
+}
 // About this many in flight per thread fill the memory pipeline, and more only scatter the stream
 // that DRAM sees.
 constexpr int kPacketsInFlight = 4;
@@ -21,6 +25,12 @@ constexpr int packets_in_batch(int inputs, int room = kPacketsInFlight) {
 }
 // The elements that a thread of the strided kernel has in flight.
 constexpr int kStridedLanes = 4;
+
+// The most steps of a warp of the list kernel, which share the cost of finding its member.
+constexpr int kListRounds = 4;
+// The most members of one launch of it, and the words of their rows. Both fit in the 32,764 bytes
+// that a kernel's arguments may have.
+constexpr int kListMembers = 512, kListWords = 3800;
 
 // The most axes in a plan, outer and inner together. Collapsed axes have two elements or more, so
 // a call past the second limit has over 2^32 elements and no two axes that merge.

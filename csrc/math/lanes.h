@@ -17,7 +17,7 @@ namespace torchops {
   unary(sqrt) unary(floor) unary(ceil) unary(trunc) unary(exp) unary(exp2) unary(expm1)        \
   unary(log) unary(log2) unary(log10) unary(log1p) unary(sin) unary(cos) unary(tan)            \
   unary(asin) unary(acos) unary(atan) unary(sinh) unary(cosh) unary(tanh) unary(asinh)         \
-  unary(acosh) unary(atanh) unary(erf) unary(erfc)                                             \
+  unary(acosh) unary(atanh) unary(erf) unary(erfc) unary(lgamma)                               \
   binary(pow) binary(atan2) binary(hypot) binary(fmod)
 // clang-format on
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <typeinfo>
+#include <vector>
 
 #include "program.h"
 
@@ -79,6 +80,9 @@ struct Call {
     for (int i = 0; i < slots; ++i) operands[i].role = roles[i];
   }
 
+  // Whether the program sees a slot as integers. See Program::kIntegerSlots.
+  bool holds_integers(int slot) const { return !program && is_integer(operands[slot].dtype); }
+
   bool has(Role role) const {
     for (int i = 0; i < slots; ++i) {
       if (operands[i].data && operands[i].role == role) return true;
@@ -87,6 +91,34 @@ struct Call {
   }
   bool has_broadcast() const { return has(Role::kBroadcast) || has(Role::kReduced); }
   bool has_mask() const { return has(Role::kMaskIn) || has(Role::kMaskOut); }
+};
+
+// Calls of one generated kernel that are launched together. In each, every full-size operand is
+// contiguous, and every broadcast one is a single element.
+struct CallList {
+  Call first;  // the others differ from it only in what follows
+  size_t params_each;
+  std::vector<Index> numels;
+  std::vector<void*> data;     // first.slots for each call
+  std::vector<double> params;  // params_each for each call
+
+  size_t size() const { return numels.size(); }
+  void* const* data_of(size_t member) const { return data.data() + member * first.slots; }
+  const double* params_of(size_t member) const { return params.data() + member * params_each; }
+
+  // Whether a call, whose axes are collapsed, can be in a list.
+  static bool takes(const Call& call) {
+    bool fits = call.axes.size() == 1;
+    for (int i = 0; i < call.slots; ++i) {
+      fits &= call.axes[0].stride[i] == Index{call.operands[i].is_full()};
+    }
+    return fits;
+  }
+  void add(const Call& call) {
+    numels.push_back(call.axes[0].size);
+    for (int i = 0; i < call.slots; ++i) data.push_back(call.operands[i].data);
+    params.insert(params.end(), call.params.begin(), call.params.begin() + params_each);
+  }
 };
 
 }  // namespace torchops

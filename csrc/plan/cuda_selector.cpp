@@ -148,7 +148,8 @@ class Selector {
     const Index down = std::min(warps_, ceil_pow2(ceil_div(rows, 4)));
     for (int i = 0; i < call_.slots; ++i) {
       // The kernel's steps are 32-bit.
-      if (plan.inner[0].stride[i] * down * size_of(call_.dtype) > INT_MAX) return std::nullopt;
+      const int size = std::max(size_of(call_.dtype), size_of(call_.operands[i].dtype));
+      if (plan.inner[0].stride[i] * down * size > INT_MAX) return std::nullopt;
     }
     plan.across = warps_ / down * warp_width_;
     // One split saves the launch that adds up the partial sums.

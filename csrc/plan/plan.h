@@ -53,8 +53,9 @@ Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
 // The kinds of kernel that a GPU has, each in cuda/<name>.cuh.
-enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved };
-inline constexpr std::array kKernelKindNames = {"flat", "rows", "planes", "strided", "interleaved"};
+enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved, kList };
+inline constexpr std::array kKernelKindNames = {"flat",    "rows",        "planes",
+                                                "strided", "interleaved", "list"};
 
 // The kind that runs a plan. The flat kernel takes no tensor as a broadcast operand, so such a call
 // runs as a single plane.
@@ -87,6 +88,8 @@ struct Geometry {
 struct Backend {
   Plan (*plan)(const Call&, const Forced&);
   Geometry (*launch)(Call&, const Plan&);
+  // Takes the calls from `begin` on, as many as one launch can, and moves `begin` past them.
+  Geometry (*launch_list)(const CallList&, size_t& begin);
 };
 
 }  // namespace torchops

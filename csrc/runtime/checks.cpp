@@ -1,5 +1,7 @@
 #include "runtime/checks.h"
 
+#include <c10/core/InferenceMode.h>
+
 namespace torchops {
 namespace {
 
@@ -110,6 +112,37 @@ void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef
 void check_savable(const char* op, Named operand) {
   TORCH_CHECK(!operand.tensor.is_inference(), op, ": ", operand.name,
               " must be saved for the backward, but was made in inference mode; pass a clone");
+}
+
+void check_mutable(const char* op, Named destination) {
+  const auto& [name, tensor] = destination;
+  TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled() || !is_in_storage(tensor),
+              op, ": cannot write to ", name,
+              ", which is an inference tensor outside InferenceMode; pass a clone");
+}
+
+void check_distinct(const char* op, Named destination) {
+  const auto& [name, written] = destination;
+  TORCH_CHECK(written.is_non_overlapping_and_dense() || !may_overlap_itself(region(written)), op,
+              ": cannot write to ", name, ", which overlaps itself (shape ", written.sizes(),
+              ", strides ", written.strides(), "); pass a clone");
+}
+
+Region region(const Tensor& tensor) {
+  Region region{reinterpret_cast<intptr_t>(tensor.const_data_ptr()), tensor.element_size(), {}};
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    region.spans.push_back({tensor.size(axis), tensor.stride(axis) * tensor.element_size()});
+  }
+  return region;
+}
+
+bool is_exact_alias(const Tensor& read, const Tensor& written, int64_t dim) {
+  bool same = read.const_data_ptr() == written.const_data_ptr() && read.dtype() == written.dtype();
+  for (int64_t axis = 0; same && axis < written.dim(); ++axis) {
+    const int64_t stride = broadcast_stride(read.sizes(), read.strides(), dim, written.dim(), axis);
+    same = written.size(axis) == 1 || stride == written.stride(axis);
+  }
+  return same;
 }
 
 Tensor moved_if_scalar(const char* op, Named operand, c10::Device device) {

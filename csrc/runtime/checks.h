@@ -7,6 +7,8 @@
 #include <optional>
 #include <string_view>
 
+#include "plan/overlap.h"
+
 namespace torchops {
 
 using at::Tensor;
@@ -67,6 +69,16 @@ void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef
                            std::optional<int64_t> dim);
 // That a backward may save the operand.
 void check_savable(const char* op, Named operand);
+
+// Refuses an inference tensor outside inference mode. A stock op would write to it, and then raise.
+void check_mutable(const char* op, Named destination);
+// That no two elements of a destination are at one address.
+void check_distinct(const char* op, Named destination);
+// The memory of a tensor that has elements.
+Region region(const Tensor& tensor);
+// Whether `read` is `written` when laid over it, along `dim` if that is given. Each element is then
+// read before it is written.
+bool is_exact_alias(const Tensor& read, const Tensor& written, int64_t dim);
 
 // The operand on `device` if it is a 0-d CPU tensor, which goes with any device as in PyTorch.
 // Otherwise the operand as it is.

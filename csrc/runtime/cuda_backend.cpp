@@ -61,9 +61,13 @@ Geometry launch_on_gpu(Call& call, const Plan& plan) {
   return cuda::launch(call, plan, kernel, torch_private::current_cuda_stream(call.device));
 }
 
+Geometry launch_list_on_gpu(const CallList& list, size_t& begin) {
+  return cuda::launch_list(list, begin, torch_private::current_cuda_stream(list.first.device));
+}
+
 }  // namespace
 
-const Backend cuda_backend = {plan_on_gpu, launch_on_gpu};
+const Backend cuda_backend = {plan_on_gpu, launch_on_gpu, launch_list_on_gpu};
 
 const std::string& why_unsupported(int device) {
   static auto& reasons = *new Memo<int, std::string>;

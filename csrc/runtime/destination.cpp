@@ -4,54 +4,21 @@
 // A dispatch mode may answer an op without running it, as selective checkpointing does from its
 // cache. A write of ours could then be lost unnoticed. So under a mode a result is made in new
 // memory and then copied, since modes know what to do with copy_.
-#include <c10/core/InferenceMode.h>
-
-#include "plan/overlap.h"
 #include "runtime/op.h"
 #include "runtime/torch_private.h"
 
 namespace torchops {
 namespace {
 
-Region region(const Tensor& tensor) {
-  Region region{reinterpret_cast<intptr_t>(tensor.const_data_ptr()), tensor.element_size(), {}};
-  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
-    region.spans.push_back({tensor.size(axis), tensor.stride(axis) * tensor.element_size()});
-  }
-  return region;
-}
-
-// Whether the input is the destination when laid over it. Each element is then read before it is
-// written.
-bool is_exact_alias(const Input& input, const Tensor& of) {
-  const Tensor& read = *input.tensor;
-  bool same = read.const_data_ptr() == of.const_data_ptr() && read.dtype() == of.dtype();
-  for (int64_t axis = 0; same && axis < of.dim(); ++axis) {
-    same = of.size(axis) == 1 || broadcast_stride(read.sizes(), read.strides(), input.dim, of.dim(),
-                                                  axis) == of.stride(axis);
-  }
-  return same;
-}
-
-// Refuses an inference tensor outside inference mode. A stock op would write to it, and then raise.
-void check_mutable(const char* op, Named destination) {
-  const auto& [name, tensor] = destination;
-  TORCH_CHECK(!tensor.is_inference() || c10::InferenceMode::is_enabled() || !is_in_storage(tensor),
-              op, ": cannot write to ", name,
-              ", which is an inference tensor outside InferenceMode; pass a clone");
-}
-
-// Also refuses a destination that overlaps itself, or partly overlaps an input.
+// Refuses a destination that is immutable, overlaps itself, or partly overlaps an input.
 void check_writable(const char* op, Named destination, const Inputs& inputs) {
   const auto& [name, written] = destination;
   check_mutable(op, destination);
   if (written.numel() == 0) return;
-  TORCH_CHECK(written.is_non_overlapping_and_dense() || !may_overlap_itself(region(written)), op,
-              ": cannot write to ", name, ", which overlaps itself (shape ", written.sizes(),
-              ", strides ", written.strides(), "); pass a clone");
+  check_distinct(op, destination);
   for (const Input& input : inputs) {
     const Tensor& read = *input.tensor;
-    if (!read.defined() || is_exact_alias(input, written)) continue;
+    if (!read.defined() || is_exact_alias(read, written, input.dim)) continue;
     TORCH_CHECK(!may_overlap(region(read), region(written)), op, ": ", input.name, " (shape ",
                 read.sizes(), ", strides ", read.strides(), ") partly overlaps ", name, " (shape ",
                 written.sizes(), ", strides ", written.strides(),

@@ -130,15 +130,58 @@ void Launch::attach(int slot, const Tensor& tensor, int64_t dim) {
   }
 }
 
-bool Launch::run(FindKernel find) {
+std::optional<Plan> Launch::prepare(FindKernel find) {
   call_.dtype = dtype_of(dtype_);
-  const c10::OptionalDeviceGuard guard(to_guard(device_));
   collapse(call_);
-  Plan plan = plan_for(backend_, call_, label_);
-  if (find && !(call_.kernel = find(kernel_for(call_, plan), call_.dtype))) return false;
+  std::optional<Plan> plan = plan_for(backend_, call_, label_);
+  if (find && !(call_.kernel = find(kernel_for(call_, *plan), call_.dtype))) plan.reset();
+  return plan;
+}
+
+void Launch::start(Plan& plan) {
+  const c10::OptionalDeviceGuard guard(to_guard(device_));
   const auto [geometry, sums] = execute(backend_, device_.type(), call_, plan);
   report(label_, kLoopNames[int(plan.loop)], geometry, sums);
+}
+
+bool Launch::run(FindKernel find) {
+  std::optional<Plan> plan = prepare(find);
+  if (plan) start(*plan);
+  return plan.has_value();
+}
+
+bool Batch::add(Launch& launch, size_t params, Launch::FindKernel find) {
+  Call& call = launch.call_;
+  collapse(call);
+  if (!joins_ || !CallList::takes(call)) {
+    std::optional<Plan> plan = launch.prepare(find);
+    if (plan) singles_.emplace_back(launch, *std::move(plan));
+    return plan.has_value();
+  }
+  call.dtype = dtype_of(launch.dtype_);
+  call.kernel = find(KernelKind::kList, call.dtype);
+  if (!call.kernel) return false;
+  const auto same = std::find_if(lists_.begin(), lists_.end(), [&](const List& list) {
+    const CallList& calls = list.calls;
+    return calls.first.kernel == call.kernel && calls.params_each == params &&
+           list.device == launch.device_;
+  });
+  List& list = same != lists_.end()
+                   ? *same
+                   : lists_.emplace_back(List{launch.label_, launch.device_, {call, params}});
+  list.calls.add(call);
   return true;
+}
+
+void Batch::run() {
+  for (auto& [launch, plan] : singles_) launch.start(plan);
+  for (const auto& [label, device, calls] : lists_) {
+    const c10::OptionalDeviceGuard guard(to_guard(device));
+    for (size_t begin = 0; begin < calls.size();) {
+      RECORD_FUNCTION("torchops::list", c10::ArrayRef<const c10::IValue>());
+      report(label, "list", backend_for(device).launch_list(calls, begin));
+    }
+  }
 }
 
 }  // namespace torchops

@@ -4,6 +4,8 @@
 #include <ATen/core/DimVector.h>
 #include <c10/util/FunctionRef.h>
 
+#include <list>
+
 #include "runtime/checks.h"
 #include "runtime/inspection.h"
 
@@ -13,7 +15,8 @@ inline bool has_work(const Tensor& tensor) { return !tensor.is_meta() && tensor.
 
 // The dtypes that the loops read, in the order of DType.
 inline constexpr std::array kScalarTypes = {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble,
-                                            at::kChar, at::kByte,     at::kInt};
+                                            at::kChar, at::kByte,     at::kInt,   at::kShort,
+                                            at::kLong, at::kBool};
 
 // A tensor's axes from the slowest to the fastest.
 at::DimVector axis_order(const Tensor& tensor);
@@ -44,6 +47,12 @@ class Launch {
   bool run(FindKernel find = {});
 
  private:
+  friend class Batch;
+
+  // The halves of run(). Only the second reads or writes a tensor.
+  std::optional<Plan> prepare(FindKernel find);
+  void start(Plan& plan);
+
   void attach(int slot, const Tensor& tensor, int64_t dim);
   int64_t axis(size_t fastest_first) const { return order_[order_.size() - 1 - fastest_first]; }
 
@@ -53,6 +62,29 @@ class Launch {
   const c10::Device device_;
   const at::DimVector order_;
   at::ScalarType dtype_;
+};
+
+// Launches of generated programs that all wait for run(), so that nothing has been written if one
+// of them is refused. Those of one kernel on contiguous tensors are then launched together.
+class Batch {
+ public:
+  // Without `joins`, each launch stays one of its own.
+  explicit Batch(bool joins) : joins_(joins && !forced().loop && !forced().block_size) {}
+
+  // The program has this many `params`. Returns false if there is no kernel.
+  bool add(Launch& launch, size_t params, Launch::FindKernel find);
+  void run();
+
+ private:
+  struct List {
+    Label label;
+    c10::Device device;
+    CallList calls;
+  };
+
+  bool joins_;
+  std::list<std::pair<Launch, Plan>> singles_;
+  std::list<List> lists_;
 };
 
 }  // namespace torchops

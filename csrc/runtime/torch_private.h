@@ -74,6 +74,8 @@ inline at::Tensor owner_of(c10::Storage storage) {
 inline void truncate(const at::Tensor& vector, int64_t size) {
   vector.unsafeGetTensorImpl()->set_sizes_contiguous({size});
 }
+// Equal for references to one tensor.
+inline const void* identity(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
 inline bool has_tangent(const at::Tensor& tensor) { return tensor._fw_grad(0).defined(); }
 
 // Version counters, by which autograd notices a write.

@@ -96,6 +96,21 @@ def test_another_compiler_or_other_headers_make_another_entry(folder, monkeypatc
     assert cache.fetch(("one",), "g++", lambda: b"third") == b"third"
 
 
+def test_the_entries_used_longest_ago_go_at_the_limit(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT", 3500)
+    folder.mkdir()
+    (folder / "notes.txt").write_bytes(bytes(5000))
+    for age, key in enumerate("abc"):
+        before = set(folder.iterdir())
+        cache.fetch((key,), "c++", lambda: bytes(1000))
+        (entry,) = set(folder.iterdir()) - before
+        os.utime(entry, (age, age))
+    cache.fetch(("a",), "c++", None)
+    cache.fetch(("d",), "c++", lambda: bytes(1000))
+    assert [cache.fetch((key,), "c++", lambda: b"new") == b"new" for key in "acdb"] == [0, 0, 0, 1]
+    assert (folder / "notes.txt").exists()
+
+
 def test_a_folder_that_cannot_be_written(folder):
     folder.write_text("a file, which stops root too")
     y = torchops.elementwise(lambda x: x * 1.25 - 7)(torch.ones(2, requires_grad=True))

@@ -60,21 +60,6 @@ def test_a_cast_that_overflows_does_as_the_device_does(device):
     torch.testing.assert_close(torchops.elementwise(fn)(x), fn(x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x: x.long() * 1103515245 * x,
-        lambda x: x.int() * x.int() * x,
-        lambda x: (x.long() + 1) % 2 * x,
-        lambda x: (x.long() + 1 == x.long()) * x,
-        lambda x: (x > 0) * (2**53 + 1) * x,
-    ],
-)
-def test_integers_that_may_not_be_exact_are_refused(fn):
-    with pytest.raises(RuntimeError, match="cannot be exact"):
-        torchops.elementwise(fn)(torch.ones(3))
-
-
 def test_a_differentiable_backward_has_the_divisor_of_an_integer(device):
     x, s = (
         torch.randn(3, 4, device=device, requires_grad=True),

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from math import exp
 
 import numpy as np
 import pytest
@@ -92,13 +93,13 @@ def test_defaults_keywords_and_constants(programs):
 def test_a_number_that_python_needs_is_specialised_on(programs):
     def fn(x, a, terms):
         for _ in range(terms if isinstance(a, float) else 0):
-            x = x * (math.sqrt(a) if a > 0 else 1 / a if a else np.cos(a))
+            x = x * (float(a) if a > 0 else 1 / a if a else np.cos(a))
         return x
 
     op, x = torchops.elementwise(fn), torch.randn(9)
     for a, terms in ((4.0, 1), (-2.0, 1), (9.0, 1), (-4.0, 1), (0.0, 1), (4.0, 2), (4.0, 1)):
         assert_same(op(x, a, terms), fn(x, a, terms))
-    assert len(programs) == 5
+    assert len(programs) == 4  # the cosine is a run-time value, as the reciprocal is
 
 
 def test_numbers_that_pytorch_computes_with_are_not_stale():
@@ -190,7 +191,29 @@ def test_a_backward_sees_the_numbers_of_its_forward(monkeypatch, create_graph):
     assert_same(torch.autograd.grad(first.sum(), x, create_graph=create_graph)[0], [2, 0])
 
 
-def test_a_number_that_keeps_changing_brings_a_warning():
-    op = torchops.elementwise(lambda x, a: x * min(math.sqrt(a), 1))
+def sampler_step(x, noise, a):
+    scale = math.sqrt(a) * exp(-a) + np.log1p(a) + math.floor(a * 4) + math.atan2(a, 2)
+    return x * scale + (noise if math.isfinite(a) else 0) * math.sqrt(1 - a)
+
+
+def test_functions_of_math_leave_a_number_a_run_time_value(programs, recwarn):
+    op, (x, noise) = torchops.elementwise(sampler_step), torch.randn(2, 9)
+    for step in range(100):
+        torch.testing.assert_close(op(x, noise, step / 100), sampler_step(x, noise, step / 100))
+    assert (len(programs), op._traces, len(recwarn)) == (1, 1, 0)
+    with pytest.raises(ValueError, match=r"math domain error|nonnegative"):
+        op(x, noise, 2.0)
+
+
+def test_a_number_whose_value_is_needed_brings_an_early_warning():
+    op = torchops.elementwise(lambda x, steady, a: x * steady * min(float(a), 1))
+    for i in range(5):
+        op(torch.ones(2), 1.0, 2.0 + i)
+    with pytest.warns(UserWarning, match=r"each value of `a`,.*Pass a 0-d tensor.*\n.*\n.*float"):
+        op(torch.ones(2), 1.0, 9.0)
+
+
+def test_a_constant_that_keeps_changing_brings_a_warning():
+    op = torchops.elementwise(lambda x, pair: x * min(pair))
     with pytest.warns(UserWarning, match="traced 64 times"):
-        [op(torch.ones(2), 2.0 + i) for i in range(64)]
+        [op(torch.ones(2), (1.0, 2.0 + i)) for i in range(64)]

@@ -159,7 +159,7 @@ def test_a_saved_input_that_was_changed_is_an_error():
         y.sum().backward()
     y = fused_snake(x, alpha)
     x.data = torch.zeros(2)
-    with pytest.raises(RuntimeError, match="expected shape"):
+    with pytest.raises(RuntimeError, match="expected `x` of shape"):
         y.sum().backward()
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+import types
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ import torchops
 from tests.support.bounds import assert_same, assert_within, tolerance
 from tests.support.catalogue import FIRST
 from tests.support.formula_operations import GROUPS, OPERATIONS, selector
-from tests.support.published_formulas import check_formula
+from tests.support.observing import fused_ops
+from tests.support.published_formulas import assert_matches, check_formula
 
 # The kinks of all the operations, and some ordinary numbers. Each is exact in bfloat16.
 POINTS = [-6, -3, -2.5, -1, -0.5, -0.3125, 0, 0.09375, 0.5, 0.71875, 1, 1.5, 2, 3, 4.75, 6, 24]
@@ -158,28 +160,69 @@ BRANCHES = [
     lambda a, b: F.softplus(a) - torch.erf(b),
     lambda a, b: F.elu(a) * b.detach().cos(),
     lambda a, b: torch.where(a > 0, a * a, 0) / (2 + b.atan()),
+    lambda a, b: F.mse_loss(a.tanh() + 0 * b, b.sin() + 0 * a, reduction="none"),
+    lambda a, b: F.soft_margin_loss(a + b, torch.ones_like(a + b), reduction="none"),
+    lambda a, b: (2 + a.tanh()).lgamma() + (2 + b.sin()).digamma(),
+    lambda a, b: (0.8 * a.tanh()).erfinv() * b,
 ]
 
 
-def random_tree(generator, depth):
-    """A function of three tensors and a number."""
+# Each takes three tensors and a number.
+LEAVES = [lambda x, y, z, k: x, lambda x, y, z, k: y * k, lambda x, y, z, k: z]
+# Each takes a tensor of two parts, a smaller one, integers and a mask.
+OTHER_LEAVES = [
+    lambda x, y, n, mask: x.chunk(2, -1)[0],
+    lambda x, y, n, mask: x[..., 1::2],
+    lambda x, y, n, mask: y.unbind(1)[1].unsqueeze(1),
+    lambda x, y, n, mask: y[0, 0].masked_fill(mask, 0.5),
+    lambda x, y, n, mask: ((n * 3 + mask) % 5 - 2).to(x.dtype),
+    lambda x, y, n, mask: torch.where(n[:, :1] & 1 == 0, x[..., ::2], mask),
+]
+
+
+def random_tree(generator, depth, leaves=LEAVES):
     if depth == 0:
-        leaves = [lambda x, y, z, k: x, lambda x, y, z, k: y * k, lambda x, y, z, k: z]
         return generator.choice(leaves)
     branch = generator.choice(BRANCHES)
-    left, right = (
-        random_tree(generator, depth - 1),
-        random_tree(generator, generator.randrange(depth)),
-    )
-    return lambda x, y, z, k: branch(left(x, y, z, k), right(x, y, z, k))
+    left = random_tree(generator, depth - 1, leaves)
+    right = random_tree(generator, generator.randrange(depth), leaves)
+    return lambda a, b, c, d: branch(left(a, b, c, d), right(a, b, c, d))
+
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.float16]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_expression_trees(device, seed):
     generator = random.Random(seed)
-    tree = random_tree(generator, 4)
-    dtype = [torch.float32, torch.bfloat16, torch.float64, torch.float16][seed % 4]
+    tree, dtype = random_tree(generator, 4), DTYPES[seed % 4]
     shape = (5, 37, generator.choice([7, 264, 1500]))
     shapes = [shape, *([generator.choice([1, n]) for n in shape] for _ in range(2))]
     inputs = [torch.randn(s).to(device, dtype).requires_grad_() for s in shapes]
     check_formula(lambda x, y, z, k: x + tree(x, y, z, k), *inputs, k=0.75)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_random_trees_of_views_integers_and_masks(device, seed):
+    """Each is differentiated, and then added to a list of destinations by a method."""
+    generator = random.Random(seed)
+    tree, dtype = random_tree(generator, 4, OTHER_LEAVES), DTYPES[seed % 2 * 2]
+    width = generator.choice([7, 264, 1500])
+    x, y = (torch.randn(5, n, m).to(device, dtype) for n, m in ((37, 2 * width), (3, width)))
+    integers = generator.choice([torch.uint8, torch.int16, torch.int32, torch.int64])
+    n = torch.randint(100, (5, 37, generator.choice([1, width])), dtype=integers).to(device)
+    mask = (torch.rand(generator.choice([1, 37]), width) < 0.5).to(device)
+
+    def fn(x, y, n, mask):
+        return x[..., :width] + y[:, :1] + tree(x, y, n, mask)
+
+    expected, *_ = assert_matches(fn, x.requires_grad_(), y.requires_grad_(), n, mask)
+
+    def add_to(self, out, x):
+        out += fn(x, self.y, self.n, self.mask)
+
+    owner = types.SimpleNamespace(y=y, n=n, mask=mask)
+    outs = [torch.ones_like(expected) for _ in range(2)]
+    with torch.no_grad():
+        assert fused_ops(torchops.elementwise(add_to).foreach, owner, outs, x)
+    torch.testing.assert_close(outs, [expected.detach() + 1] * 2)

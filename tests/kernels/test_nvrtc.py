@@ -33,10 +33,10 @@ def check_built_in(kind, program, dtype, architecture="sm_90"):
 
 
 def compile_both_passes(fn, dtypes, broadcast, loop, architecture="sm_90"):
-    inputs = [Input(dtype, 1, requires_grad=True) for dtype in dtypes]
+    inputs = [Input(dtype, 1, requires_grad=dtype.is_floating_point) for dtype in dtypes]
     traced = trace("test", fn, lambda tensors, _: fn(*tensors), inputs, [], torch.device("cpu"))
-    outputs = 2 ** len(traced.outputs) - 1
-    for wanted in (0, 2 ** len(inputs) - 1):
+    backward = (max(traced.gradients), 2 ** len(traced.inputs) - 1)
+    for outputs, wanted in ((2 ** len(traced.outputs) - 1, 0), backward):
         program = ProgramSource(traced, Request(outputs, wanted), broadcast, on_gpu=True)
         check_compiles(loop, program.text, "Program", program.dtype, architecture)
 
@@ -102,6 +102,20 @@ def test_published_formulas(number, fn):
 @pytest.mark.parametrize("dtypes", [[torch.bfloat16] * 2, [torch.float16, torch.float32]], ids=str)
 def test_the_flat_kernel(dtypes):
     compile_both_passes(snake, dtypes, 0, "flat")
+
+
+def with_integers(x, mask, small, large):
+    return torch.where(mask, x.lgamma(), large // 3) * small, (large << small) + 1, small > x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", gpu.KINDS)
+@pytest.mark.parametrize(
+    ("dtype", "broadcast"), [(torch.bfloat16, 0b0100), (torch.float64, 0b1000)]
+)
+def test_integers(kind, dtype, broadcast):
+    dtypes = [dtype, torch.bool, torch.int16, torch.int64]
+    compile_both_passes(with_integers, dtypes, broadcast, kind)
 
 
 @pytest.mark.slow

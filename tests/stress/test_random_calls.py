@@ -146,7 +146,7 @@ def run(name, call, spoiled, memory):
         stock = OPS[name].stock or any(launch.kernel == "reference" for launch in launches)
         check_results(name, call, results, memory, stock)
     for argument in op._schema.arguments:
-        if argument.alias_info and argument.alias_info.is_write:
+        if argument.alias_info and argument.alias_info.is_write and str(argument.type) == "Tensor":
             assert results[0] is placed[argument.name]
             given = call[argument.name]
             if not isinstance(given, Odd) or given.how in ("inference", "needs a gradient"):

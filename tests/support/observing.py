@@ -1,6 +1,9 @@
 """What a call saves for its backward, and what it launches."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchops
 
 
 def saved_by(function):
@@ -10,6 +13,27 @@ def saved_by(function):
     ):
         out = function()
     return out, saved
+
+
+def fused_ops(function, *args):
+    """The op of each launch in a call, none of which may take the reference path."""
+    report = torchops.explain(function, *args)
+    assert all(launch.kernel != "reference" for launch in report)
+    return [launch.op for launch in report]
+
+
+def ops_seen(function, *args):
+    """The names of the ops that a dispatch mode sees in a call."""
+    seen = []
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args, **kwargs or {})
+
+    with Log():
+        function(*args)
+    return seen
 
 
 def launches(function):

@@ -80,6 +80,50 @@ def lstm_cell(i, f, g, o, cell):
     return o.sigmoid() * cell.tanh(), cell
 
 
+def focal_loss(logits, target, mask, alpha=0.25, gamma=2.0):
+    """Lin et al., 2017. `target` has integer labels, and `mask` is false where there is none."""
+    label = target.to(logits.dtype)
+    p = torch.sigmoid(logits)
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, label, reduction="none")
+    p_right = p * label + (1 - p) * (1 - target)
+    weight = alpha * label + (1 - alpha) * (1 - label)
+    return (weight * (1 - p_right) ** gamma * cross_entropy).masked_fill(~mask, 0)
+
+
+def ada_ln(x, branch, conditioning):
+    """adaLN-Zero's modulation and gate: Peebles and Xie, 2023."""
+    shift, scale, gate = conditioning.chunk(3, dim=1)
+    return x * (1 + scale.unsqueeze(1)) + shift[:, None] + gate[:, None, :] * branch
+
+
+def packed_lstm_cell(from_input, from_hidden, bias, cell):
+    parts = zip(from_input.chunk(4, 1), from_hidden.chunk(4, -1), bias.chunk(4), strict=True)
+    return lstm_cell(*(a + b + c for a, b, c in parts), cell)
+
+
+def interleaved_swiglu(x, alpha=1.702, limit=1.5):
+    """gpt-oss, whose gates and values alternate."""
+    return clamped_swiglu(x[..., ::2], x[..., 1::2], alpha, limit)
+
+
+def adamw(p, g, m, v, step, lr, beta1=0.9, beta2=0.999, eps=1e-8, decay=0.01):
+    """Loshchilov and Hutter, 2019. `step` counts from 1."""
+    p.mul_(1 - lr * decay)
+    m.lerp_(g, 1 - beta1)
+    v.mul_(beta2).addcmul_(g, g, value=1 - beta2)
+    p -= lr / (1 - beta1**step) * m / (v.sqrt() / (1 - beta2**step) ** 0.5 + eps)
+
+
+def lion(p, g, m, lr):
+    """Chen et al., 2023."""
+    p -= lr * torch.sign(0.9 * m + 0.1 * g)
+    m.lerp_(g, 0.01)
+
+
+def ema(average, p, decay):
+    average.lerp_(p, 1 - decay)
+
+
 X, CHANNEL, FEATURE = (3, 20, 1104), (20, 1), (1104,)
 PUBLISHED = {
     snake: [X, CHANNEL],
@@ -141,3 +185,39 @@ def check_formula(fn, *inputs, op=None, grads=None, **numbers):
         size = (sum(grad.abs() for grad in grads) + term.abs()).sum_to_size(x.shape)
         assert_within(actual, total, bound(total, size, x.dtype, precision), f"gradient {i}")
     return outputs
+
+
+def assert_matches(fn, *inputs, op=None, **numbers):
+    """As check_formula, for views and integers. It also checks that both passes were fused."""
+    op, found = op or torchops.elementwise(fn), []
+    wide = [
+        x.detach().cpu().double().requires_grad_(x.requires_grad)
+        if x.is_floating_point()
+        else x.cpu()
+        for x in inputs
+    ]
+    plain, exact = as_tuple(fn(*inputs, **numbers)), as_tuple(fn(*wide, **numbers))
+    grads = [torch.randn(y.shape).to(y) for y in plain if y.requires_grad]
+
+    def with_gradients(outputs, inputs, grads):
+        roots, leaves = ([x for x in each if x.requires_grad] for each in (outputs, inputs))
+        gradients = roots and torch.autograd.grad(roots, leaves, grads, materialize_grads=True)
+        return *outputs, *gradients
+
+    report = torchops.explain(
+        lambda: found.extend(with_gradients(as_tuple(op(*inputs, **numbers)), inputs, grads))
+    )
+    assert all(launch.kernel != "reference" for launch in report)
+    assert report or not any(y.numel() for y in plain)
+    expected = with_gradients(plain, inputs, grads)
+    assert [(y.shape, y.dtype) for y in found] == [(y.shape, y.dtype) for y in expected]
+    exact = with_gradients(exact, wide, [grad.cpu().double() for grad in grads])
+    for i, (actual, wanted) in enumerate(zip(found, exact, strict=True)):
+        actual, wanted = actual.detach(), wanted.detach()
+        if not actual.is_floating_point():
+            assert torch.equal(actual.cpu(), wanted)
+        elif actual.numel():
+            # The terms of a sum are not in sight, so its largest value stands for their size.
+            size = 1 + wanted.abs().max()
+            assert_within(actual, wanted, bound(wanted, size, actual.dtype, actual.dtype), f"{i}")
+    return found

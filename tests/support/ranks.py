@@ -27,6 +27,7 @@ from tests.support.description import as_tuple
 from tests.support.networks import COLUMNS, KINDS, build, column_of, fused_snake, sample, snake
 from tests.support.ops import EVERY_EXAMPLE
 from tests.support.paths import Watcher
+from tests.support.published_formulas import adamw, ema
 
 STEPS = 20
 
@@ -184,6 +185,57 @@ def formulas(mesh):
     both = torchops.elementwise(lambda x, a: (x * a, a.exp()))
     found = both(spread(x, mesh, Shard(0)), spread(a, mesh, Replicate()))
     torch.testing.assert_close([whole(y).cpu() for y in found], [x * a, a.exp()])
+
+
+@check
+def views_in_formulas(mesh):
+    def modulate(x, conditioning):
+        shift, scale = conditioning.chunk(2, 1)
+        return x[:, ::2].sin() * scale[:, None] + shift.unsqueeze(1)
+
+    compare(mesh, torchops.elementwise(modulate), (3, 5, 3), (3, 6))
+    compare(mesh, torchops.elementwise(lambda x: x[None].sin() * x[:, None]), (3, 3))
+
+
+@check
+def writes_in_formulas(mesh):
+    op, (average, p) = torchops.elementwise(ema), torch.randn(2, 3, 5)
+    for own, other in itertools.product([Replicate(), Shard(0)], [Partial(), Shard(0), Shard(1)]):
+        written, read = spread(average, mesh, own).detach(), spread(p, mesh, other).detach()
+        version = written._version
+        kernels(functools.partial(op, written, read, 0.75))
+        assert (written.placements, written._version > version) == ((own,), True)
+        torch.testing.assert_close(whole(written).cpu(), average.lerp(p, 0.25))
+
+    written = [spread(average, mesh, Shard(0)).detach() for _ in range(2)]
+    with pytest.raises(RuntimeError, match="`p` is a plain tensor beside a DTensor"):
+        op.foreach(written, [written[0] * 2, p], 0.5)
+    torch.testing.assert_close(whole(written[0]).cpu(), average)
+
+
+@check
+def an_optimizer_as_a_formula_under_fsdp(mesh):
+    """The last bias has one element, so one rank's shard of it is empty."""
+
+    def model():
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1)]
+        return torch.nn.Sequential(*layers).to(mesh.device_type)
+
+    ours, stock, op = fully_shard(model(), mesh=mesh), model(), torchops.elementwise(adamw)
+    optimizer, params = torch.optim.AdamW(stock.parameters(), 0.01), list(ours.parameters())
+    m, v = ([torch.zeros_like(p) for p in params] for _ in range(2))
+    lr, x = (each.to(mesh.device_type) for each in (torch.tensor(0.01), torch.randn(8, 5)))
+    for step in range(1, STEPS):
+        for each in (ours, stock):
+            each.zero_grad()
+            (each(x) - x[:, :1]).square().mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            grads = [p.grad for p in params]
+            report = torchops.explain(op.foreach, params, grads, m, v, step, lr)
+        assert [launch.kernel for launch in report] == ["list"]
+    torch.testing.assert_close([*map(whole, params)], list(stock.parameters()))
 
 
 @check

@@ -50,6 +50,14 @@ def defaults_by_count(fn: Callable[..., Any]) -> dict[int, dict[str, Any]]:
     }
 
 
+def name_at(fn: Callable[..., Any], place: int | str) -> str:
+    """The name of the argument at a position or a keyword, for an error."""
+    if isinstance(place, str):
+        return place
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return code.co_varnames[place] if code and place < code.co_argcount else f"args[{place}]"
+
+
 class Identity(NamedTuple):
     kind: type
     # The place of the first object that it `is`. The formula's own numbers come before place 0.

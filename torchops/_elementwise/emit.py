@@ -1,6 +1,6 @@
 """Writes a traced formula, or its backward, as a program for the loops in csrc/.
 
-The source is this file's own words, slot numbers and floats. No text of the user's is in it.
+The source is this file's own words, slot numbers and constants. No text of the user's is in it.
 """
 
 import ctypes
@@ -10,19 +10,24 @@ from dataclasses import dataclass
 
 import torch
 
-from torchops._elementwise.graph import FLOATS, Node, ancestors
+from torchops._elementwise.graph import DTYPES, FLOATS, Node, ancestors
 from torchops._elementwise.shortcuts import shorten
 from torchops._elementwise.trace import Trace
 
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "neg": "-", "greater": ">", "at_or_above": ">=",
     "equal": "==", "and": "&", "or": "|", "xor": "^", "not": "~",
+    "shift_left": "<<", "shift_right": ">>",
+}  # fmt: skip
+_C_TYPES: dict[torch.dtype | None, str] = {
+    torch.uint8: "unsigned char", torch.int8: "signed char", torch.int16: "short",
+    torch.int32: "int", torch.int64: "long long",
 }  # fmt: skip
 _BUILT_IN = {"gelu": "Gelu", "gelu_tanh": "GeluTanh", "silu": "Silu"}
 # The C++ function for each other op, and about how many instructions it takes.
 _FUNCTIONS: dict[str, tuple[str, int]] = {
     **{op: (op, 1) for op in ("abs", "select", "at_least", "at_most", "fma", "fnma")},
-    **{op: (op, 1) for op in ("copysign", "nearest", "reciprocal")},
+    **{op: (op, 1) for op in ("copysign", "nearest", "reciprocal", "to_float")},
     **{op: (f"library_{op}", 1) for op in ("floor", "ceil", "trunc")},
     **{op: (f"library_{op}", 10) for op in ("sqrt", "exp2")},
     **{op: (f"elementary::{op}", 15) for op in ("exp", "expm1", "tanh", "sin", "cos")},
@@ -36,7 +41,8 @@ _FUNCTIONS: dict[str, tuple[str, int]] = {
         op: (f"library_{op}", 30)
         for op in ("atan", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot")
     },
-    **{op: (f"library_{op}", 100) for op in ("tan", "erfc", "pow", "atan2", "fmod")},
+    **{op: (f"library_{op}", 100) for op in ("tan", "erfc", "pow", "atan2", "fmod", "lgamma")},
+    **{op: (f"special::{op}", 200) for op in ("digamma", "trigamma", "erfinv")},
 }
 
 # In instructions per element: a program past the first hides its own loads on a GPU, and one past
@@ -83,9 +89,11 @@ class ProgramSource:
         self._is_backward = bool(request.wanted)
         self._read, self._written = reads(written), list(written)
 
-        # The dtype that the kernel is for, as launch_group in csrc/ops/formula/passes.cpp finds it.
-        first = (request.outputs & -request.outputs).bit_length() - 1
-        self.dtype = torch.float64 if trace.in_float64 else trace.dtypes[first]
+        # The dtype that the kernel is for, as FormulaCall::launch in csrc/ops/formula/ finds it.
+        first = trace.dtypes[(request.outputs & -request.outputs).bit_length() - 1]
+        self.dtype = (
+            torch.float64 if trace.in_float64 else first if first in FLOATS else torch.float32
+        )
         for slot, dtype in enumerate(self._dtypes):
             if self._role(slot) in ("kInput", "kOutput"):
                 self.dtype = torch.promote_types(self.dtype, dtype)
@@ -113,7 +121,7 @@ class ProgramSource:
 
         def is_invariant(node: Node) -> bool:
             return bool(node.args and node.slots) and not (
-                node.is_mask or node.slots & ~self._broadcast
+                node.is_mask or node.dtype or node.slots & ~self._broadcast
             )
 
         hoisted = [node for node in ancestors(roots, is_invariant) if is_invariant(node)]
@@ -127,9 +135,16 @@ class ProgramSource:
             {} if compact else {node: slots + i for i, node in enumerate(self._hoisted(roots))}
         )
         roles = ", ".join(f"Role::{self._role(slot)}" for slot in range(slots))
-        dtypes = ", ".join(f"DType({FLOATS.index(dtype)})" for dtype in self._dtypes)
+        dtypes = ", ".join(f"DType({DTYPES.index(dtype)})" for dtype in self._dtypes)
+        used = {
+            slot: dtype for slot, dtype in enumerate(self._dtypes) if self._role(slot) != "kUnused"
+        }
+        integers = sum(1 << slot for slot, dtype in used.items() if dtype not in FLOATS)
+        needs_registers = self._is_backward or cost > _LONG or torch.int64 in used.values()
 
         yield '#include "functions/activations.h"'
+        if any(_FUNCTIONS.get(node.op, ("",))[0].startswith("special::") for node in nodes):
+            yield '#include "math/special.h"'
         yield '#include "program.h"'
         yield "using namespace torchops;"
         calls = {}
@@ -142,7 +157,8 @@ class ProgramSource:
         yield "struct Formula : ProgramDefaults {"
         yield f"static constexpr int kSlots = {slots}, kHoisted = {len(hoisted)};"
         yield f"static constexpr bool kApproximates = {self.coarse:d}, kLong = {cost > _LONG:d};"
-        yield f"static constexpr bool kNeedsRegisters = {self._is_backward or cost > _LONG:d};"
+        yield f"static constexpr bool kNeedsRegisters = {needs_registers:d};"
+        yield f"static constexpr unsigned long long kIntegerSlots = {integers:d};"
         yield f"static constexpr Role roles[kSlots] = {{{roles}}};"
         yield f"static constexpr DType dtypes[kSlots] = {{{dtypes}}};"
         yield "template <int kSlot, DType> static constexpr DType kStored = dtypes[kSlot];"
@@ -158,8 +174,8 @@ class ProgramSource:
     def _function(
         self, name: str, writes: dict[int, Node], hoisted: dict[Node, int], calls: dict[str, str]
     ) -> Iterator[str]:
-        yield "template <class V>"
-        yield f"static TORCHOPS_INLINE void {name}(Frame<V, kSlots + kHoisted>& f) {{"
+        yield "template <class F, class V = typename F::V>"
+        yield f"static TORCHOPS_INLINE void {name}(F& f) {{"
         names: dict[Node, str] = {}
         for node in ancestors(writes.values(), hoisted.__contains__):
             if node in hoisted:
@@ -170,13 +186,17 @@ class ProgramSource:
             if node.args:
                 yield f"  const auto {names[node]} = {expression};"
         for slot, node in writes.items():
-            yield f"  f[{slot}] = {names[node]};"
+            yield f"  {_slot(slot, node)} = {names[node]};"
         yield "}"
 
     def _expression(self, node: Node, args: list[str], calls: dict[str, str]) -> str:
         op = node.op
         if op == "slot":
-            return f"f[{node.detail:d}]"
+            return _slot(node.detail, node)
+        if op == "integer":
+            return f"{_integers(node)}(static_cast<long long>({node.detail % 2**64:d}ull))"
+        if op == "cast":
+            return f"{_integers(node)}::template from<{_C_TYPES[node.dtype]}>({args[0]})"
         if op == "param":
             return f"V(f.params[{node.detail:d}])"
         if op == "constant":
@@ -189,6 +209,15 @@ class ProgramSource:
         if op in calls:
             return f"{calls[op]}({', '.join(args)})"
         return f"{_FUNCTIONS[op][0]}({', '.join(args)})"
+
+
+def _slot(index: int, value: Node) -> str:
+    return f"f[Slot<{index:d}>()]" if value.dtype else f"f[{index:d}]"
+
+
+def _integers(node: Node) -> str:
+    """The C++ type of an integer node."""
+    return f"Integers<{'long long' if node.dtype == torch.int64 else 'int'}, V>"
 
 
 def _cost(node: Node) -> int:

@@ -53,11 +53,16 @@ class Formula:
         with DisableTorchDispatch(), DisableTorchFunction(), torch.inference_mode(False):
             handle: Tensor = ops._formula(
                 self.name,
+                len(trace.arguments),
                 [torch.empty(0, dtype=x.dtype, device=self._device) for x in trace.inputs],
+                [f"`{x.name}`" for x in trace.inputs],
+                [x.argument for x in trace.inputs],
                 [torch.empty(0, dtype=dtype, device=self._device) for dtype in trace.dtypes],
                 [output.shaped_by for output in trace.outputs],
                 self._reaches,
                 trace.made_from,
+                [*trace.written],
+                [*trace.written.values()],
                 saved_inputs | trace.divisors,
                 trace.saved,
                 nonlinear,
@@ -127,7 +132,7 @@ class Formula:
         wanted: int,
         stops: int,
     ) -> list[Tensor | None]:
-        differentiable = _union(i for i, x in enumerate(self.trace.inputs) if x.requires_grad)
+        differentiable = _union(i for i, x in enumerate(self.trace.arguments) if x.requires_grad)
         function = functools.partial(self._plain, numbers=numbers)
         return reference_backward.differentiate(
             function, inputs, differentiable, saved, grads, wanted, stops
@@ -135,11 +140,10 @@ class Formula:
 
     def _plain(self, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:
         """The user's function again, as the forward would have run it."""
-        given = numbers[len(self.trace.tape.params) :]
-        weights = self.trace.channel_weights
+        given = self.trace.number_arguments(numbers)
         with self._autocast():
             result = self._call(
-                [x.reshape(-1) if i in weights else x for i, x in enumerate(inputs)],
+                inputs,
                 [kind(number) for kind, number in zip(self._number_types, given, strict=True)],
             )
         return [as_list(result)[j] for j in self.trace.results.outputs]
@@ -152,7 +156,7 @@ def _answer(method: Callable[..., Any], signature: str) -> None:
 
 
 _answer(Formula.effects, "int outputs, int wanted) -> int[]")
-_answer(Formula.kernel, "int outputs, int wanted, int sides, int kind, int dtype) -> int")
+_answer(Formula.kernel, "int outputs, int wanted, int broadcast, int kind, int dtype) -> int")
 _answer(
     Formula.gradients,
     "Tensor[] inputs, float[] numbers, Tensor?[] saved, Tensor?[] grads, int wanted, int stops)"

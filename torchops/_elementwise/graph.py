@@ -1,6 +1,6 @@
 """A formula as a graph of the operations that csrc/functions/ offers, each value in it once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Union
 
 import torch
@@ -10,10 +10,9 @@ from torchops._rounding import rounded
 
 Operand = Union["Node", float]
 
-# The float types, in the order of DType in csrc/common.h.
-FLOATS: tuple[torch.dtype, ...] = tuple(
-    getattr(torch, name) for name in constants.dtypes() if "float" in name
-)
+# The types that a tensor may have, in the order of DType in csrc/common.h. The floats come first.
+DTYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in constants.dtypes())
+FLOATS = tuple(dtype for dtype in DTYPES if dtype.is_floating_point)
 
 _MASKS = {"greater", "at_or_above", "equal", "and", "or", "xor", "not"}
 
@@ -22,15 +21,26 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[object, ...], Node] = {}
 
-    def node(self, op: str, *args: "Node", detail: Any = None) -> "Node":
+    def node(
+        self, op: str, *args: "Node", detail: Any = None, dtype: torch.dtype | None = None
+    ) -> "Node":
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
-        key = (op, repr(detail), *args)
+        key = (op, repr(detail), dtype, *args)
         if key not in self._nodes:
-            self._nodes[key] = Node(self, len(self._nodes), op, args, detail)
+            self._nodes[key] = Node(self, len(self._nodes), op, args, detail, dtype)
         return self._nodes[key]
 
-    def slot(self, index: int) -> "Node":
-        return self.node("slot", detail=index)
+    def slot(self, index: int, dtype: torch.dtype = torch.float32) -> "Node":
+        if dtype == torch.bool:
+            return self.mask(self.slot(index, torch.uint8))
+        return self.node("slot", detail=index, dtype=None if dtype.is_floating_point else dtype)
+
+    def integer(self, value: int, dtype: torch.dtype) -> "Node":
+        """A constant, wrapped to `dtype`."""
+        info = torch.iinfo(dtype)
+        return self.node(
+            "integer", detail=(value - info.min) % 2**info.bits + info.min, dtype=dtype
+        )
 
     def param(self, index: int) -> "Node":
         return self.node("param", detail=index)
@@ -38,11 +48,20 @@ class Graph:
     def value(self, operand: Operand) -> "Node":
         if not isinstance(operand, Node):
             return self.node("constant", detail=float(operand))
+        if operand.op == "integer":
+            return self.value(operand.detail)
+        if operand.dtype is not None:
+            return self.node("to_float", operand)
         return operand.select(1, 0) if operand.is_mask else operand
 
     def mask(self, operand: Operand) -> "Node":
         if isinstance(operand, Node) and operand.is_mask:
             return operand
+        if isinstance(operand, Node) and operand.dtype is not None:
+            one, zero = (self.integer(i, operand.dtype) for i in (1, 0))
+            if operand.op == "select" and operand.args[1:] == (one, zero):
+                return operand.args[0]
+            return ~self.node("equal", operand, zero)
         return ~self.value(operand).equals(0)
 
 
@@ -66,13 +85,23 @@ def _logic(op: str) -> Callable[["Node", Operand], "Node"]:
 
 
 class Node:
-    """A float or a mask for each element. Each turns into the other where that is needed."""
+    """A float, a mask or an integer for each element. Only an integer has a `dtype`.
+
+    The operators here compute on floats and masks, and convert whatever else they are given.
+    """
 
     def __init__(
-        self, graph: Graph, index: int, op: str, args: tuple["Node", ...], detail: Any
+        self,
+        graph: Graph,
+        index: int,
+        op: str,
+        args: tuple["Node", ...],
+        detail: Any,
+        dtype: torch.dtype | None,
     ) -> None:
         self.graph, self.index, self.op, self.args, self.detail = graph, index, op, args, detail
-        self.is_mask = op in _MASKS
+        self.dtype = dtype
+        self.is_mask = op in _MASKS and dtype is None
         self.constant: float | None = detail if op == "constant" else None
         # The slots that it depends on, one bit each.
         self.slots: int = 1 << detail if op == "slot" else 0
@@ -83,7 +112,7 @@ class Node:
         return self.graph.node(op, *map(self.graph.value, (self, *others)))
 
     def with_args(self, args: Iterable["Node"]) -> "Node":
-        return self.graph.node(self.op, *args, detail=self.detail)
+        return self.graph.node(self.op, *args, detail=self.detail, dtype=self.dtype)
 
     def select(self, yes: Operand, no: Operand) -> "Node":
         graph = self.graph
@@ -95,9 +124,10 @@ class Node:
     def rounded(self, dtype: torch.dtype) -> "Node":
         if self.is_mask or (self.op == "rounded" and self.detail == dtype):
             return self
-        if self.constant is not None:
-            return self.graph.value(rounded(self.constant, dtype))
-        return self.graph.node("rounded", self, detail=dtype)
+        value = self.graph.value(self)
+        if value.constant is not None:
+            return self.graph.value(rounded(value.constant, dtype))
+        return self.graph.node("rounded", value, detail=dtype)
 
     def equals(self, other: Operand) -> "Node":
         return self.apply("equal", other)
@@ -148,6 +178,17 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fa
         elif node not in ordered:
             pending += [(node, True), *((arg, False) for arg in reversed(node.args))]
     return list(ordered)
+
+
+def renumbered(roots: Iterable[Node], slots: Mapping[int, int]) -> dict[Node, Node]:
+    """Each of the roots and of their ancestors, as it is when the slots have these new numbers."""
+    new: dict[Node, Node] = {}
+    for node in ancestors(roots):
+        if node.op == "slot":
+            new[node] = node.graph.node("slot", detail=slots[node.detail], dtype=node.dtype)
+        else:
+            new[node] = node.with_args(new[arg] for arg in node.args)
+    return new
 
 
 def is_linear(root: Node, slots: int) -> bool:

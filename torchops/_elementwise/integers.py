@@ -1,179 +1,198 @@
-"""Keeps a formula's integer arithmetic exact, although a kernel holds its integers in floats.
+"""What each supported ATen op computes on integers. It is exact, and wraps as in PyTorch."""
 
-Each integer has a range, found from the dtypes, constants and clamps before it. float32 holds every
-integer up to 2²⁴ and float64 up to 2⁵³, so the ranges decide the kernel's type. A result that may
-leave its dtype is wrapped, as in PyTorch. What could still come out wrong is refused.
-"""
-
-import itertools
 import math
 import operator
-import platform
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, Union
 
 import torch
 
-from torchops._elementwise.graph import Node, ancestors
+from torchops._elementwise.graph import Graph, Node
 
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
-_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 2**24, 2**53
-# An int64 past 2⁵³ is rounded. Adding or dividing by numbers up to this size keeps its relative
-# error that of a float64, so it still converts to the right float, and compares rightly with them.
-_SMALL = 2**40
-
-_MONOTONIC: dict[str, Callable[[float, float], float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "at_least": max,
-    "at_most": min,
-}
-_ROUNDINGS = ("floor", "ceil", "trunc", "nearest")
-# Each result of these is one of the operands, or its negative.
-_CHOICES = ("at_least", "at_most", "select", "abs", "neg", *_ROUNDINGS)
+Operand = Union["Integer", int]
 
 
-class Range(NamedTuple):
-    low: float
-    high: float
-    exact: bool = True  # false if the values past 2⁵³ may have been rounded
+def converted(graph: Graph, value: Node | float, dtype: torch.dtype) -> Node:
+    """A cast to `dtype` of a node of any kind, or of a number."""
+    if not isinstance(value, Node):
+        return graph.integer(int(value), dtype)
+    if value.dtype == dtype:
+        return value
+    if value.is_mask:
+        return graph.node("select", value, *(graph.integer(i, dtype) for i in (1, 0)), dtype=dtype)
+    if value.op in ("constant", "integer") and math.isfinite(value.detail):
+        return graph.integer(int(value.detail), dtype)
+    if value.op == "param":
+        raise TypeError("a kernel's parameter is a float32, which cannot hold every integer")
+    # PyTorch takes a float to a narrow type by way of a wide one.
+    if value.dtype is None and dtype.itemsize < 4:
+        value = converted(graph, value, torch.int64 if dtype == torch.uint8 else torch.int32)
+    return graph.node("cast", value, dtype=dtype)
+
+
+def _arithmetic(op: str) -> Callable[["Integer", Operand], "Integer"]:
+    def method(self: "Integer", other: Operand) -> "Integer":
+        graph, dtype = self.node.graph, self.dtype
+        node = graph.node(op, self.node, self.like(other).node, dtype=dtype)
+        return Integer(graph.node("cast", node, dtype=dtype) if dtype.itemsize < 4 else node)
+
+    return method
+
+
+@dataclass(frozen=True)
+class Integer:
+    """An integer node, with the operators of C++. A node's own operators are those of floats."""
+
+    node: Node
 
     @property
-    def size(self) -> float:
-        return max(-self.low, self.high)
+    def dtype(self) -> torch.dtype:
+        assert self.node.dtype is not None
+        return self.node.dtype
+
+    def like(self, other: Operand) -> "Integer":
+        if isinstance(other, Integer):
+            return other
+        return Integer(self.node.graph.integer(other, self.dtype))
+
+    def equals(self, other: Operand) -> Node:
+        return self.node.graph.node("equal", self.node, self.like(other).node)
+
+    def __gt__(self, other: Operand) -> Node:
+        return self.node.graph.node("greater", self.node, self.like(other).node)
+
+    def __lt__(self, other: Operand) -> Node:
+        return self.like(other) > self
+
+    def unless(self, mask: Node, other: Operand) -> "Integer":
+        """`other` where the mask is set, and this elsewhere."""
+        graph, chosen = self.node.graph, self.like(other).node
+        return Integer(graph.node("select", graph.mask(mask), chosen, self.node, dtype=self.dtype))
+
+    def __neg__(self) -> "Integer":
+        return self.like(0) - self
+
+    __add__, __sub__, __mul__ = _arithmetic("add"), _arithmetic("sub"), _arithmetic("mul")
+    __and__, __or__, __xor__ = _arithmetic("and"), _arithmetic("or"), _arithmetic("xor")
+    __lshift__, __rshift__ = _arithmetic("shift_left"), _arithmetic("shift_right")
+    __truediv__ = _arithmetic("div")
 
 
-def _limits(dtype: torch.dtype) -> Range:
-    info = torch.iinfo(dtype)
-    return Range(info.min, info.max)
+def _quotient(a: Integer, b: Integer) -> Integer:
+    """Rounded towards zero. A CPU would trap on the lowest integer over -1."""
+    negates = b.equals(-1) & (b < 0)
+    return (a / b.unless(negates, 1)).unless(negates, -a)
 
 
-def _float_range(node: Node) -> Range:
-    """What the clamps by constants at the end of a float expression leave of it."""
-    low, high = -math.inf, math.inf
-    if node.constant is not None and math.isfinite(node.constant):
-        low = high = node.constant
-    elif node.op in _ROUNDINGS:
-        low, high, _ = _float_range(node.args[0])
-    elif node.op in ("at_least", "at_most"):
-        (a, b), choose = map(_float_range, node.args), _MONOTONIC[node.op]
-        low, high = choose(a.low, b.low), choose(a.high, b.high)
-    # A limit may be rounded to 16 bits, by at most 1/128 of it, and then to a whole number.
-    return (
-        Range(low - abs(low) / 128 - 1, high + abs(high) / 128 + 1)
-        if node.args
-        else Range(low, high)
-    )
+def _fmod(a: Integer, b: Integer) -> Integer:
+    return a - _quotient(a, b) * b
 
 
-class Integers:
-    """The ranges of one trace. `refuse` takes the reason for an operation that cannot be exact."""
+def _rounds_up(a: Integer, b: Integer) -> Node:
+    """Whether the quotient is negative and not whole, so that it was rounded up."""
+    rest = _fmod(a, b)
+    return ~rest.equals(0) & ((rest < 0) ^ (b < 0))
 
-    def __init__(self, device: torch.device, refuse: Callable[[str], NoReturn]) -> None:
-        self._on_x86 = device.type == "cpu" and platform.machine() == "x86_64"
-        self._refuse = refuse
-        self._ranges: dict[Node, Range] = {}
-        self.need_float64 = False
 
-    def from_float(self, node: Node, dtype: torch.dtype) -> Node:
-        """A cast. C++ leaves one that overflows undefined, and this does as the device does."""
-        # PyTorch goes to a narrow type by way of a wide one.
-        wide = torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32
-        (low, high, _), given = _limits(wide), _float_range(node)
-        whole = node.apply("trunc")
-        if self._on_x86:
-            whole = (abs(whole) < high + 1).select(whole, low)
-        else:
-            nan = low if wide == torch.int64 else 0
-            whole = node.equals(node).select(
-                whole.apply("at_least", low).apply("at_most", high), nan
-            )
-        fits = low <= given.low and given.high <= high
-        self._ranges[whole] = (
-            Range(math.floor(given.low), math.ceil(given.high)) if fits else Range(low, high)
-        )
-        return self.wrapped(whole, dtype)
+def _div(a: Integer, b: Integer, rounding_mode: str = "floor") -> Integer:
+    quotient = _quotient(a, b)
+    return quotient if rounding_mode == "trunc" else quotient.unless(_rounds_up(a, b), quotient - 1)
 
-    def check_constant(self, number: int) -> None:
-        if float(number) != number:
-            self._inexact()
 
-    def result(self, node: Node, dtype: torch.dtype) -> Node:
-        """What an op leaves in a tensor of `dtype`."""
-        node = self.wrapped(node, dtype)
-        result = node + 0  # which is never -0
-        self._ranges[result] = self._ranges[node]
-        return result
+def _pow(base: Integer, exponent: Integer) -> Integer:
+    """By squaring, with one step for each bit that the exponent may have."""
+    known = exponent.node.detail if exponent.node.op == "integer" else None
+    result, square = base.like(1), base
+    for bit in range(8 * base.dtype.itemsize if known is None else known.bit_length()):
+        if known is None:
+            result = result.unless(~((exponent >> bit) & 1).equals(0), result * square)
+        elif known >> bit & 1:
+            result = result * square
+        square = square * square
+    # A negative power is a fraction, and so 0, unless the base is 1 or -1.
+    return result.unless((exponent < 0) & ~(base.equals(1) | base.equals(-1)), 0)
 
-    def wrapped(self, node: Node, dtype: torch.dtype) -> Node:
-        """`node`, an expression of integers, as a value of `dtype`."""
-        found, limits = self.range_of(node), _limits(dtype)
-        # No float64 lies within 1,024 of 2⁶³, so a small step past that is not a real overflow.
-        slack = _SMALL if dtype == torch.int64 else 0
-        if limits.low - slack <= found.low and found.high <= limits.high + slack:
-            return node
-        if not found.exact:
-            self._inexact()
-        # Each step is exact, as the period is a power of two.
-        period = limits.high - limits.low + 1
-        rest = node - (node / period).apply("nearest") * period
-        rest = (rest >= limits.high + 1).select(rest - period, rest)
-        if limits.low == 0:
-            rest = (rest < 0).select(rest + period, rest)
-        self._ranges[rest] = limits
-        return rest
 
-    def check_comparison(self, a: Node, b: Node) -> None:
-        ranges = self.range_of(a), self.range_of(b)
-        if not all(each.exact for each in ranges) and min(each.size for each in ranges) > _SMALL:
-            self._inexact()
+def _is_too_far(shift: Integer) -> Node:
+    return (shift < 0) | (shift > 8 * shift.dtype.itemsize - 1)
 
-    def range_of(self, root: Node) -> Range:
-        root = root.graph.value(root)
-        for node in ancestors([root], lambda node: node.is_mask or node in self._ranges):
-            if not node.is_mask and node not in self._ranges:
-                self._ranges[node] = self._derive(node)
-        return self._ranges[root]
 
-    def _derive(self, node: Node) -> Range:
-        args = [self._ranges[arg] for arg in node.args if not arg.is_mask]
-        low, high = self._ends(node, args)
-        size, exact = max(-low, high), all(arg.exact for arg in args)
-        if node.op in _CHOICES:
-            return Range(low, high, exact or size <= _SMALL)
-        if not exact and (node.op in ("mul", "fmod") or min(arg.size for arg in args) > _SMALL):
-            self._inexact()
-        self.need_float64 |= size > _EXACT_IN_FLOAT32
-        return Range(low, high, exact and (size <= _EXACT_IN_FLOAT64 or not args))
+def _shift_left(a: Integer, shift: Integer) -> Integer:
+    return (a << shift.unless(_is_too_far(shift), 0)).unless(_is_too_far(shift), 0)
 
-    def _ends(self, node: Node, args: list[Range]) -> tuple[float, float]:
-        if node.constant is not None:
-            return int(node.constant), int(node.constant)
-        if node.op in _MONOTONIC:
-            corners = [
-                *itertools.starmap(_MONOTONIC[node.op], itertools.product(*(a[:2] for a in args)))
-            ]
-            return min(corners), max(corners)
-        if node.op == "select":
-            return min(arg.low for arg in args), max(arg.high for arg in args)
-        if node.op in _ROUNDINGS:
-            return args[0][:2]
-        if node.op == "neg":
-            return -args[0].high, -args[0].low
-        if node.op == "abs":
-            return 0, args[0].size
-        if node.op == "div":
-            size = math.ceil(args[0].size / max(1, args[1].low, -args[1].high))
-            return -size, size
-        if node.op == "fmod":
-            smaller = min(arg.size for arg in args)
-            return -smaller, smaller
-        return self._inexact()
 
-    def _inexact(self) -> NoReturn:
-        self._refuse(
-            "cannot be exact: a kernel holds integers up to 2**53, and these may be larger. Clamp "
-            "them after the cast, as in `x.long().clamp(-1000, 1000)`"
-        )
+def _shift_right(a: Integer, shift: Integer) -> Integer:
+    sign = a.like(0).unless(a < 0, -1)
+    return (a >> shift.unless(_is_too_far(shift), 0)).unless(_is_too_far(shift), sign)
+
+
+def _maximum(a: Integer, b: Operand) -> Integer:
+    return a.unless(a < b, b)
+
+
+def _minimum(a: Integer, b: Operand) -> Integer:
+    return a.unless(a > b, b)
+
+
+def _clamp(x: Integer, min: Operand | None = None, max: Operand | None = None) -> Integer:
+    x = x if min is None else _maximum(x, min)
+    return x if max is None else _minimum(x, max)
+
+
+def _sign(x: Integer) -> Integer:
+    return x.like(0).unless(x > 0, 1).unless(x < 0, -1)
+
+
+# By the op's name, as in lowering.py. Each operand has the dtype in which the op computes.
+INTEGER_LOWERINGS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "nan_to_num"), lambda x, *_: x),
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "mul": operator.mul,
+    "addcmul": lambda x, a, b, value=1: x + a * b * value,
+    "neg": operator.neg,
+    "abs": lambda x: x.unless(x < 0, -x),
+    "sign": _sign,
+    "sgn": _sign,
+    "div": _div,
+    "floor_divide": _div,
+    "fmod": _fmod,
+    "remainder": lambda a, b: a - _div(a, b) * b,
+    "pow": _pow,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_not": lambda x: x ^ -1,
+    "bitwise_left_shift": _shift_left,
+    "bitwise_right_shift": _shift_right,
+    "eq": Integer.equals,
+    "ne": lambda a, b: ~a.equals(b),
+    "gt": operator.gt,
+    "ge": lambda a, b: ~(a < b),
+    "lt": operator.lt,
+    "le": lambda a, b: ~(a > b),
+    "where": lambda mask, yes, no: no.unless(mask.node, yes),
+    "masked_fill": lambda x, mask, value: x.unless(mask.node, value),
+    "heaviside": lambda x, at_zero: x.like(0).unless(x > 0, 1).unless(x.equals(0), at_zero),
+    **dict.fromkeys(("maximum", "fmax", "clamp_min"), _maximum),
+    **dict.fromkeys(("minimum", "fmin", "clamp_max"), _minimum),
+    "clamp": _clamp,
+    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "relu": lambda x: _maximum(x, 0),
+    "threshold": lambda x, threshold, value: value.unless(x > threshold, x),
+}
+
+
+def lower(name: str, *args: Any, **kwargs: Any) -> Node:
+    """Takes and gives plain nodes."""
+
+    def wrapped(arg: Any) -> Any:
+        return Integer(arg) if isinstance(arg, Node) else arg
+
+    keywords = {key: wrapped(arg) for key, arg in kwargs.items()}
+    result: Integer | Node = INTEGER_LOWERINGS[name](*map(wrapped, args), **keywords)
+    return result.node if isinstance(result, Integer) else result

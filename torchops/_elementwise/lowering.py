@@ -16,7 +16,8 @@ Lowering = Callable[..., Any]
 SAME_NAME = (
     "abs", "neg", "sqrt", "floor", "ceil", "trunc", "exp", "exp2", "expm1", "log", "log2", "log10",
     "log1p", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh",
-    "atanh", "erf", "erfc", "atan2", "hypot", "fmod", "copysign", "silu",
+    "atanh", "erf", "erfc", "atan2", "hypot", "fmod", "copysign", "silu", "lgamma",
+    "digamma", "erfinv",
 )  # fmt: skip
 
 
@@ -172,6 +173,7 @@ LOWERINGS: dict[str, Lowering] = {
     "logit": _logit,
     "logaddexp": _logaddexp,
     "xlogy": lambda x, y: (x.equals(0) & y.equals(y)).select(0, x * y.apply("log")),
+    "polygamma": lambda order, x: x.apply(("digamma", "trigamma")[order]),
     "nan_to_num": _nan_to_num,
     # Comparisons and choices
     "eq": Node.equals,

@@ -19,6 +19,7 @@ from torchops._torch_private import (
     name_of_op,
     name_of_packet,
     schema_of,
+    version_of,
 )
 
 _TYPES = {
@@ -114,13 +115,18 @@ def _argument(parameter: inspect.Parameter, unannotated: str) -> str:
     return f"{kind}? {parameter.name}={_literal(default)}"
 
 
-def _output_count(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> int:
-    """From the annotation, or else from one run on small tensors."""
+def _effects(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[int, bool]:
+    """The number of its results, and whether it writes to any argument.
+
+    Both come from the annotation, or else from one run on small tensors.
+    """
     annotation = signature_of(fn).return_annotation
+    if annotation in (None, "None"):
+        return 0, True
     if hasattr(annotation, "_fields"):
-        return len(annotation._fields)
+        return len(annotation._fields), False
     if "Tensor" in str(annotation) and "..." not in str(annotation):
-        return str(annotation).count("Tensor")
+        return str(annotation).count("Tensor"), False
     samples = {"Scalar": 1, "bool": False, "str": "", "ScalarType": torch.float32}
     arguments = {
         p: samples.get(_argument(p, "Tensor").split()[0], torch.ones((), device="cpu"))
@@ -133,16 +139,21 @@ def _output_count(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -
             **{p.name: value for p, value in arguments.items() if p.kind == p.KEYWORD_ONLY},
         )
     except Exception:  # the first call will say what is wrong
-        return 1
-    return len(result) if isinstance(result, (tuple, list)) else 1
+        return 1, False
+    tensors = [x for x in arguments.values() if torch.is_tensor(x) and not x.is_inference()]
+    return len(as_list(result)), result is None or any(map(version_of, tensors))
 
 
-def _schemas(name: str, parameters: list[inspect.Parameter], outputs: int) -> list[str]:
+def _schemas(
+    name: str, parameters: list[inspect.Parameter], outputs: int, writes: bool
+) -> list[str]:
     """One that guesses the type of each unannotated argument, and one that takes any."""
     returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
     signatures = []
     for unannotated in ("Tensor", "Any"):
         arguments = [_argument(p, unannotated if i else "Tensor") for i, p in enumerate(parameters)]
+        for i, text in enumerate(arguments if writes else ()):  # any tensor may be the one
+            arguments[i] = re.sub("^Tensor", f"Tensor(a{i}!)", text)
         positional = sum(p.kind != p.KEYWORD_ONLY for p in parameters)
         if positional < len(arguments):
             arguments.insert(positional, "*")
@@ -195,8 +206,11 @@ def _guard(name: str, op: Any) -> None:
     )
 
 
-def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
-    """A name that is given again, as when a notebook's cell is run twice, moves to the new op."""
+def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> bool:
+    """Returns whether the schema lets the op write to its arguments.
+
+    A name that is given again, as when a notebook's cell is run twice, moves to the new op.
+    """
     label = f"torchops.elementwise(name={name!r})"
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"{label}: a name must be two identifiers, as in 'mylib::snake'")
@@ -209,8 +223,8 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
         raise ValueError(
             f"{label}: each argument needs an ASCII name of its own, but they are {signature}"
         )
-    outputs = _output_count(fn, parameters)
-    schemas = _schemas(short, parameters, outputs)
+    outputs, writes = _effects(fn, parameters)
+    schemas = _schemas(short, parameters, outputs, writes)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_recording():
@@ -222,12 +236,12 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
                 f"{label}: its schema has {outputs} results, but it returned {len(results)}. "
                 "Annotate its return type"
             )
-        return results[0] if outputs == 1 else tuple(results)
+        return results[0] if outputs == 1 else tuple(results) or None
 
     old = _registered.get(name)
     if old and old.schemas == schemas:
         old.op, old.signature, old.kernel = op, signature, kernel
-        return
+        return writes
     if old:
         _retired.append(_registered.pop(name).library)
         destroy_library(old.library)
@@ -244,3 +258,4 @@ def register(name: str, op: Callable[..., Any], fn: Callable[..., Any]) -> None:
     packet.__class__ = _Packet
     for overload in packet.overloads():
         getattr(packet, overload).__class__ = _Overload
+    return writes

@@ -4,12 +4,17 @@ What the formula computes from them in Python is recorded, and repeated in Pytho
 it keeps Python's precision. Only the results reach the kernel.
 """
 
+import contextlib
+import functools
+import inspect
 import math
 import operator
+import types
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+from torchops._elementwise.refusal import Place, current_place
 from torchops._native import constants
 
 MAX_PARAMS: int = constants.max_params()
@@ -21,6 +26,7 @@ class Tape:
     def __init__(self, arguments: Sequence[float]) -> None:
         self.values: list[Any] = list(arguments)
         self.params: list[int] = []  # the values that the kernel takes
+        self.pinned_at: list[Place | None] = []  # each line that needed a number's value
         # Each step adds a value. Where the trace relied on that, it comes with what it was.
         self._steps: list[tuple[Step, object]] = []
 
@@ -31,15 +37,20 @@ class Tape:
 
     def replay(self, arguments: list[float]) -> list[float] | None:
         """The kernel's parameters and then the arguments, or None if the trace does not hold."""
+        values = self.evaluate(arguments) if self._steps else arguments
+        return None if values is None else [values[i] for i in self.params] + arguments
+
+    def evaluate(self, arguments: list[float]) -> list[Any] | None:
+        """Every value for these arguments, or None if the trace does not hold."""
         values = arguments.copy()
         for step, relied_on in self._steps:
             try:
                 values.append(step(values))
-            except ArithmeticError:  # which the formula may catch
+            except (ArithmeticError, ValueError):  # which the formula may catch
                 return None
             if relied_on is not None and values[-1] != relied_on:
                 return None
-        return [values[i] for i in self.params] + arguments
+        return values
 
 
 def _step(function: Callable[..., Any], *operands: Any) -> Step:
@@ -48,18 +59,47 @@ def _step(function: Callable[..., Any], *operands: Any) -> Step:
     return lambda values: function(*[value if i is None else values[i] for i, value in sources])
 
 
+def _recorded(
+    tape: Tape, function: Callable[..., Any], operands: tuple[Any, ...], *, test: bool = False
+) -> Any:
+    """The result as a Number. That of a `test` is a bool, on which the trace then relies."""
+    try:
+        result = tape.record(_step(function, *operands), relied_on=test)
+    except (ArithmeticError, ValueError):
+        # If the formula catches this, it goes a way that other values may not.
+        tape.record(_step(lambda *values: repr(values), *operands), relied_on=True)
+        raise
+    return result.value if test else result
+
+
+@functools.cache
+def taking_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `math` or NumPy that leaves a Number a run-time value, where it can."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tapes = [arg.tape for arg in args if type(arg) is Number]
+        plain = [arg.value if type(arg) is Number else arg for arg in args]
+        if tapes and not kwargs and all(isinstance(arg, Real) for arg in plain):
+            with contextlib.suppress(ArithmeticError, ValueError):  # the second call raises it
+                result = function(*plain)
+                if isinstance(result, Real):
+                    return _recorded(tapes[0], function, args, test=type(result) is bool)
+        return function(*[arg.pin() if type(arg) is Number else arg for arg in args], **kwargs)
+
+    return call
+
+
+# What a formula is given in place of the module `math`.
+MATH = types.SimpleNamespace(
+    **{name: taking_numbers(x) if inspect.isbuiltin(x) else x for name, x in vars(math).items()}
+)
+
+
 def _binary(function: Callable[..., Any], *, swap: bool = False, test: bool = False) -> Any:
     def method(self: "Number", other: object) -> Any:
         if not isinstance(other, Real):
             return NotImplemented
-        step = _step(function, *((other, self) if swap else (self, other)))
-        try:
-            result = self.tape.record(step, relied_on=test)
-        except ArithmeticError:
-            # If the formula catches this, it goes a way that other values may not.
-            self.tape.record(_step(lambda a, b: repr((a, b)), self, other), relied_on=True)
-            raise
-        return result.value if test else result
+        return _recorded(self.tape, function, (other, self) if swap else (self, other), test=test)
 
     return method
 
@@ -85,6 +125,7 @@ class Number:
     def pin(self) -> Any:
         """The value, for a trace that holds for no other."""
         self.tape.record(_step(repr, self), relied_on=True)
+        self.tape.pinned_at.append(current_place())
         return self.value
 
     def as_param(self) -> int | None:
@@ -106,8 +147,8 @@ class Number:
         return NotImplemented
 
     def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        plain = [arg.pin() if type(arg) is Number else arg for arg in args]
-        return getattr(function, method)(*plain, **kwargs)
+        call = function if method == "__call__" else getattr(function, method)
+        return taking_numbers(call)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.value, name)  # a failed probe pins nothing

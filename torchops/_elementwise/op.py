@@ -3,20 +3,30 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from types import FunctionType
-from typing import Any, Generic, NamedTuple, ParamSpec, SupportsIndex, TypeVar, cast, overload
+from types import FunctionType, MethodType
+from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from torchops._elementwise import by_name, named, trace
-from torchops._elementwise.arguments import caller, defaults_by_count, identities, is_number
+from torchops._elementwise import by_name, foreach, named, sharded, trace, variants
+from torchops._elementwise.arguments import (
+    caller,
+    defaults_by_count,
+    identities,
+    is_number,
+    name_at,
+)
 from torchops._elementwise.constants import is_constant, key_of
 from torchops._elementwise.formula import Formula
-from torchops._elementwise.graph import FLOATS
+from torchops._elementwise.graph import DTYPES
+from torchops._elementwise.methods import Bound, Method, is_method
 from torchops._elementwise.outside import Snapshot
-from torchops._elementwise.trace import MAX_INPUTS, Input, Trace
+from torchops._elementwise.refusal import located
+from torchops._elementwise.trace import MAX_INPUTS, Input
+from torchops._elementwise.variants import Selection, Variant
 from torchops._inspection import Launch, note
 from torchops._interop import dtensor, local_tensor, tracers
 from torchops._interop.route import is_traced
@@ -26,7 +36,6 @@ from torchops._torch_private import (
     is_any_autocast_enabled,
     is_pending,
     is_transformed,
-    local_shard,
 )
 
 P = ParamSpec("P")
@@ -36,15 +45,10 @@ R = TypeVar("R")
 _elementwise = function_of(ops._elementwise.default)
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 
-_TOO_MANY_TRACES = 64
+# An op warns at so many values of a number that Python needs, and at so many traces in all.
+_TOO_MANY_VALUES, _TOO_MANY_TRACES = 6, 64
 
-
-class _Variant(NamedTuple):
-    trace: Trace
-    handle: Tensor
-
-
-_Variants = dict[tuple[object, ...], list[_Variant]]
+_Variants = dict[tuple[object, ...], list[Variant]]
 
 
 class ElementwiseOp(Generic[P, R]):
@@ -62,11 +66,58 @@ class ElementwiseOp(Generic[P, R]):
         # A guard that fails at once: the function may name what is defined after it.
         self._state: tuple[Any, Any, _Variants] = ([(object, None)], None, {})
         self._traces = 0
+        self._may_write = True
+        self._method = is_method(self._fn) and Method(
+            self._label, self._fn, lambda plain: ElementwiseOp(plain, name)._select, _plain
+        )
         by_name.offer_to_autoreload(self._fn)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        if owner is None or not self._method:
+            return self
+        return functools.partial(self._fn, owner) if is_dynamo_compiling() else Bound(self, owner)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_traced():
             return self._fn(*args, **kwargs)
+        if selection := self._select(args, kwargs):
+            variant, tensors, numbers, views, is_sharded = selection
+            traced, handle = variant[:2]
+            if traced.written:
+                if returned := foreach.launch(self._label, [selection], [0], [tensors]):
+                    return returned[0]  # type: ignore[no-any-return]
+                outputs = []
+            elif is_sharded:
+                outputs = sharded.results(traced, handle, tensors, numbers, views)
+            elif numbers or views:
+                outputs = _elementwise(handle, tensors, numbers, views)
+            else:
+                outputs = _elementwise(handle, tensors)
+            if outputs:
+                if traced.returns_its_output:
+                    return outputs[0]  # type: ignore[no-any-return]
+                return traced.returned(outputs, tensors, numbers)  # type: ignore[no-any-return]
+        note(Launch(self._label.removeprefix("torchops."), "reference"))
+        return self._fn(*args, **kwargs)
+
+    def foreach(self, /, *args: Any, **kwargs: Any) -> list[R] | None:
+        """Calls the formula for each place of the arguments that are lists, in a few launches.
+
+        Any other argument is the same for each call. If one call is refused, nothing is written.
+
+        Returns:
+            What each call returned, or None if the formula returns nothing.
+        """
+        lists = foreach.Lists(self._label, args, kwargs, functools.partial(name_at, self._fn))
+        if is_traced():
+            members = [lists.member(i) for i in range(lists.count)]
+            returned = [self._fn(*own, **keywords) for own, keywords in members]
+        else:
+            returned = foreach.run(self._label, lists, self._select, self)
+        return None if returned and returned[0] is None else returned
+
+    def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Selection | None:
+        """The trace that fits a call, which is made if need be. None for the plain function."""
         key: list[object] = [
             _is_grad_enabled(),
             _default_dtype(),
@@ -75,90 +126,76 @@ class ElementwiseOp(Generic[P, R]):
         values: Sequence[Any] = args
         keywords = kwargs
         if defaults := self._defaults.get(len(args)):
-            keywords = {**defaults, **kwargs}  # type: ignore[assignment]
+            keywords = {**defaults, **kwargs}
         if keywords:
             values = (*args, *keywords.values())
             key.append(tuple(keywords))
 
         tensors: list[Tensor] = []
         scalars: list[Any] = []
-        sharded = False
+        is_sharded = False
         for value in values:
             kind = type(value)
             if kind is Tensor or kind is Parameter:
                 tensors.append(value)
                 key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
+            elif self._method and args and value is args[0] and _is_object(value):
+                return self._method.select(args, kwargs)
             elif kind is float or is_number(value):
                 scalars.append(value)
                 key.append(kind)
             elif is_constant(value):
                 key.append(key_of(value))
             elif dtensor.is_distributed(value):
-                sharded = True
+                is_sharded = True
                 tensors.append(value)
                 key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
             elif is_pending(value) and not is_transformed():
                 plain = {name: local_tensor.awaited(value) for name, value in kwargs.items()}
-                return self(*map(local_tensor.awaited, args), **plain)
-            elif isinstance(value, (torch.SymInt, torch.SymFloat)) or hasattr(
-                kind, "__torch_function__"
-            ):
-                return self._unfused(*args, **kwargs)
+                return self._select((*map(local_tensor.awaited, args),), plain)
+            elif not _is_object(value):
+                return None
             else:
+                places = dict(zip(map(id, values), (*range(len(args)), *keywords), strict=True))
+                remedy = ". For lists, call its `foreach`" if foreach.is_list(value) else ""
+                name = name_at(self._fn, places[id(value)])
                 raise TypeError(
                     f"{self._label}: an argument must be a tensor, a number or another constant, "
-                    f"but one is a {kind.__name__}"
+                    f"but one is a {kind.__name__}: `{name}`{remedy}"
                 )
 
-        guards, snapshot, variants = self._state
+        guards, snapshot, known = self._state
         for read, seen in guards:
             if read() is not seen:
-                if not _can_fuse(tensors):
-                    return self._unfused(*args, **kwargs)
-                snapshot, variants = self._look_outside()
+                if not sharded.can_fuse(tensors):
+                    return None
+                snapshot, known = self._look_outside()
                 if self._defaults.get(len(args)) != defaults:
-                    return self(*args, **kwargs)
+                    return self._select(args, kwargs)
                 break
         if snapshot.inspects:
             key.append(identities(values, snapshot))
 
         signature = tuple(key)
-        variant, run_time = _find(variants.get(signature, ()), scalars)
-        if variant is None:
-            if not _can_fuse(tensors):
-                return self._unfused(*args, **kwargs)
-            with trace.lock:  # for which a thread that is making the same trace may have waited
-                found = variants.setdefault(signature, [])
-                if _find(found, scalars)[0] is None:
-                    found.insert(
-                        0, self._trace(snapshot, values, tuple(keywords), tensors, scalars)
-                    )
-            variant, run_time = _find(found, scalars)
-            assert variant is not None
-
-        traced, handle = variant
-        if traced.channel_weights:
-            self._lay_along_channels(tensors, traced.channel_weights)
-        if sharded:
-            outputs = _on_shards(variant, tensors, run_time)
-        elif scalars:
-            outputs = _elementwise(handle, tensors, run_time)
-        else:
-            outputs = _elementwise(handle, tensors)
-        if not outputs:
-            return self._unfused(*args, **kwargs)
-        return traced.results.assemble(outputs, tensors)  # type: ignore[no-any-return]
-
-    def _unfused(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        note(Launch(self._label.removeprefix("torchops."), "reference"))
-        return self._fn(*args, **kwargs)
+        if selection := variants.select(known.get(signature, ()), tensors, scalars, is_sharded):
+            return selection
+        if not sharded.can_fuse(tensors):
+            return None
+        with trace.lock:  # for which a thread that is making the same trace may have waited
+            found = known.setdefault(signature, [])
+            if not variants.select(found, tensors, scalars, is_sharded):
+                found.insert(0, self._trace(snapshot, values, (*keywords,), tensors, scalars))
+                self._warn_of_traces(found, values, (*keywords,))
+        selection = variants.select(found, tensors, scalars, is_sharded)
+        assert selection is not None
+        return selection
 
     def _look_outside(self) -> tuple[Snapshot, _Variants]:
         snapshot = Snapshot(self._label, self._fn, _plain)
-        variants = self._by_snapshot.setdefault(snapshot.key, {})
+        known = self._by_snapshot.setdefault(snapshot.key, {})
         self._defaults = defaults_by_count(self._fn)
-        self._state = (snapshot.guards, snapshot, variants)
-        return snapshot, variants
+        self._state = (snapshot.guards, snapshot, known)
+        return snapshot, known
 
     def _trace(
         self,
@@ -167,46 +204,58 @@ class ElementwiseOp(Generic[P, R]):
         keywords: tuple[str, ...],
         tensors: list[Tensor],
         scalars: list[float],
-    ) -> _Variant:
+    ) -> Variant:
         if not 1 <= len(tensors) <= MAX_INPUTS:
-            raise RuntimeError(
-                f"{self._label}: it must take 1 to {MAX_INPUTS} tensors, but got {len(tensors)}"
+            raise snapshot.refusal(
+                f"it must take 1 to {MAX_INPUTS} tensors, but got {len(tensors)}"
             )
-        for x in tensors:
-            if x.dtype not in FLOATS:
-                raise RuntimeError(
-                    f"{self._label}: a tensor must be float16, bfloat16, float32 or float64, but "
-                    f"one is {x.dtype}"
+        places = _places(values, keywords, torch.is_tensor)
+        inputs = []
+        for x, place in zip(tensors, places, strict=True):
+            name = name_at(self._fn, place)
+            if x.dtype not in DTYPES:
+                raise snapshot.refusal(
+                    f"`{name}` is {x.dtype}, but a tensor must be bool, uint8, a signed integer, "
+                    "or a float of 16 bits or more. Cast it before the call"
                 )
+            requires_grad = x.requires_grad and _is_grad_enabled()
+            inputs.append(Input(x.dtype, min(x.dim(), 1), requires_grad, x.shape, name))
         device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
-        inputs = [
-            Input(x.dtype, min(x.dim(), 1), x.requires_grad and _is_grad_enabled()) for x in tensors
-        ]
         snapshot.check_constants(tuple(filter(is_constant, values)))
         call = caller(snapshot, values, keywords)
         traced = trace.trace(self._label, self._fn, call, inputs, scalars, device)
+        if traced.written and not self._may_write:
+            raise snapshot.refusal(
+                f"it writes to `{inputs[traced.written_arguments[0]].name}`, which its schema in "
+                "torch.ops does not say. Annotate it as `-> None`, or leave out `name`"
+            )
+        handle = Formula(self._label, traced, call, scalars, device).handle()
+        return Variant(traced, handle, places, snapshot.inspects or traced.shaping is not None)
 
+    def _warn_of_traces(
+        self, found: list[Variant], values: Sequence[Any], keywords: tuple[str, ...]
+    ) -> None:
+        """`found` are the traces for one choice of dtypes and constants, with the newest first."""
         self._traces += 1
-        if self._traces == _TOO_MANY_TRACES:
+        tapes = [variant.trace.tape for variant in found if variant.trace.tape.pinned_at]
+        if len(tapes) == _TOO_MANY_VALUES and found[0].trace.tape.pinned_at:
+            names = [
+                f"`{name_at(self._fn, place)}`"
+                for i, place in enumerate(_places(values, keywords, is_number))
+                if len({tape.values[i] for tape in tapes}) > 1
+            ]
+            message = (
+                f"{self._label} compiles a kernel for each value of {' or '.join(names)}, and has "
+                f"had {len(tapes)}, since this line needs the value itself. Pass a 0-d tensor in "
+                "its place, or compute what the line needs before the call, and pass that"
+            )
+            warnings.warn(located(message, tapes[0].pinned_at[-1]), stacklevel=4)
+        elif self._traces == _TOO_MANY_TRACES:
             warnings.warn(
                 f"{self._label} has been traced {self._traces} times, and each may compile. A "
-                "number that keeps changing should be an argument, and stay out of math.*",
-                stacklevel=3,
+                "number that keeps changing should be an argument of its own",
+                stacklevel=4,
             )
-        return _Variant(traced, Formula(self._label, traced, call, scalars, device).handle())
-
-    def _lay_along_channels(self, tensors: list[Tensor], weights: dict[int, int]) -> None:
-        """Reshapes each weight of a prelu to lie along axis 1, as F.prelu does."""
-        for i, shaped_by in weights.items():
-            shapes = [x.shape for j, x in enumerate(tensors) if shaped_by >> j & 1]
-            rank = max(map(len, shapes), default=0)
-            channels = max(s[1 - rank] for s in shapes if len(s) >= rank - 1) if rank > 1 else 1
-            if tensors[i].shape not in ((1,), (channels,)):
-                raise RuntimeError(
-                    f"{self._label}: the weight of prelu must have 1 or {channels} elements, but "
-                    f"has shape {list(tensors[i].shape)}"
-                )
-            tensors[i] = tensors[i].reshape([-1, *[1] * (rank - 2)] if rank > 1 else [])
 
     def __repr__(self) -> str:
         return self._label
@@ -238,48 +287,23 @@ def _restore(portable: Callable[..., Any], name: str | None) -> Any:
     return elementwise(portable, name=name)
 
 
-def _find(
-    variants: Sequence[_Variant], scalars: list[float]
-) -> tuple[_Variant | None, list[float] | None]:
-    """The first whose trace holds for these number arguments, and the numbers that it takes."""
-    run_time = None
-    for variant in variants:
-        if not scalars or (run_time := variant.trace.tape.replay(scalars)) is not None:
-            return variant, run_time
-    return None, None
-
-
 def _plain(value: Any) -> Any:
     value = named.resolve(value)
     return value._fn if isinstance(value, ElementwiseOp) else value
 
 
-def _can_fuse(tensors: list[Tensor]) -> bool:
-    if any(map(dtensor.is_distributed, tensors)):
-        if not dtensor.can_take(tensors):
-            return False
-        tensors = [
-            (local_shard(x) if dtensor.is_distributed(x) else x).new_empty(0) for x in tensors
-        ]
-    return not tensors or bool(ops._can_fuse.default(tensors))
+def _is_object(value: object) -> bool:
+    """Whether it is none of the things that the plain function may be given for an argument."""
+    is_symbolic = isinstance(value, (torch.SymInt, torch.SymFloat))
+    return not (is_symbolic or is_constant(value) or hasattr(type(value), "__torch_function__"))
 
 
-def _on_shards(variant: _Variant, tensors: list[Tensor], numbers: object) -> list[Tensor]:
-    """A call on DTensors, if each result is full-size and each rank can sum its own gradients."""
-    if not _can_fuse(tensors):
-        return []
-    shapes = [x.shape for x in tensors]
-    shape = torch.broadcast_shapes(*shapes)
-    for output in variant.trace.outputs:
-        own = [s for i, s in enumerate(shapes) if output.shaped_by >> i & 1]
-        if torch.broadcast_shapes(*own) != shape:
-            return []
-    if variant.trace.has_custom_backward and len(set(shapes)) > 1:
-        return []
-    operands = [(x, dtensor.broadcast_axes(x, shape)) for x in tensors]
-    cuts = dtensor.Cuts(operands)
-    results = _elementwise(variant.handle, [cuts.local(*each) for each in operands], numbers)
-    return [cuts.whole(result, shape) for result in results]
+def _places(
+    values: Sequence[Any], keywords: tuple[str, ...], test: Callable[[Any], bool]
+) -> list[int | str]:
+    """The position or the keyword of each of a call's values that passes the test."""
+    places: list[int | str] = [*range(len(values) - len(keywords)), *keywords]
+    return [place for place, value in zip(places, values, strict=True) if test(value)]
 
 
 def _autocast() -> tuple[object, ...]:
@@ -289,13 +313,14 @@ def _autocast() -> tuple[object, ...]:
 
 
 @overload
-def elementwise(fn: Callable[P, R], /, *, name: str | None = None) -> Callable[P, R]: ...
+def elementwise(fn: Callable[P, R], /, *, name: str | None = None) -> ElementwiseOp[P, R]: ...
 @overload
-def elementwise(*, name: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def elementwise(*, name: str | None = None) -> Callable[[Callable[P, R]], ElementwiseOp[P, R]]: ...
 def elementwise(fn: Any = None, /, *, name: str | None = None) -> Any:
     """Makes an elementwise function of tensors one fused kernel forward, and one backward.
 
-    It is traced and compiled at its first call. docs/elementwise.md has what it may contain.
+    It is traced and compiled at its first call. It may be a method, may view and write to its
+    arguments, and has a `foreach` for lists. docs/elementwise.md has what it may contain.
 
     Args:
         name: With `"mylib::snake"`, the op is also `torch.ops.mylib.snake`.
@@ -307,7 +332,9 @@ def elementwise(fn: Any = None, /, *, name: str | None = None) -> Any:
             f"torchops.elementwise: expected a function, but got a {type(fn).__name__}. A name is "
             "given as name=..."
         )
+    if isinstance(fn, (MethodType, Bound)) and is_method(_plain(fn.__func__)) and name is None:
+        return Bound(elementwise(fn.__func__), fn.__self__)
     op = ElementwiseOp(named.resolve(fn), name)
     if name is not None:
-        named.register(name, op, _plain(fn))
+        op._may_write = named.register(name, op, _plain(fn))
     return op

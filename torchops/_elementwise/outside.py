@@ -10,6 +10,7 @@ import enum
 import functools
 import inspect
 import itertools
+import math
 import re
 import types
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchops._elementwise.constants import is_constant, key_of, state_of, strings_in
+from torchops._elementwise.numbers import MATH, taking_numbers
 from torchops._elementwise.refusal import Place, refusal
 from torchops._python import inner_codes, instructions
 from torchops._torch_private import BUFFER_MARK, OperatorBase, OpOverloadPacket
@@ -179,7 +181,7 @@ class Snapshot:
         if inspect.isbuiltin(value) or inspect.isclass(value) or inspect.ismethoddescriptor(value):
             module = getattr(value, "__objclass__", value).__module__
             if _is_steady(f"{module}.{value.__name__}"):
-                return value
+                return taking_numbers(value) if module == "math" else value
         raise self._refuse(use, f"is outside state (a {type(value).__name__})")
 
     def _fix_custom_function(self, original: Any, use: _Use) -> Any:
@@ -246,6 +248,9 @@ class Snapshot:
                 own_cells[name].cell_contents = self._follow(cells[name], read, inner, 0, fixed)
             elif name in original.__globals__ or not hasattr(builtins, name):
                 own_globals[name] = self._follow_name(original.__globals__, inner, 0, fixed)
+            elif name == "super":
+                reason = "`super` is not supported. Give the shared code a method of another name"
+                raise refusal(self._name, reason, inner.place)
             elif not _is_steady(f"builtins.{name}"):
                 raise self._refuse(inner, "reads outside state")
             else:  # a global of that name may yet be defined
@@ -276,7 +281,7 @@ class Snapshot:
                 raise self._refuse(use, "reads outside state")
             if rest and type(vars(value).get(rest[0])) is float:  # for `p is math.inf`
                 self._guard(value, rest[0])
-            return value
+            return MATH if value is math else value
         if not rest:
             raise self._refuse(use, "is outside state (a module)")
         result = fixed.setdefault(value.__name__, types.SimpleNamespace())

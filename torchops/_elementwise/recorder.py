@@ -6,19 +6,23 @@ CPU, to learn the dtype of its result, so tracing launches nothing on a GPU.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from torchops._elementwise import integers
 from torchops._elementwise.decompositions import DECOMPOSITIONS
-from torchops._elementwise.graph import FLOATS, Graph, Node
-from torchops._elementwise.integers import INTEGERS, Integers
+from torchops._elementwise.graph import DTYPES, FLOATS, Graph, Node
+from torchops._elementwise.integers import INTEGER_LOWERINGS, INTEGERS
+from torchops._elementwise.losses import LOSSES
 from torchops._elementwise.lowering import LOWERINGS, Lowering
-from torchops._elementwise.refusal import Place, current_place, refusal
+from torchops._elementwise.refusal import Place, current_place, located
 from torchops._elementwise.stored import SATURATING, SATURATING_BACKWARDS
 from torchops._rounding import SHORT_FLOATS, rounds_limit
 from torchops._torch_private import (
+    DisableTorchDispatch,
     DisableTorchFunction,
     EagerDispatchMode,
     current_autograd_node,
@@ -39,7 +43,32 @@ _FILLS: dict[str, int | float] = {
 _COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
 _OVERFLOW_TESTS = ("isinf", "isposinf", "isneginf", "nan_to_num")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
-_OPS: dict[str, Lowering] = {**LOWERINGS, **DECOMPOSITIONS}
+_OPS: dict[str, Lowering] = {**LOWERINGS, **DECOMPOSITIONS, **LOSSES}
+# Operators that reach the dispatcher under a name of their own.
+_OPERATORS = {
+    "__lshift__": "bitwise_left_shift", "__ilshift__": "bitwise_left_shift_",
+    "__rshift__": "bitwise_right_shift", "__irshift__": "bitwise_right_shift_",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor argument, or a view of one."""
+
+    dtype: torch.dtype
+    rank: int  # 0, or 1 for any other: that is all that type promotion asks
+    requires_grad: bool
+    shape: Sequence[int] = (1,)  # in the call that is traced
+    name: str = "x"
+    argument: int = 0  # the one that it is, or is a view of
+
+
+class Write(NamedTuple):
+    """A formula's first write to an input."""
+
+    call: str | None
+    place: Place | None
+    read_later: set[int]  # the other inputs that are read after it
 
 
 class Value(NamedTuple):
@@ -58,44 +87,82 @@ class Recorder(EagerDispatchMode):
         self._in_float64 = in_float64
         self.graph = Graph()
         self.call: str | None = None  # the torch function that the user's code is in, if any
+        self.subject: Tensor | None = None  # that call's first tensor
         self.may_reshape = False  # for this call
+        self.op_has_raised = False  # in this call, and so for its dtypes and not its shapes
         self.busy = False  # within an op, whose own torch calls are not the user's
         self.computed = 0  # ops so far, aliases aside
         self.in_backward = False
         self.has_custom_backward = False
         # Of each result in the forward: its dtype, and whether it is 0-d.
         self.dtypes: set[tuple[torch.dtype, bool]] = set()
-        self.integers = Integers(device, lambda why: self.refuse(f"`{self.call}` {why}"))
+        self.inputs: list[Input] = []
+        self.stand_ins: list[Tensor] = []  # one for each input
+        self.written: dict[int, Write] = {}  # by input
         self.divisors = 0  # the inputs that an integer is divided by, which raises for a zero
         # The 16-bit results of saturating ops, with each one's op, and those of them that the
         # present backward must round. See stored.py.
         self.saturating: dict[Node, str] = {}
         self.stored: set[Node] = set()
         self.wide: set[Node] = set()  # wider results of those ops, which may be the same nodes
-        self.refused: RuntimeError | None = None
+        self.refused: Exception | None = None
         self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
-        self._inputs: set[int] = set()
+        self._inputs: dict[int, int] = {}  # by storage
         self._alive: list[Tensor] = []
         self._markers: dict[float, Node] = {}
 
-    def refuse(self, reason: str) -> NoReturn:
+    def refuse(
+        self, reason: str, place: Place | None = None, kind: type[Exception] = RuntimeError
+    ) -> NoReturn:
         # Kept, in case the formula catches it.
-        self.refused = refusal(self.name, reason, current_place() or self.definition)
+        place = place or current_place() or self.definition
+        self.refused = kind(located(f"{self.name}: {reason}", place))
         raise self.refused
 
+    def name_of(self, tensor: Tensor) -> str:
+        """For an error."""
+        if (index := self.input_behind(tensor)) is not None and index not in self.written:
+            return f"`{self.inputs[index].name}`"
+        shaped_by = self.value(tensor).shaped_by
+        found = {x.argument for i, x in enumerate(self.inputs) if shaped_by >> i & 1}
+        names = " and ".join(f"`{self.inputs[i].name}`" for i in sorted(found))
+        return f"a value made from {names}" if names else "a value that the formula made"
+
+    def what(self) -> str:
+        """The user's present call, for an error."""
+        subject = "" if self.subject is None else f" of {self.name_of(self.subject)}"
+        return f"`{self.call}`{subject}"
+
+    def remedy(self) -> str:
+        """For a call that a formula cannot contain."""
+        if self.in_backward:
+            return "Apply this autograd.Function outside the formula"
+        if self.subject is None or self.input_behind(self.subject) is not None:
+            return "Compute it before the call, and pass it as an argument"
+        return f"Return that value from the formula, and apply `{self.call}` after the call"
+
     def tensor(self, dtype: torch.dtype, rank: int, value: Value) -> Tensor:
-        tensor = torch.empty((1,) * rank, dtype=dtype, device=self.device)
+        with DisableTorchDispatch():
+            tensor = torch.empty((1,) * rank, dtype=dtype, device=self.device)
         self._assign(tensor, value)
         return tensor
 
-    def input(self, slot: int, dtype: torch.dtype, rank: int, requires_grad: bool) -> Tensor:
-        """Not a leaf, or autograd would refuse a write to it first, and name no line."""
-        leaf = self.tensor(dtype, rank, Value(self.graph.slot(slot), 1 << slot))
-        with self:
-            tensor = leaf.requires_grad_(requires_grad).clone()
-        self._inputs.add(_storage(tensor))
-        self.dtypes.discard((dtype, True))  # a 0-d input does not set the precision
+    def add_input(self, x: Input) -> Tensor:
+        """Its stand-in is no leaf, or autograd would refuse a write first, and name no line."""
+        slot, dtypes = len(self.inputs), self.dtypes.copy()
+        leaf = self.tensor(x.dtype, x.rank, Value(self.graph.slot(slot, x.dtype), 1 << slot))
+        with self, torch.enable_grad():
+            tensor = leaf.requires_grad_(x.requires_grad).clone()
+        self._inputs[_storage(tensor)] = slot
+        self.inputs.append(x)
+        self.stand_ins.append(tensor)
+        if not x.rank:  # a 0-d input does not set the precision
+            self.dtypes = dtypes
         return tensor
+
+    def input_behind(self, tensor: Tensor) -> int | None:
+        """The input whose memory it has, if any."""
+        return self._inputs.get(_storage(tensor))
 
     def value(self, tensor: Tensor) -> Value:
         if _storage(tensor) not in self._values:
@@ -127,24 +194,29 @@ class Recorder(EagerDispatchMode):
 
     def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__ if op.namespace == "aten" else op.name()
+        name = _OPERATORS.get(name, name)
         in_place = torch.Tag.inplace_view not in op.tags and name.endswith("_")
         name = name.removesuffix("_") if in_place else name
         internal = self.call is None or self.may_reshape
         if name == "lift_fresh":
             self._lift(args[0])
-        if name in _ALIASES or name == "promote_types" or (name in _RESHAPES and internal):
+        if (
+            name in _ALIASES
+            or name in ("promote_types", "can_cast")
+            or (name in _RESHAPES and internal)
+        ):
             return op(*args, **kwargs)
-        known = name in _OPS or name in _FILLS or name in _COPIES
-        if not known or (name == "sum" and not internal):
+        if not self._is_supported(op, name, args, internal=internal):
             self._refuse_op(op, name)
         if schema_of(op).is_mutable and not in_place:
-            self.refuse(f"`{self.call}` is given `out=`, which is not supported")
-        if in_place and _storage(args[0]) in self._inputs:
-            self.refuse(f"`{self.call}` writes in place to an input")
+            self.refuse(f"`{self.call}` is given `out=`. Write `out.copy_(...)`")
 
-        results = self._stand_in(op, args, kwargs)
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-        self._check_types(name, results[0])
+        self._note_reads(tensors)
+        if in_place:
+            self._note_write(name, tensors)
+        results = self._stand_in(op, args, kwargs)
+        self._check_type(results[0])
         shaped_by = 0
         for tensor in tensors:
             shaped_by |= 0 if name.startswith("new_") else self.value(tensor).shaped_by
@@ -170,11 +242,51 @@ class Recorder(EagerDispatchMode):
             made.append(self.tensor(result.dtype, result.dim(), value))
         return made[0] if len(made) == 1 else tuple(made)
 
+    def _is_supported(self, op: Any, name: str, args: tuple[Any, ...], *, internal: bool) -> bool:
+        if name in LOSSES:
+            names = [argument.name for argument in schema_of(op).arguments]
+            return dict(zip(names, args, strict=False)).get("reduction") == 0
+        if name == "polygamma":
+            return isinstance(args[0], int) and args[0] < 2
+        known = any(name in table for table in (_OPS, INTEGER_LOWERINGS, _FILLS, _COPIES))
+        return known and (name != "sum" or internal)
+
+    def _note_reads(self, tensors: list[Tensor]) -> None:
+        read = {index for index in map(self.input_behind, tensors) if index is not None}
+        for index, write in self.written.items():
+            write.read_later.update(read - {index})
+
+    def _note_write(self, name: str, tensors: list[Tensor]) -> None:
+        """Of an op in place, whose destination is the first of its tensors."""
+        index = self.input_behind(tensors[0])
+        what = "a 0-d value" if index is None else f"`{self.inputs[index].name}`"
+        if not tensors[0].dim() and any(x.dim() for x in tensors):
+            other = self.name_of(next(x for x in tensors if x.dim()))
+            self.refuse(
+                f"`{self.call or name}` writes in place to {what}, which has no axes, but {other} "
+                "has some. Use the form that returns a new tensor"
+            )
+        if index is None:
+            return
+        if self.in_backward:
+            self.refuse(f"`{self.call}` writes in place to {what} in a backward. Write to a clone")
+        self.written.setdefault(index, Write(self.call, current_place(), set()))
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            self.refuse_write(index)
+
+    def refuse_write(self, index: int) -> NoReturn:
+        call, place, _ = self.written[index]
+        self.refuse(
+            f"`{call}` writes in place to "
+            f"`{self.inputs[index].name}`, but a gradient is needed. Call the formula under "
+            "torch.no_grad(), or return the new value and write nothing",
+            place,
+        )
+
     def _as_dtype(self, node: Node, dtype: torch.dtype) -> Node:
-        if dtype == torch.bool:
-            return self.graph.mask(node)
-        node = self.graph.value(node)
-        return node if dtype.is_floating_point else self.integers.result(node, dtype)
+        if dtype in INTEGERS:
+            return integers.converted(self.graph, node, dtype)
+        return self.graph.mask(node) if dtype == torch.bool else self.graph.value(node)
 
     def _in_derived_backward(self) -> bool:
         """There, a gradient is rounded once, after its sum, and not each time it is handed on."""
@@ -184,16 +296,22 @@ class Recorder(EagerDispatchMode):
         return node.rounded(torch.float32) if self._in_float64 and dtype in FLOATS[:3] else node
 
     def _refuse_op(self, op: Any, name: str) -> NoReturn:
-        call = f"`{self.call}`" if self.call else f"the backward's `{name}`"
-        if self.call and self.call.strip("_") != name:
-            call += f" (in {op})"
+        if not self.call:
+            self.refuse(
+                f"its backward needs `{name}`, which is not supported. Detach the arguments of the "
+                "operation that has this in its derivative"
+            )
+        what = self.what() + (f" (in {op})" if self.call.strip("_") != name else "")
         if torch.Tag.nondeterministic_seeded in op.tags:
-            self.refuse(f"{call} is random, and a backward could not repeat it")
+            self.refuse(
+                f"{what} is random, and a backward could not repeat it. Draw the numbers or the "
+                "mask before the call, and pass them as an argument"
+            )
         if name == "_local_scalar_dense":
-            self.refuse(f"{call} needs a tensor's value as a Python number")
+            self.refuse(f"{what} needs a tensor's value in Python. Pass that number as an argument")
         if torch.Tag.pointwise in op.tags:
-            self.refuse(f"{call} is not among the supported operations")
-        self.refuse(f"{call} is not a supported elementwise operation")
+            self.refuse(f"{what} is not among the supported operations. {self.remedy()}")
+        self.refuse(f"{what} is not a supported elementwise operation. {self.remedy()}")
 
     def _lift(self, constant: Tensor) -> None:
         """Takes in what torch.tensor() made."""
@@ -214,21 +332,22 @@ class Recorder(EagerDispatchMode):
             if isinstance(arg, torch.device):
                 stays = arg.type == self.device.type and arg.index in (None, self.device.index)
                 if not stays and isinstance(args[0], Tensor) and args[0].dim():
-                    self.refuse(f"`{self.call}` moves a tensor to another device")
+                    self.refuse(f"{self.what()} moves it to another device. {self.remedy()}")
                 return torch.device("cpu")
             return torch.ones(arg.shape, dtype=arg.dtype) if isinstance(arg, Tensor) else arg
 
-        results = op(*map(on_cpu, args), **{key: on_cpu(arg) for key, arg in kwargs.items()})
+        args, kwargs = (*map(on_cpu, args),), {key: on_cpu(arg) for key, arg in kwargs.items()}
+        try:
+            results = op(*args, **kwargs)
+        except Exception:
+            self.op_has_raised = True
+            raise
         return list(results) if isinstance(results, tuple) else [results]
 
-    def _check_types(self, name: str, result: Tensor) -> None:
+    def _check_type(self, result: Tensor) -> None:
         dtype = result.dtype
-        if dtype not in (*FLOATS, *INTEGERS, torch.bool):
-            self.refuse(f"`{self.call}` gives {dtype}, which is not supported")
-        if name.startswith("bitwise") and dtype != torch.bool:
-            self.refuse(f"`{self.call}` is supported for booleans only, but gives {dtype}")
-        if name == "pow" and not dtype.is_floating_point:
-            self.refuse(f"`{self.call}` is supported for floats only, but gives {dtype}")
+        if dtype not in DTYPES:
+            self.refuse(f"{self.what()} gives {dtype}, which is not supported. {self.remedy()}")
         if not self.in_backward:
             self.dtypes.add((dtype, result.dim() == 0))
 
@@ -248,14 +367,12 @@ class Recorder(EagerDispatchMode):
 
     def _converted(self, operand: Any, dtype: torch.dtype) -> Node:
         """An operand of an op that computes in `dtype`, converted to that if it is an integer."""
-        node = self._node(operand)
         if dtype not in INTEGERS:
-            return node
-        if operand.is_floating_point() if isinstance(operand, Tensor) else type(operand) is float:
-            return self.integers.from_float(node, dtype)
-        if not isinstance(operand, Tensor):
-            self.integers.check_constant(operand)
-        return self.integers.wrapped(node, dtype)
+            return self._node(operand)
+        is_constant = not isinstance(operand, Tensor) and operand not in self._markers
+        return integers.converted(
+            self.graph, operand if is_constant else self._node(operand), dtype
+        )
 
     def _lower(
         self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
@@ -265,14 +382,14 @@ class Recorder(EagerDispatchMode):
             return self._converted(args[fill] if isinstance(fill, int) else fill, dtype)
         if name in _COPIES:
             return self._cast(args[1] if name == "copy" else args[0], dtype)
-        if name == "nan_to_num":
+        if name == "nan_to_num" and dtype in FLOATS:
             defaults = (None, 0.0, torch.finfo(dtype).max, torch.finfo(dtype).min)
             given = (*args, None, None, None)
             args = tuple(d if a is None else a for a, d in zip(given, defaults, strict=False))
 
         types = {argument.name: str(argument.type) for argument in schema_of(op).arguments}
         compares = name in _COMPARISONS
-        computed_in = torch.result_type(*args) if compares else dtype
+        computed_in = torch.result_type(*args) if compares else _computed_in(op, args, dtype)
         # These must see the infinity that a 16-bit step overflows to. isfinite is a comparison.
         tests_overflow = name in _OVERFLOW_TESTS or (
             compares and isinstance(args[1], float) and math.isinf(args[1])
@@ -294,21 +411,36 @@ class Recorder(EagerDispatchMode):
             return node if own in FLOATS[:3] else self._in_precision_of(computed_in, node)
 
         operands = [*map(operand, types, args)]
-        if computed_in in INTEGERS and compares:
-            self.integers.check_comparison(*operands)
-        if computed_in in INTEGERS and name in _DIVISIONS:
+        keywords = {key: operand(key, arg) for key, arg in kwargs.items()}
+        if computed_in not in INTEGERS and name in _OPS:
+            return _OPS[name](*operands, **keywords)
+        if name not in INTEGER_LOWERINGS or computed_in not in INTEGERS:
+            self.refuse(f"{self.what()} is not supported for {computed_in}. Cast it to a float")
+        if name in _DIVISIONS:
             self.divisors |= operands[1].slots
-        return _OPS[name](*operands, **{k: operand(k, v) for k, v in kwargs.items()})
+        return integers.lower(name, *operands, **keywords)
 
     def _cast(self, source: Any, dtype: torch.dtype) -> Node:
         node = self._converted(source, dtype)
         old = source.dtype if isinstance(source, Tensor) else torch.float64
         if dtype not in FLOATS[:3] or old in (dtype, torch.bool):
             return node
+        if old in INTEGERS and dtype == torch.float32:
+            return self._in_precision_of(dtype, node)
         widens = dtype == torch.float32 and old.itemsize == 2
         if widens or self._in_derived_backward():
             return node
         return node.rounded(dtype)
+
+
+def _computed_in(op: Any, args: tuple[Any, ...], dtype: torch.dtype) -> torch.dtype:
+    """The dtype of an op's arithmetic. In place on integers, that may be wider than its result."""
+    if op.__name__.startswith("logical_"):
+        return torch.bool
+    for arg in args if dtype in INTEGERS and schema_of(op).is_mutable else ():
+        if isinstance(arg, Tensor) and arg.dtype in INTEGERS:
+            dtype = torch.promote_types(dtype, torch.result_type(args[0], arg))
+    return dtype
 
 
 def _storage(tensor: Tensor) -> int:

@@ -28,11 +28,14 @@ def current_place() -> Place | None:
     return None
 
 
-def refusal(name: str, reason: str, place: Place | None) -> RuntimeError:
-    """`name` is the formula's."""
-    message = f"{name}: {reason}"
+def located(message: str, place: Place | None) -> str:
     if place:
         message += (
             f'\n  File "{place.file}", line {place.line}\n    {linecache.getline(*place).strip()}'
         )
-    return RuntimeError(message.rstrip())
+    return message.rstrip()
+
+
+def refusal(name: str, reason: str, place: Place | None) -> RuntimeError:
+    """`name` is the formula's."""
+    return RuntimeError(located(f"{name}: {reason}", place))

@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 def as_list(returned: Any) -> list[Any]:
+    if returned is None:
+        return []
     return list(returned) if isinstance(returned, (tuple, list)) else [returned]
 
 
@@ -17,26 +19,34 @@ class Results:
 
     outputs: list[int]  # the place of each among the results
     sources: list[int]  # the place of each result among the outputs, followed by the inputs
-    container: Callable[[list[Tensor]], Any] | None  # None for a lone tensor
+    container: Callable[[list[Tensor]], Any] | None  # None for a lone tensor, or for no result
     contiguous: bool  # whether the formula asked for that layout
 
     @classmethod
-    def of(cls, returned: Any, inputs: list[Tensor], *, contiguous: bool) -> "Results":
+    def of(
+        cls, returned: Any, inputs: list[Tensor], *, contiguous: bool, writes: bool
+    ) -> "Results":
+        """`inputs` are the arguments and their views, and `writes` says if any is written."""
         results = as_list(returned)
         ids = [*map(id, (*inputs, *results))]
         outputs = [j for j, y in enumerate(results) if ids.index(id(y)) == len(inputs) + j]
-        outputs = outputs or [0]  # a kernel needs one, even if nobody is given it
+        if not outputs and not writes:
+            outputs = [0]  # a kernel needs one, even if nobody is given it
         new = [results[j] for j in outputs]
         places = {id(tensor): i for i, tensor in enumerate([*new, *inputs])}
         sources = [places[id(y)] for y in results]
         kind = type(returned)
-        container = None if isinstance(returned, Tensor) else getattr(kind, "_make", kind)
+        container = None if isinstance(returned, Tensor | None) else getattr(kind, "_make", kind)
         return cls(outputs, sources, container, contiguous)
+
+    @property
+    def is_none(self) -> bool:
+        return self.container is None and not self.sources
 
     def assemble(self, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
         """What the plain function would have returned."""
-        if self.container is None and self.sources[0] == 0:  # the usual case, kept short
-            return outputs[0]
+        if self.is_none:
+            return None
         tensors = outputs + inputs
         results = [tensors[i] for i in self.sources]
         if self.contiguous:  # which the outputs are already

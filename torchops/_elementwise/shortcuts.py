@@ -26,7 +26,7 @@ def shorten(roots: list[Node], streamed: int, kept: set[Node], *, on_gpu: bool) 
 
 def _exact(nodes: list[Node], kept: set[Node]) -> set[Node]:
     """Those that must be computed as written."""
-    return set(ancestors(node for node in nodes if node.op in _STEPS or node in kept))
+    return set(ancestors(node for node in nodes if node.op in _STEPS or node.dtype or node in kept))
 
 
 def _replace_divisions(

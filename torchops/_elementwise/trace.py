@@ -2,32 +2,36 @@
 
 import functools
 import inspect
+import itertools
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchops._elementwise import integers
 from torchops._elementwise.arguments import Caller
 from torchops._elementwise.calls import Screen
-from torchops._elementwise.graph import FLOATS, Node
+from torchops._elementwise.graph import FLOATS, Node, renumbered
 from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.probabilities import averaged_in, short_of_one, with_rounded
+from torchops._elementwise.recorder import Input as Input
 from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
+from torchops._elementwise.shapes import Shaping
 from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
+from torchops._elementwise.views import Viewer
 from torchops._native import constants
 from torchops._rounding import SHORT_FLOATS
 from torchops._threads import in_new_thread
 from torchops._torch_private import run_backward
 
 MAX_INPUTS: int = constants.max_inputs()
-MAX_OUTPUTS: int = constants.max_outputs()
-_MAX_SLOTS: int = constants.max_slots()
+MAX_RESULTS: int = constants.max_results()
 
 # Held while a formula is traced, since PyTorch keeps a few flags on modes for the whole process. A
 # fork waits for it, or the child would keep both the lock and the flags.
@@ -36,19 +40,15 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 
 @dataclass(frozen=True)
-class Input:
-    dtype: torch.dtype
-    rank: int  # 0, or 1 for any other: that is all that type promotion asks
-    requires_grad: bool
-
-
-@dataclass(frozen=True)
 class Trace:
-    """What one run of a formula showed. Slots and sets are as in csrc/ops/formula/formula.h."""
+    """What one run of a formula showed, in the words and the slots of csrc/ops/formula/formula.h."""
 
+    arguments: list[Input]
     inputs: list[Input]
     dtypes: list[torch.dtype]  # of the outputs
     outputs: list[Value]
+    # The input that each of the last outputs is written to, with the inputs that are read later.
+    written: dict[int, int]
     # For each set of outputs that can have gradients, those of the inputs.
     gradients: dict[int, dict[int, Node]]
     made_from: list[int]  # for each output, the others that its gradient passes through
@@ -57,10 +57,34 @@ class Trace:
     stored: set[Node]  # what a backward computes again, and must get the forward's bits for
     results: Results
     tape: Tape
-    channel_weights: dict[int, int]
+    shaping: Shaping | None
     in_float64: bool
     coarse: bool  # whether PyTorch would round every step to 16 bits
     has_custom_backward: bool
+
+    @functools.cached_property
+    def written_arguments(self) -> list[int]:
+        return [self.inputs[i].argument for i in self.written]
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.gradients)
+
+    @functools.cached_property
+    def returns_its_output(self) -> bool:
+        """The usual case, in which `returned` has nothing to do."""
+        results = self.results
+        return results.container is None and results.sources == [0] and bool(results.outputs)
+
+    def returned(self, outputs: list[Tensor], arguments: list[Tensor], numbers: Any) -> Any:
+        """What the plain function would have returned. `numbers` are from the tape's replay."""
+        known = len(outputs) + len(arguments)
+        if self.shaping and any(source >= known for source in self.results.sources):
+            arguments = self.shaping.make(arguments, self.number_arguments(numbers or []))
+        return self.results.assemble(outputs, arguments)
+
+    def number_arguments(self, numbers: list[float]) -> list[float]:
+        return numbers[len(self.tape.params) :]
 
 
 def autocast_like_now(device: torch.device) -> Callable[[], torch.autocast]:
@@ -115,29 +139,30 @@ def _trace(
     numbers: list[Any],
     autocast: Callable[[], torch.autocast],
 ) -> Trace:
-    tensors = [recorder.input(i, x.dtype, x.rank, x.requires_grad) for i, x in enumerate(inputs)]
-    screen = Screen(recorder, tensors)
+    arguments = [replace(x, argument=i) for i, x in enumerate(inputs)]
+    given = [recorder.add_input(x) for x in arguments]
+    viewer = Viewer(recorder, tape)
+    screen = Screen(recorder, viewer)
     # Anomaly mode would look for NaNs in the tensors of the trace.
     with torch.autograd.set_detect_anomaly(False):
         with autocast(), recorder, screen:
-            returned = call(tensors, numbers)
-        returned_tensors = _checked(recorder, as_list(returned), inputs)
-        results = Results.of(returned, tensors, contiguous=screen.contiguous)
+            returned = call(given, numbers)
+        tensors, written = recorder.stand_ins, sorted(recorder.written)
+        returned_tensors = _checked(recorder, screen, as_list(returned))
+        results = Results.of(returned, tensors, contiguous=screen.contiguous, writes=bool(written))
         outputs = [returned_tensors[j] for j in results.outputs]
+        outputs += [tensors[i].detach() for i in written]
         values = [_value_to_store(recorder, tensors, output) for output in outputs]
-        # A saved output takes one more slot. Where there is none left, it is computed again.
-        fits = 2 * (len(inputs) + len(outputs)) <= _MAX_SLOTS
-        saved = sum(1 << j for j, y in enumerate(outputs) if fits and can_be_saved(y))
+        saved = sum(can_be_saved(y) << j for j, y in enumerate(outputs))
         gradients = _gradients(recorder, screen, tensors, outputs, saved)
-    screen.note_use(returned_tensors)
-    if screen.used & screen.channel_weights.keys():
-        recorder.refuse("the weight of `prelu` must be an argument that has no other use")
 
     seen = recorder.dtypes | {(output.dtype, False) for output in outputs}
-    return Trace(
-        inputs,
+    traced = Trace(
+        arguments,
+        recorder.inputs,
         [output.dtype for output in outputs],
         values,
+        {i: sum(1 << read for read in recorder.written[i].read_later) for i in written},
         gradients,
         [made_from(output, outputs) for output in outputs],
         saved,
@@ -145,26 +170,93 @@ def _trace(
         _stored(recorder, tensors, [y for j, y in enumerate(outputs) if not saved >> j & 1]),
         results,
         tape,
-        screen.channel_weights,
-        in_float64=recorder.integers.need_float64
-        or any(dtype == torch.float64 for dtype, _ in seen),
+        None,
+        in_float64=any(dtype == torch.float64 for dtype, _ in seen),
         coarse=all(output.dim() for output in outputs)
         and not any(dtype in FLOATS[2:] and not scalar for dtype, scalar in seen),
         has_custom_backward=recorder.has_custom_backward,
     )
+    used = _used_inputs(traced)
+    if len(used) > MAX_INPUTS:
+        recorder.refuse(
+            f"it uses {len(used)} tensors and views, and {MAX_INPUTS} is the most. Split it into "
+            "several formulas"
+        )
+    sources = [x.argument for x in recorder.inputs]
+    shaping = Shaping(viewer.steps, sources, used, tape) if viewer.steps else None
+    return replace(_with_inputs(traced, used), shaping=shaping)
 
 
-def _checked(recorder: Recorder, outputs: list[Any], inputs: list[Input]) -> list[Tensor]:
-    if not 1 <= len(outputs) <= MAX_OUTPUTS:
-        recorder.refuse(f"it must return 1 to {MAX_OUTPUTS} tensors, but returns {len(outputs)}")
-    for output in outputs:
-        if not isinstance(output, Tensor) or output.dtype not in FLOATS:
-            kind = output.dtype if isinstance(output, Tensor) else output.__class__.__name__
-            recorder.refuse(f"it must return float tensors, but returns a {kind}")
-        shaped_by = recorder.value(output).shaped_by
-        if output.dim() > any(x.rank for i, x in enumerate(inputs) if shaped_by >> i & 1):
+def _checked(recorder: Recorder, screen: Screen, results: list[Any]) -> list[Tensor]:
+    if len(results) > MAX_RESULTS:
+        recorder.refuse(
+            f"it must return 1 to {MAX_RESULTS} tensors, but returns {len(results)}. Split it into "
+            "several formulas"
+        )
+    if not results and not recorder.written:
+        recorder.refuse(
+            "it returns no tensor, and writes to no argument. To write to `x`, use `x.copy_(...)` "
+            "or `x += ...`: `x = ...` only gives the name a new meaning"
+        )
+    for result in results:
+        if not isinstance(result, Tensor):
+            kind = result.__class__.__name__
+            recorder.refuse(f"it must return tensors, but returns a {kind}. Leave that one out")
+        shaped_by = recorder.value(result).shaped_by
+        if result.dim() > any(x.rank for i, x in enumerate(recorder.inputs) if shaped_by >> i & 1):
             recorder.refuse("a result takes its shape from a constant. Make that constant 0-d")
-    return outputs
+    is_new = [all(result is not x for x in recorder.stand_ins) for result in results]
+    for index in recorder.written:
+        if any(result.requires_grad for result in itertools.compress(results, is_new)):
+            recorder.refuse_write(index)
+        if index in screen.maybe_copied:
+            recorder.refuse(
+                f"`{recorder.inputs[index].name}` is written, and `contiguous` may or may not copy "
+                "it. Leave that out, or use `clone`",
+                screen.maybe_copied[index],
+            )
+    return results
+
+
+def _used_inputs(trace: Trace) -> list[int]:
+    """Those that a kernel needs. An argument that is only viewed is not among them."""
+    used = trace.divisors
+    for node, shaped_by in trace.outputs:
+        used |= node.slots | shaped_by
+    for gradients in trace.gradients.values():
+        for i, node in gradients.items():
+            used |= node.slots | 1 << i
+    return [i for i in range(len(trace.inputs)) if used >> i & 1] or [0]
+
+
+def _with_inputs(trace: Trace, kept: list[int]) -> Trace:
+    """The trace without its other inputs. The slots of their gradients go too."""
+    count, outputs = len(trace.inputs), len(trace.outputs)
+    if len(kept) == count:
+        return trace
+    later = count + outputs  # the first slot of a gradient
+    old = [*kept, *range(count, later), *(later + i for i in kept)]
+    old += range(later + count, later + count + outputs)
+    slots = {slot: i for i, slot in enumerate(old)}
+
+    def members(of_inputs: int) -> int:
+        return sum((of_inputs >> slot & 1) << i for i, slot in enumerate(kept))
+
+    roots = [output.node for output in trace.outputs]
+    roots += [node for gradients in trace.gradients.values() for node in gradients.values()]
+    new = renumbered(roots, slots)
+    return replace(
+        trace,
+        inputs=[trace.inputs[i] for i in kept],
+        outputs=[Value(new[node], members(shaped_by)) for node, shaped_by in trace.outputs],
+        written={slots[i]: members(read) for i, read in trace.written.items()},
+        gradients={
+            key: {slots[i]: new[node] for i, node in gradients.items()}
+            for key, gradients in trace.gradients.items()
+        },
+        divisors=members(trace.divisors),
+        stored={new[node] for node in trace.stored if node in new},
+    )
 
 
 def _sigmoids(recorder: Recorder, inputs: list[Tensor], output: Tensor) -> set[Node]:
@@ -181,6 +273,8 @@ def _sigmoids(recorder: Recorder, inputs: list[Tensor], output: Tensor) -> set[N
 
 def _value_to_store(recorder: Recorder, inputs: list[Tensor], output: Tensor) -> Value:
     node, shaped_by = recorder.value(output)
+    if output.dtype == torch.bool:
+        return Value(integers.converted(recorder.graph, node, torch.uint8), shaped_by)
     return Value(short_of_one(node, output.dtype, _sigmoids(recorder, inputs, output)), shaped_by)
 
 

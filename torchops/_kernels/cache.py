@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable
@@ -16,6 +17,9 @@ from pathlib import Path
 from torchops import _native
 
 INCLUDE = _native.folder / "include"
+LIMIT = 256 * 2**20  # bytes in all entries
+
+_ENTRY = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}")
 
 
 class CompileError(Exception):
@@ -50,6 +54,8 @@ def _read(path: Path) -> bytes | None:
             ours = status.st_uid in (os.getuid(), 0) and not status.st_mode & 0o022
             entry = file.read() if ours and stat.S_ISREG(status.st_mode) else b""
         if entry == _seal(path, entry[32:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # an entry's date is that of its last use
             return entry[32:]
     return None
 
@@ -62,6 +68,21 @@ def _write(path: Path, payload: bytes) -> None:
             file.write(_seal(path, payload))
             file.flush()
             Path(file.name).replace(path)  # closing then fails to delete it, as is meant
+
+
+def _evict() -> None:
+    """Deletes the entries that were used longest ago, until the rest are within the limit."""
+    entries = []
+    with contextlib.suppress(OSError):
+        for path in folder().iterdir():
+            with contextlib.suppress(OSError):  # another process may have deleted it
+                entries += [(path.lstat(), path)] if _ENTRY.fullmatch(path.name) else []
+    total = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        total += status.st_size
+        if total > LIMIT:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def fetch(key: tuple[object, ...], compiler: object, build: Callable[[], bytes]) -> bytes:
@@ -80,4 +101,5 @@ def fetch(key: tuple[object, ...], compiler: object, build: Callable[[], bytes])
                     return payload
         raise
     _write(path, payload)
+    _evict()
     return payload

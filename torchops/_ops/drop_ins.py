@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from torchops._interop import route, tracers
 from torchops._interop.route import Route, is_ordinary
@@ -138,6 +139,9 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """x where x > 0, else weight * x. `weight` has one value, or one for each channel on axis 1."""
     if (result := _stand_in("prelu", input, weight)) is not None:
         return result
+    # A function mode is offered the whole call. A formula's could not follow the look at a shape.
+    if has_torch_function((None,)):
+        return handle_torch_function(prelu, (input, weight), input, weight)  # type: ignore[no-any-return]
     for name, tensor in (("input", input), ("weight", weight)):
         if not isinstance(tensor, Tensor):
             raise TypeError(

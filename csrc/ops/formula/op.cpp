@@ -18,11 +18,14 @@ namespace torchops {
 class Elementwise final : public Differentiable<Elementwise> {
  public:
   Elementwise() = default;
-  Elementwise(const Tensor& handle, at::TensorList tensors, c10::ArrayRef<double> numbers)
-      : tensors_(tensors.begin(), tensors.end()), numbers_(numbers.begin(), numbers.end()) {
+  Elementwise(const Tensor& handle, at::TensorList tensors, const Settings& settings)
+      : tensors_(tensors.begin(), tensors.end()),
+        numbers_(settings.numbers.vec()),
+        views_(settings.views.vec()) {
     take(handle);
-    differentiable = 0;
-    for (const Formula::Output& output : formula_->outputs) differentiable |= output.reaches;
+    Set reached = 0;
+    for (const Formula::Output& output : formula_->outputs) reached |= output.reaches;
+    differentiable = formula_->arguments_of(reached);
   }
 
   // Runs the kernels, and puts in the links. Returns an empty list if there is no kernel.
@@ -54,12 +57,13 @@ class Elementwise final : public Differentiable<Elementwise> {
     formula_ = &Formula::of(handle);
     name = formula_->name.c_str();
   }
-  size_t count() const { return formula_->inputs.size(); }
+  size_t count() const { return formula_->arguments; }
+  Settings settings() const { return {numbers_, views_}; }
   // The outputs that a link's own was made from. Empty for the first node.
   Set parents() const { return link_ ? formula_->outputs[*link_].made_from : 0; }
 
   void link(Tensors& outputs, size_t output) const {
-    Elementwise link(handle_, tensors_, numbers_);
+    Elementwise link(handle_, tensors_, settings());
     link.link_ = output;
     link.differentiable = kEvery;
     link.tensors_.push_back(outputs[output]);
@@ -76,11 +80,11 @@ class Elementwise final : public Differentiable<Elementwise> {
     return all;
   }
   Label label() const override { return {"elementwise", formula_->name}; }
-  Set saved_inputs() const override { return formula_->saved_inputs; }
+  Set saved_inputs() const override { return formula_->arguments_of(formula_->saved_inputs); }
 
   void fields(Record& record) override {
     int64_t serial = formula_ ? formula_->serial : 0;
-    record(serial, link_, numbers_);
+    record(serial, link_, numbers_, views_);
     if (!formula_) take(Formula::handle_of(serial));
     tensors_.resize(dtypes.size());
   }
@@ -90,7 +94,7 @@ class Elementwise final : public Differentiable<Elementwise> {
 
   Tensors fused_forward(const Tensor& /*out*/, const Tensor& /*onto*/) override {
     Tensors outputs = link_ ? Tensors{tensors_[count()].tensor_data()}
-                            : forward_pass(handle_, tensors_, numbers_);
+                            : forward_pass(handle_, tensors_, settings());
     if (!wanted) return outputs;
     extras.resize(formula_->saved_outputs ? formula_->outputs.size() : 0);
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -128,7 +132,7 @@ class Elementwise final : public Differentiable<Elementwise> {
     if (!has_grad || !wanted) return Tensors(count());
     Tensors saved = tensors_;
     saved.append(extras.begin(), extras.end());
-    return backward_pass(handle_, saved, grads, shapes, numbers_, wanted);
+    return backward_pass(handle_, saved, grads, shapes, settings(), wanted);
   }
 
   // Python differentiates the plain function. A link's parents keep the gradients that reach them,
@@ -137,7 +141,7 @@ class Elementwise final : public Differentiable<Elementwise> {
     const bool create_graph = at::GradMode::is_enabled();
     // Either would send such a backward its gradient in two parts, where autograd sends the sum.
     TORCH_CHECK(
-        !(formula_->nonlinear & wanted) || !(create_graph || link_), name,
+        !(formula_->arguments_of(formula_->nonlinear) & wanted) || !(create_graph || link_), name,
         ": a custom backward that is not linear in its gradient cannot be fused ",
         create_graph ? "with create_graph=True" : "with a hook on a result that makes another",
         ". Apply its autograd.Function outside the formula");
@@ -171,50 +175,53 @@ class Elementwise final : public Differentiable<Elementwise> {
   // Refuses a custom backward that is not linear, for a broadcast input. Autograd sums that input's
   // gradient before it goes on, and the kernel sums at the end, which is otherwise the same.
   void check_linear() const {
-    for (size_t i = 0; formula_->nonlinear >> i; ++i) {
+    if (!formula_->nonlinear) return;
+    const Views views = formula_->views(shapes, views_);
+    for (size_t i = 0; i < views.size(); ++i) {
       for (const Formula::Output& output : formula_->outputs) {
         if (!has(formula_->nonlinear & output.reaches, i)) continue;
-        const at::DimVector shape = formula_->broadcast(shapes, output.shaped_by);
-        TORCH_CHECK(c10::multiply_integers(shapes[i]) == c10::multiply_integers(shape), name,
+        const at::DimVector shape = formula_->broadcast(views, output.shaped_by);
+        TORCH_CHECK(c10::multiply_integers(views[i].shape()) == c10::multiply_integers(shape), name,
                     ": a custom backward that is not linear in its gradient cannot be fused for a "
-                    "broadcast argument, but one has shape ",
-                    shapes[i], " and the result ", shape);
+                    "broadcast argument, but ",
+                    formula_->inputs[i].name, " has shape ", views[i].shape(), " and the result ",
+                    shape, ". Expand it before the call");
       }
     }
   }
 
   Tensor handle_;
   Formula* formula_ = nullptr;
-  Tensors tensors_;  // the formula's inputs; for a link, then its output and that one's parents
+  Tensors tensors_;  // the formula's arguments; for a link, then its output and that one's parents
   std::vector<double> numbers_;
+  std::vector<int64_t> views_;
   std::optional<size_t> link_;  // the output that a link stands before
 };
 
 namespace {
 
-// Under a fake mode, even real tensors get the plain function.
-bool can_fuse_formula(at::TensorList inputs) {
-  return !torch_private::under_fake_mode() && can_fuse(inputs);
-}
-
 // An empty list tells the caller in Python to run the plain function.
-variable_list elementwise(const Tensor& handle, at::TensorList inputs,
-                          std::optional<at::ArrayRef<double>> numbers) {
+variable_list elementwise(const Tensor& handle, at::TensorList arguments,
+                          std::optional<at::ArrayRef<double>> numbers,
+                          at::OptionalIntArrayRef views) {
   // This comes before the handle is read, since torch.func may have wrapped that too.
-  if (!can_fuse_formula(inputs)) return {};
-  TORCH_CHECK(inputs.size() <= kMaxInputs, "torchops._elementwise: ", inputs.size(),
+  if (!can_fuse_formula(arguments)) return {};
+  TORCH_CHECK(arguments.size() <= kMaxInputs, "torchops._elementwise: ", arguments.size(),
               " tensors are too many");
-  return as_vector(
-      Elementwise(handle, inputs, numbers.value_or(at::ArrayRef<double>())).run_and_link());
+  const Settings settings{numbers.value_or(at::ArrayRef<double>()),
+                          views.value_or(at::IntArrayRef())};
+  return as_vector(Elementwise(handle, arguments, settings).run_and_link());
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
   define_composite(
-      m, "_elementwise(Tensor formula, Tensor[] inputs, float[]? numbers=None) -> Tensor[]",
+      m,
+      "_elementwise(Tensor formula, Tensor[] arguments, float[]? numbers=None, int[]? views=None)"
+      " -> Tensor[]",
       TORCH_FN(elementwise));
-  define_composite(m, "_can_fuse(Tensor[] inputs) -> bool", TORCH_FN(can_fuse_formula));
+  define_composite(m, "_can_fuse(Tensor[] arguments) -> bool", TORCH_FN(can_fuse_formula));
 }
 
 }  // namespace torchops

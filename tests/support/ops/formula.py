@@ -33,10 +33,12 @@ def draw_call(draw):
     call = {
         "formula": PerDevice(handle),
         "inputs": [x, y],
+        "arguments": [x, y],
+        "views": [],
         "numbers": [draw.choice([0.5, -2.0])] * 2,
     }
     call |= {"saved": [], "grads": [x], "stops": 0}
-    return call | {"outputs": 1, "wanted": 0, "sides": 2, "kind": draw.randrange(4), "dtype": 2}
+    return call | {"outputs": 1, "wanted": 0, "broadcast": 2, "kind": draw.randrange(4), "dtype": 2}
 
 
 @functools.cache
@@ -64,15 +66,38 @@ def draw_pass(draw):
 
 
 def draw_new_formula(draw):
-    inputs = [torch.empty(0, dtype=draw.choice(DTYPES)) for _ in range(draw.randint(1, 8))]
+    inputs = [torch.empty(0, dtype=draw.choice(DTYPES)) for _ in range(draw.randint(1, 20))]
     outputs = [torch.empty(0, dtype=draw.choice(DTYPES)) for _ in range(draw.randint(1, 4))]
     call = {"name": "f", "inputs": inputs, "outputs": outputs, "in_float64": draw.chance(0.5)}
-    call |= {name: draw.getrandbits(len(inputs)) for name in ("held", "nonlinear")}
+    call |= {"arguments": 3, "names": ["x"] * len(inputs), "sources": [2] * len(inputs)}
+    call |= {name: draw.getrandbits(len(inputs)) for name in ("saved_inputs", "nonlinear")}
     for name in ("shaped_by", "reaches"):
         call[name] = [draw.getrandbits(len(inputs)) for _ in outputs]
     call["made_from"] = [draw.getrandbits(len(outputs)) for _ in outputs]
-    call["saved"] = draw.getrandbits(len(outputs)) if len(inputs) + len(outputs) <= 10 else 0
+    call |= {"saved_outputs": draw.getrandbits(len(outputs)), "written": [0], "read_later": [0]}
     return call | {"contiguous": draw.chance(0.5), "params": draw.randint(0, 4)}
+
+
+def draw_list(draw):
+    """The formula writes to no argument. tests/formulas has those that do."""
+    call, members = draw_call(draw), draw.randint(1, 3)
+    return {
+        "formulas": [call["formula"]],
+        "numbers": [call["numbers"]],
+        "views": [[]],
+        "kinds": [0] * members,
+        "arguments": call["arguments"] * members,
+    }
+
+
+def fused_list(formulas, numbers, kinds, arguments):
+    def check_members(results):
+        for i, (kind, result) in enumerate(zip(kinds, results[1], strict=True)):
+            elementwise(formulas[kind], arguments[2 * i : 2 * i + 2], numbers[kind][0]).check(
+                result
+            )
+
+    return [True, check_members]
 
 
 def elementwise(formula_of_inputs, inputs, number):
@@ -83,8 +108,8 @@ def elementwise(formula_of_inputs, inputs, number):
     return near(exact, dtype, x.double().abs())
 
 
-def fused_formula(formula, inputs, numbers):
-    return [elementwise(formula, inputs, numbers[0])]
+def fused_formula(formula, arguments, numbers):
+    return [elementwise(formula, arguments, numbers[0])]
 
 
 def fused_backward(saved, grads, numbers, wanted):
@@ -111,9 +136,10 @@ def effects(formula, outputs, wanted):
     return [0b011, 0b100]
 
 
-def kernel(formula, outputs, wanted, sides, kind, dtype):
+def kernel(formula, outputs, wanted, broadcast, kind, dtype):
     assert (outputs, wanted, dtype) == (1, 0, 2)
-    assert {sides, kind} <= {0, 1, 2, 3}
+    assert broadcast in range(4)
+    assert kind in range(6)
 
     def check_address(results):
         assert results[0] > 0
@@ -121,12 +147,12 @@ def kernel(formula, outputs, wanted, sides, kind, dtype):
     return [check_address]
 
 
-def new_formula(inputs, outputs, shaped_by, reaches, made_from, held, saved, nonlinear):
+def new_formula(inputs, outputs, shaped_by, reaches, made_from, sources, arguments, saved_outputs):
     assert len(outputs) == len(shaped_by) == len(reaches) == len(made_from)
-    assert all(0 <= members < 2 ** len(outputs) for members in (*made_from, saved))
-    assert all(
-        0 <= members < 2 ** len(inputs) for members in (*shaped_by, *reaches, held, nonlinear)
-    )
+    assert all(0 <= members < 2 ** len(outputs) for members in (*made_from, saved_outputs))
+    assert all(0 <= members < 2 ** len(inputs) for members in (*shaped_by, *reaches))
+    assert len(sources) == len(inputs)
+    assert all(source in range(arguments) for source in sources)
     return [Near(torch.zeros(0), torch.uint8, 0)]
 
 
@@ -134,10 +160,15 @@ def two_results(x, y):
     return formula(x, y, 0.5), torch.tanh(x + y)
 
 
+def of_views(x, y):
+    return formula(x[..., :1], y[None, -1:], 0.5) * x
+
+
 fused_two_results = torchops.elementwise(two_results)
 
 OPS = {
     "_elementwise": Op(draw_call, fused_formula, weight=2, may_decline=True),
+    "_elementwise_foreach": Op(draw_list, fused_list, may_decline=True),
     "_elementwise_forward": Op(draw_pass, fused_formula),
     "_elementwise_backward": Op(draw_pass, fused_backward, weight=1),
     "_formula_effects": Op(draw_call, effects),
@@ -145,5 +176,8 @@ OPS = {
     "_formula_gradients": Op(draw_call, formula_gradients, stock=True),
     "_formula": Op(draw_new_formula, new_formula, blind=True),
 }
-EXAMPLES = {"two results": Example(fused_two_results, two_results, ["ND", "D"])}
+EXAMPLES = {
+    "two results": Example(fused_two_results, two_results, ["ND", "D"]),
+    "views": Example(torchops.elementwise(of_views), of_views, ["ND", "D"]),
+}
 COLUMN = "formula"
