@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from bench import timing
 from bench.measure import ROUNDS
 from bench.report import report
 from bench.rows import Recorder, add_out_argument
-from examples.optimizer import AdamW, Lion
+from examples.optimizer import AdamW, Group, Lion
 
 _WIDTH = 768
 _NORM = [(_WIDTH,)] * 2
@@ -25,8 +24,8 @@ Maker = Callable[[list[Tensor]], torch.optim.Optimizer]
 class ForeachLion(Lion):
     """The same step in PyTorch's own ops over lists."""
 
-    def update(self, group: dict[str, Any], params: list[Tensor], grads: list[Any]) -> None:
-        (beta1, beta2), means = group["betas"], self.moments("exp_avg", params)
+    def update(self, group: Group, steps: list[int], *lists: list[Tensor]) -> None:
+        (beta1, beta2), (params, grads, means) = group["betas"], lists
         torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
         directions = torch._foreach_lerp(grads, means, beta1)
         torch._foreach_sign_(directions)

@@ -11,6 +11,8 @@ from torch.optim.optimizer import ParamsT
 
 import torchops
 
+Group = dict[str, Any]
+
 
 @torchops.elementwise
 def adamw_step(
@@ -51,29 +53,37 @@ def lion_step(
 class FormulaOptimizer(torch.optim.Optimizer):
     """Hands each group's parameters to `update` as lists."""
 
-    def update(self, group: dict[str, Any], params: list[Tensor], grads: list[Any]) -> None:
+    moments: tuple[str, ...]  # the names of each parameter's state tensors, which start as zeros
+
+    def update(self, group: Group, steps: list[int], *lists: list[Tensor]) -> None:
+        """`lists` are the parameters, their gradients, and then each moment."""
         raise NotImplementedError
 
-    def moments(self, name: str, params: list[Tensor]) -> list[Tensor]:
-        """Each parameter's state of this name, which starts as zeros."""
-        states = [self.state[p] for p in params]
-        for p, state in zip(params, states, strict=True):
-            if name not in state:
-                state[name] = torch.zeros_like(p)
-        return [state[name] for state in states]
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
         with torch.enable_grad():
-            loss = closure and closure()
+            loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
-                params = [p for p in group["params"] if p.grad is not None]
-                self.update(group, params, [p.grad for p in params])
+                self._step_group(group)
         return loss
+
+    def _step_group(self, group: Group) -> None:
+        params = [p for p in group["params"] if p.grad is not None]
+        states = [self.state[p] for p in params]
+        for p, state in zip(params, states, strict=True):
+            if not state:
+                state.update({name: torch.zeros_like(p) for name in self.moments}, step=0)
+        steps = [state["step"] + 1 for state in states]
+        moments = [[state[name] for state in states] for name in self.moments]
+        self.update(group, steps, params, [p.grad for p in params], *moments)
+        for state in states:
+            state["step"] += 1
 
 
 class AdamW(FormulaOptimizer):
     """Loshchilov and Hutter, 2019."""
+
+    moments = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -83,20 +93,18 @@ class AdamW(FormulaOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.01,
     ) -> None:
-        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults)
 
-    def update(self, group: dict[str, Any], params: list[Tensor], grads: list[Any]) -> None:
-        means, squares = self.moments("exp_avg", params), self.moments("exp_avg_sq", params)
-        states = [self.state[p] for p in params]
-        steps = [state.get("step", 0) + 1 for state in states]
+    def update(self, group: Group, steps: list[int], *lists: list[Tensor]) -> None:
         numbers = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
-        adamw_step.foreach(params, grads, means, squares, steps, *numbers)
-        for state, step in zip(states, steps, strict=True):
-            state["step"] = step
+        adamw_step.foreach(*lists, steps, *numbers)
 
 
 class Lion(FormulaOptimizer):
     """Chen et al., 2023."""
+
+    moments = ("exp_avg",)
 
     def __init__(
         self,
@@ -105,11 +113,10 @@ class Lion(FormulaOptimizer):
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(params, dict(lr=lr, betas=betas, weight_decay=weight_decay))
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
-    def update(self, group: dict[str, Any], params: list[Tensor], grads: list[Any]) -> None:
-        numbers = (group["lr"], *group["betas"], group["weight_decay"])
-        lion_step.foreach(params, grads, self.moments("exp_avg", params), *numbers)
+    def update(self, group: Group, steps: list[int], *lists: list[Tensor]) -> None:
+        lion_step.foreach(*lists, group["lr"], *group["betas"], group["weight_decay"])
 
 
 def main() -> None:

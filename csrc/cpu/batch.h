@@ -74,4 +74,34 @@ struct Batch {
   }
 };
 
+// Takes apart, and puts together, pairs of elements of kType. See Note [Pairs].
+template <DType kType, class Int, class V>
+TORCHOPS_INLINE void split_pairs(const Integers<Int, V>& pairs, V& even, V& odd) {
+  using Unit = typename V::Unit;
+  constexpr int kWidth = Unit::kWidth;
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) {
+    TypeOf<kType> stored[2 * kWidth];
+    __builtin_memcpy(stored, &pairs.part[i], sizeof(stored));
+    const typename Unit::Value halves[] = {Unit::load(stored), Unit::load(stored + kWidth)};
+    const auto element = [&](int at) { return halves[at / kWidth][at % kWidth]; };
+    even.part[i] = Unit::from_lanes([&](int lane) { return element(2 * lane); });
+    odd.part[i] = Unit::from_lanes([&](int lane) { return element(2 * lane + 1); });
+  }
+}
+
+template <DType kType, class Int, class V>
+TORCHOPS_INLINE void join_pairs(Integers<Int, V>& pairs, const V& even, const V& odd) {
+  using Unit = typename V::Unit;
+  constexpr int kWidth = Unit::kWidth;
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) {
+    const auto element = [&](int at) { return (at % 2 ? odd : even).part[i][at / 2]; };
+    TypeOf<kType> stored[2 * kWidth];
+    Unit::store(stored, Unit::from_lanes(element),
+                Unit::from_lanes([&](int lane) { return element(kWidth + lane); }));
+    __builtin_memcpy(&pairs.part[i], stored, sizeof(stored));
+  }
+}
+
 }  // namespace torchops::cpu

@@ -67,6 +67,33 @@ TORCHOPS_INLINE unsigned narrow(float first, float second) {
 #endif
 }
 
+// Takes apart, and puts together, pairs of elements of kType. See Note [Pairs].
+template <DType kType, class Int, class V>
+TORCHOPS_INLINE void split_pairs(const Integers<Int, V>& pairs, V& even, V& odd) {
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) {
+    const Int pair = pairs.part[i];
+    if constexpr (kType == DType::kFloat32) {
+      even.part[i] = __uint_as_float(pair), odd.part[i] = __uint_as_float(pair >> 32);
+    } else {
+      even.part[i] = widen<kType>(pair, 0), odd.part[i] = widen<kType>(pair, 1);
+    }
+  }
+}
+
+template <DType kType, class Int, class V>
+TORCHOPS_INLINE void join_pairs(Integers<Int, V>& pairs, const V& even, const V& odd) {
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) {
+    if constexpr (kType == DType::kFloat32) {
+      const unsigned long long high = __float_as_uint(odd.part[i]);
+      pairs.part[i] = high << 32 | __float_as_uint(even.part[i]);
+    } else {
+      pairs.part[i] = narrow<kType>(even.part[i], odd.part[i]);
+    }
+  }
+}
+
 // To int8 or uint8. The conversion rounds half to even, and turns a NaN into 0.
 TORCHOPS_INLINE unsigned char saturated(DType dtype, float value) {
   const int lowest = dtype == DType::kInt8 ? -128 : 0;

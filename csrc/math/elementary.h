@@ -68,6 +68,17 @@ TORCHOPS_INLINE V expm1(V x) {
 }
 
 template <class V>
+TORCHOPS_INLINE V log1p(V x) {
+  if constexpr (kInline<V> && !kInlineOnCpu<V> && V::kCoarse) {
+    // 1 + x loses the digits of a small x, for which three terms of the series are enough.
+    const V near = x * polynomial(x, 1, -1.0 / 2, 1.0 / 3);
+    return select(abs(x) > V(0x1p-5), rough_log2(V(1) + x) * V(kLn2), near);
+  } else {
+    return library_log1p(x);
+  }
+}
+
+template <class V>
 TORCHOPS_INLINE V tanh(V x) {
   if constexpr (kInlineOnCpu<V>) {
     x = at_most(at_least(x, V(-10)), V(10));

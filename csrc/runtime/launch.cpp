@@ -130,6 +130,27 @@ void Launch::attach(int slot, const Tensor& tensor, int64_t dim) {
   }
 }
 
+Set Launch::join_pairs() {
+  Set pairs = 0;
+  for (int slot = 0; slot + 1 < call_.slots && dtype_ != at::kDouble; ++slot) {
+    Operand &even = call_.operands[slot], &odd = call_.operands[slot + 1];
+    const int size = size_of(even.dtype);
+    const auto address = reinterpret_cast<uintptr_t>(even.data);
+    if (!even.is_full() || address + size != reinterpret_cast<uintptr_t>(odd.data)) continue;
+    const auto in_step = [&](const Axis& axis) {
+      return axis.stride[slot] == axis.stride[slot + 1] && axis.stride[slot] % 2 == 0;
+    };
+    if (odd.role != even.role || odd.dtype != even.dtype || is_integer(even.dtype) ||
+        address % (2 * size) != 0 || !std::all_of(call_.axes.begin(), call_.axes.end(), in_step))
+      continue;
+    even.dtype = size == 2 ? DType::kInt32 : DType::kInt64;
+    odd = {};
+    for (Axis& axis : call_.axes) axis.stride[slot] /= 2, axis.stride[slot + 1] = 0;
+    pairs |= only(slot);
+  }
+  return pairs;
+}
+
 std::optional<Plan> Launch::prepare(FindKernel find) {
   call_.dtype = dtype_of(dtype_);
   collapse(call_);

@@ -42,6 +42,13 @@ class Launch {
     if (tensor.defined() && call_.operands[slot].role != Role::kUnused) attach(slot, tensor, dim);
     return *this;
   }
+  // Note [Pairs]
+  // The even and the odd elements of a tensor, as in `x[..., ::2]` and `x[..., 1::2]`, would each
+  // take the strided loop. Together they are one contiguous operand of twice the width. So a loop
+  // is given them as integers, in the first one's slot, and the program takes those apart.
+  //
+  // Does that for each two neighbouring slots that allow it. Returns the first slot of each.
+  Set join_pairs();
   // `find` gives the kernel of a generated program. If it has none, run() only returns false.
   using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
   bool run(FindKernel find = {});

@@ -157,7 +157,7 @@ def test_a_refusal_for_one_member_leaves_all_unwritten(spoil, words):
 def test_an_iterator_is_no_list():
     with pytest.raises(TypeError, match=r"Put `list\(...\)` around"):
         torchops.elementwise(ema).foreach(iter([torch.ones(1)]), torch.ones(1), 0.5)
-    with pytest.raises(TypeError, match="`average`. For lists, call its `foreach`"):
+    with pytest.raises(TypeError, match=r"`average`\. For lists, call its `foreach`"):
         torchops.elementwise(ema)([torch.ones(1)], [torch.ones(1)], 0.5)
 
 

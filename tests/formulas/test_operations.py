@@ -66,7 +66,7 @@ def test_values_and_gradients_at_kinks_and_elsewhere(device, names, dtype):
 
 
 # Those that csrc/math/elementary.h computes itself.
-OWN = ["exp", "expm1", "tanh", "sigmoid", "sin", "cos", "erf"]
+OWN = ["exp", "expm1", "log1p", "tanh", "sigmoid", "sin", "cos", "erf"]
 
 
 @pytest.mark.kernels
@@ -162,7 +162,7 @@ BRANCHES = [
     lambda a, b: torch.where(a > 0, a * a, 0) / (2 + b.atan()),
     lambda a, b: F.mse_loss(a.tanh() + 0 * b, b.sin() + 0 * a, reduction="none"),
     lambda a, b: F.soft_margin_loss(a + b, torch.ones_like(a + b), reduction="none"),
-    lambda a, b: (2 + a.tanh()).lgamma() + (2 + b.sin()).digamma(),
+    lambda a, b: (2 + a.tanh()).lgamma() + (2 + b.detach().sin()).digamma(),
     lambda a, b: (0.8 * a.tanh()).erfinv() * b,
 ]
 
@@ -175,7 +175,7 @@ OTHER_LEAVES = [
     lambda x, y, n, mask: x[..., 1::2],
     lambda x, y, n, mask: y.unbind(1)[1].unsqueeze(1),
     lambda x, y, n, mask: y[0, 0].masked_fill(mask, 0.5),
-    lambda x, y, n, mask: ((n * 3 + mask) % 5 - 2).to(x.dtype),
+    lambda x, y, n, mask: ((n * 3 + mask) % 5).to(x.dtype) - 2,
     lambda x, y, n, mask: torch.where(n[:, :1] & 1 == 0, x[..., ::2], mask),
 ]
 

@@ -81,6 +81,29 @@ def test_each_kind_of_view_in_each_layout(device, name):
         assert_matches(VIEWS[name], x, op=op)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_even_and_odd_elements_are_read_and_written_as_pairs(device, dtype):
+    def rotate(x, cos, sin):
+        even, odd = x[..., ::2], x[..., 1::2]
+        return even * cos - odd * sin, even * sin + odd * cos
+
+    def swap(x):
+        even, odd = x[..., ::2], x[..., 1::2]
+        kept = even.clone()
+        even.copy_(odd)
+        odd.copy_(kept)
+
+    memory, cos, sin = leaves((70, 532), (264,), (70, 1), device=device, dtype=dtype)
+    for start, is_aligned in ((0, True), (2, True), (1, False)):
+        x = memory.detach()[:, start : start + 528].requires_grad_()
+        assert_matches(rotate, x, cos, sin)
+        expected = x.detach().unflatten(1, (-1, 2)).flip(2).flatten(1)
+        (launch,) = torchops.explain(torchops.elementwise(swap), x.detach())
+        assert (launch.kernel != "strided") == is_aligned
+        assert_same(x.detach(), expected)
+
+
 def test_a_packed_gradient_has_its_arguments_layout(device):
     x = torch.randn(2, 8, 5, 5, device=device).to(memory_format=torch.channels_last)
     _, gradient = assert_matches(lambda x: torch.mul(*x.chunk(2, 1)), x.requires_grad_())

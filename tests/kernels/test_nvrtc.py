@@ -104,6 +104,15 @@ def test_the_flat_kernel(dtypes):
     compile_both_passes(snake, dtypes, 0, "flat")
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_pairs(dtype):
+    inputs = [Input(dtype, 1, requires_grad=True)] * 2
+    traced = trace("test", snake, lambda x, _: snake(*x), inputs, [], torch.device("cpu"))
+    program = ProgramSource(traced, Request(1, 0b11), 0, 0b01001, on_gpu=True)
+    assert program.text.count("_pairs") == 2
+    check_compiles("flat", program.text, "Program", dtype)
+
+
 def with_integers(x, mask, small, large):
     return torch.where(mask, x.lgamma(), large // 3) * small, (large << small) + 1, small > x
 

@@ -32,11 +32,12 @@ _FUNCTIONS: dict[str, tuple[str, int]] = {
     **{op: (f"library_{op}", 10) for op in ("sqrt", "exp2")},
     **{op: (f"elementary::{op}", 15) for op in ("exp", "expm1", "tanh", "sin", "cos")},
     "small_angle": ("elementary::small_angle", 2),
+    "log1p": ("elementary::log1p", 30),
     "erf": ("elementary::erf", 25),
     "power_of_number": ("elementary::power_of_number", 100),
     **{op: (f"{name}::value", 12) for op, name in _BUILT_IN.items()},
     **{f"{op}_slope": (f"{name}::derivative", 18) for op, name in _BUILT_IN.items()},
-    **{op: (f"library_{op}", 30) for op in ("log", "log2", "log10", "log1p", "asin", "acos")},
+    **{op: (f"library_{op}", 30) for op in ("log", "log2", "log10", "asin", "acos")},
     **{
         op: (f"library_{op}", 30)
         for op in ("atan", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot")
@@ -78,14 +79,21 @@ def reads(nodes: dict[int, Node]) -> int:
 
 
 class ProgramSource:
-    """A program as C++. `text` defines `Program`, and `dtype` is that of the call."""
+    """A program as C++. `text` defines `Program`, and `dtype` is that of the call.
 
-    def __init__(self, trace: Trace, request: Request, broadcast: int, *, on_gpu: bool) -> None:
+    `broadcast` is a set of inputs, and `pairs` one of slots, as in Note [Pairs] in csrc/runtime/.
+    """
+
+    def __init__(
+        self, trace: Trace, request: Request, broadcast: int, pairs: int = 0, *, on_gpu: bool
+    ) -> None:
         written = results(trace, request)
         dtypes = [x.dtype for x in trace.inputs] + trace.dtypes
         self._broadcast = broadcast | broadcast << len(dtypes)
         later = dtypes if trace.saved else dtypes[: len(trace.inputs)]  # gradients, then outputs
         self._dtypes = dtypes + later if request.wanted else dtypes
+        self._pairs = [slot for slot in range(len(self._dtypes) - 1) if pairs >> slot & 1]
+        self._device = "cuda" if on_gpu else "cpu"
         self._is_backward = bool(request.wanted)
         self._read, self._written = reads(written), list(written)
 
@@ -134,11 +142,11 @@ class ProgramSource:
         hoisted = (
             {} if compact else {node: slots + i for i, node in enumerate(self._hoisted(roots))}
         )
-        roles = ", ".join(f"Role::{self._role(slot)}" for slot in range(slots))
-        dtypes = ", ".join(f"DType({DTYPES.index(dtype)})" for dtype in self._dtypes)
-        used = {
-            slot: dtype for slot, dtype in enumerate(self._dtypes) if self._role(slot) != "kUnused"
-        }
+        roles, dtypes = [*map(self._role, range(slots))], self._dtypes.copy()
+        for slot in self._pairs:
+            roles[slot + 1] = "kUnused"
+            dtypes[slot] = torch.int32 if dtypes[slot].itemsize == 2 else torch.int64
+        used = {slot: dtype for slot, dtype in enumerate(dtypes) if roles[slot] != "kUnused"}
         integers = sum(1 << slot for slot, dtype in used.items() if dtype not in FLOATS)
         needs_registers = self._is_backward or cost > _LONG or torch.int64 in used.values()
 
@@ -159,8 +167,10 @@ class ProgramSource:
         yield f"static constexpr bool kApproximates = {self.coarse:d}, kLong = {cost > _LONG:d};"
         yield f"static constexpr bool kNeedsRegisters = {needs_registers:d};"
         yield f"static constexpr unsigned long long kIntegerSlots = {integers:d};"
-        yield f"static constexpr Role roles[kSlots] = {{{roles}}};"
-        yield f"static constexpr DType dtypes[kSlots] = {{{dtypes}}};"
+        yield "static constexpr Role roles[kSlots] = {"
+        yield ", ".join(f"Role::{role}" for role in roles) + "};"
+        yield "static constexpr DType dtypes[kSlots] = {"
+        yield ", ".join(f"DType({DTYPES.index(dtype)})" for dtype in dtypes) + "};"
         yield "template <int kSlot, DType> static constexpr DType kStored = dtypes[kSlot];"
         yield from self._function(
             "prepare", {slot: node for node, slot in hoisted.items()}, {}, calls
@@ -176,6 +186,8 @@ class ProgramSource:
     ) -> Iterator[str]:
         yield "template <class F, class V = typename F::V>"
         yield f"static TORCHOPS_INLINE void {name}(F& f) {{"
+        pairs = self._pairs if name == "apply" else []
+        yield from (self._on_pair("split", slot) for slot in pairs if slot not in writes)
         names: dict[Node, str] = {}
         for node in ancestors(writes.values(), hoisted.__contains__):
             if node in hoisted:
@@ -187,7 +199,12 @@ class ProgramSource:
                 yield f"  const auto {names[node]} = {expression};"
         for slot, node in writes.items():
             yield f"  {_slot(slot, node)} = {names[node]};"
+        yield from (self._on_pair("join", slot) for slot in pairs if slot in writes)
         yield "}"
+
+    def _on_pair(self, verb: str, slot: int) -> str:
+        function = f"{self._device}::{verb}_pairs<DType({DTYPES.index(self._dtypes[slot])})>"
+        return f"  {function}(f[Slot<{slot}>()], f[{slot}], f[{slot + 1}]);"
 
     def _expression(self, node: Node, args: list[str], calls: dict[str, str]) -> str:
         op = node.op

@@ -5,7 +5,8 @@ numbers, so Python does little for each. csrc/ops/formula/foreach.cpp checks and
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torchops._elementwise import sharded
-from torchops._elementwise.arguments import is_number
 from torchops._elementwise.variants import Selection
-from torchops._interop import dtensor, local_tensor
+from torchops._interop import dtensor
 from torchops._native import ops
 from torchops._torch_private import function_of
 
 _elementwise_foreach = function_of(ops._elementwise_foreach.default)
+_dtype, _requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -38,10 +39,8 @@ class Lists:
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], name_of: Callable[..., str]
     ) -> None:
         self._args, self._kwargs = args, kwargs
-        self.columns: dict[int | str, Sequence[Any]] = {}
-        for place, value in (*enumerate(args), *kwargs.items()):
-            if is_list(value):
-                self.columns[place] = list(value)
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        self.columns = {place: list(value) for place, value in given if is_list(value)}
         lengths = [len(column) for column in self.columns.values()]
         if not lengths:
             raise TypeError(
@@ -59,32 +58,38 @@ class Lists:
         return args, {place: own.get(place, value) for place, value in self._kwargs.items()}
 
 
-def _kind_of(value: Any) -> Hashable:
-    if dtensor.is_distributed(value):
-        return (type(value), value.dtype, not value.ndim, value.requires_grad, value.get_device())
-    return (type(value), repr(value)) if is_number(value) else id(value)
+def _traits(column: list[Any]) -> Iterator[list[Any]]:
+    """What selects a trace and its numbers, shapes aside: a list for each trait, by member.
 
-
-def _kinds_in(column: Sequence[Any]) -> list[Hashable]:
-    """Equal for items that select the same trace and numbers, unless shapes play a part."""
-    if {*map(type, column)} <= {Tensor, Parameter}:
-        return [(x.dtype, not x.ndim, x.requires_grad, x.get_device()) for x in column]
-    return [*map(_kind_of, column)]
+    Each is made by a builtin, since this is most of what Python does for a long list.
+    """
+    types = {*map(type, column)}
+    if types <= {Tensor, Parameter} or (len(types) == 1 and dtensor.is_distributed(column[0])):
+        yield [*map(_dtype, column)]
+        yield [*map(Tensor.get_device, column)]
+        yield [*map(operator.not_, map(Tensor.dim, column))]
+        if torch.is_grad_enabled():
+            yield [*map(_requires_grad, column)]
+    elif types <= {int, float}:
+        yield column if types == {int} else [*map(repr, column)]
+    else:
+        yield [*map(id, column)]
 
 
 def _select_all(
     lists: Lists, select: Callable[..., Selection | None]
 ) -> tuple[list[Selection | None], list[int]]:
     """The selection of each kind, and the kind of each member."""
+    traits = [trait for column in lists.columns.values() for trait in _traits(column)]
+    varying = [trait for trait in traits if trait.count(trait[0]) < lists.count]
     selections: list[Selection | None] = []
-    known: dict[Hashable, int] = {}
+    known: dict[object, int] = {}
     kinds = []
-    for index, key in enumerate(zip(*map(_kinds_in, lists.columns.values()), strict=True)):
+    for index, key in enumerate(zip(*varying, strict=True) if varying else [()] * lists.count):
         if (kind := known.get(key)) is None:
             kind = len(selections)
             try:
-                args, kwargs = lists.member(index)
-                selections.append(selection := select(args, kwargs))
+                selections.append(selection := select(*lists.member(index)))
             except (RuntimeError, TypeError, ValueError, IndexError) as error:
                 error.args = (f"{error} (member {index} of the lists)",)
                 raise
@@ -94,8 +99,34 @@ def _select_all(
     return selections, kinds
 
 
+def _tensors_of(
+    lists: Lists, selections: Sequence[Any], kinds: list[int]
+) -> list[Sequence[Tensor]]:
+    """Each member's, in the order of its selection's. Those that come from no list are shared."""
+    if len(selections) == lists.count:  # each has its own, with any pending collective awaited
+        return [selection[1] if selection else () for selection in selections]
+    sources = [
+        [*zip(map(lists.columns.get, selection[0].places), selection[1], strict=True)]
+        if selection
+        else []
+        for selection in selections
+    ]
+    if len(sources) == 1 and sources[0]:
+        return [*zip(*[column or [x] * lists.count for column, x in sources[0]], strict=True)]
+    return [[column[i] if column else x for column, x in sources[k]] for i, k in enumerate(kinds)]
+
+
+def _is_batched(selection: Selection | None) -> bool:
+    """Whether a kind is launched with the others. Autograd and results that are DTensors take a
+    call for each member."""
+    if selection is None:
+        return False
+    variant, *_, is_sharded = selection
+    return bool(variant.trace.written) or not (is_sharded or variant.trace.gradients)
+
+
 def launch(
-    name: str, selections: Sequence[Any], kinds: list[int], members: list[list[Tensor]]
+    name: str, selections: Sequence[Any], kinds: list[int], members: Sequence[Sequence[Tensor]]
 ) -> list[Any] | None:
     """What the formula returns for each member, none of which may need a gradient.
 
@@ -131,7 +162,7 @@ def launch(
     for kind, tensors in zip(kinds, members, strict=True):
         variant, _, numbers, *_ = selections[kind]
         own = [*itertools.islice(remaining, len(variant.trace.results.outputs))]
-        returned.append(variant.trace.returned(own, tensors, numbers))
+        returned.append(variant.trace.returned(own, [*tensors], numbers))
     return returned
 
 
@@ -139,43 +170,28 @@ def run(
     name: str, lists: Lists, select: Callable[..., Selection | None], call: Callable[..., Any]
 ) -> list[Any]:
     """What `call` would return for each member. `select` is the first half of that call."""
-    for place, column in lists.columns.items():
-        if not {*map(type, column)} <= {Tensor, Parameter}:
-            lists.columns[place] = [*map(local_tensor.awaited, column)]
+    if not lists.count:
+        return []
     selections, kinds = _select_all(lists, select)
+    members = _tensors_of(lists, selections, kinds)
+    if all(map(_is_batched, selections)) and (found := launch(name, selections, kinds, members)):
+        return found
 
-    # The kinds that are launched together: each of their tensors comes from a column, or is shared.
-    sources: dict[int, list[tuple[Sequence[Tensor] | None, Tensor]]] = {}
-    for kind, selection in enumerate(selections):
-        if selection is not None:
-            variant, tensors, *_, is_sharded = selection
-            if variant.trace.written or not (is_sharded or variant.trace.has_gradients):
-                sources[kind] = [*zip(map(lists.columns.get, variant.places), tensors, strict=True)]
-    members = {
-        index: [column[index] if column else shared for column, shared in sources[kind]]
-        for index, kind in enumerate(kinds)
-        if kind in sources
-    }
-
-    def together(members: dict[int, list[Tensor]]) -> dict[int, Any] | None:
-        renumbered = {kind: i for i, kind in enumerate(sources)}
-        chosen = [selections[kind] for kind in sources]
-        found = launch(name, chosen, [renumbered[kinds[i]] for i in members], [*members.values()])
-        return None if found is None else dict(zip(members, found, strict=True))
-
-    returned = together(members) if len(members) == lists.count else None
-    if returned is None:
-        _refuse_sparse(name, lists)
-        fusable = {i: tensors for i, tensors in members.items() if sharded.can_fuse(tensors)}
-        returned = (fusable and together(fusable)) or {}
-    return [
-        returned[index] if index in returned else _called(call, lists.member(index))
-        for index in range(lists.count)
+    # Those that can be launched together still are, and first, as they may yet be refused.
+    _refuse_sparse(name, lists)
+    chosen = [
+        i
+        for i, kind in enumerate(kinds)
+        if _is_batched(selections[kind]) and sharded.can_fuse(members[i])
     ]
-
-
-def _called(call: Callable[..., Any], arguments: Arguments) -> Any:
-    return call(*arguments[0], **arguments[1])
+    own = [selections[kinds[i]] for i in chosen]
+    found = launch(name, own, [*range(len(own))], [members[i] for i in chosen])
+    returned = dict(zip(chosen, found or (), strict=False))
+    for index in range(lists.count):
+        if index not in returned:
+            args, kwargs = lists.member(index)
+            returned[index] = call(*args, **kwargs)
+    return [returned[index] for index in range(lists.count)]
 
 
 def _refuse_sparse(name: str, lists: Lists) -> None:

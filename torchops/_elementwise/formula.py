@@ -77,17 +77,19 @@ class Formula:
         written = emit.results(self.trace, self._request(outputs, wanted))
         return [emit.reads(written), _union(written)]
 
-    def kernel(self, outputs: int, wanted: int, broadcast: int, kind: int, dtype: int) -> int:
+    def kernel(
+        self, outputs: int, wanted: int, broadcast: int, pairs: int, kind: int, dtype: int
+    ) -> int:
         """The address of a program's kernel, or 0 after a warning."""
         if broadcast >> len(self.trace.inputs) or kind not in range(len(gpu.KINDS)):
             raise ValueError(
                 f"{self.name}: there is no kernel for broadcast={broadcast} and kind={kind}"
             )
-        program = self._program(outputs, wanted, broadcast)
+        program = self._program(outputs, wanted, broadcast, pairs)
         assert program.dtype == FLOATS[dtype]
         # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it
         # will find so for itself.
-        backward = None if wanted else self._likely_backward(outputs, broadcast)
+        backward = None if wanted else self._likely_backward(outputs, broadcast, pairs)
         try:
             with in_new_thread(lambda: backward and self._load(backward, kind)):
                 return self._load(program, kind)
@@ -100,11 +102,17 @@ class Formula:
                 )
             return 0
 
-    def _likely_backward(self, outputs: int, broadcast: int) -> ProgramSource | None:
+    def _likely_backward(self, outputs: int, broadcast: int, pairs: int) -> ProgramSource | None:
         outputs &= _union(j for j, reaches in enumerate(self._reaches) if reaches)
         if not outputs:
             return None
-        return self._program(outputs, _union(self.trace.gradients[outputs]), broadcast)
+        wanted, inputs = _union(self.trace.gradients[outputs]), len(self.trace.inputs)
+        reads, writes = self.effects(outputs, wanted)
+        pairs &= (1 << inputs) - 1  # whose gradients will be pairs too
+        pairs |= pairs << inputs + len(self.trace.outputs)
+        return self._program(
+            outputs, wanted, broadcast, pairs & (reads & reads >> 1 | writes & writes >> 1)
+        )
 
     def _request(self, outputs: int, wanted: int) -> Request:
         if not outputs or outputs >> len(self.trace.outputs) or wanted >> len(self.trace.inputs):
@@ -113,9 +121,11 @@ class Formula:
             )
         return Request(outputs, wanted)
 
-    def _program(self, outputs: int, wanted: int, broadcast: int) -> ProgramSource:
+    def _program(self, outputs: int, wanted: int, broadcast: int, pairs: int) -> ProgramSource:
         on_gpu = self._device.type == "cuda"
-        return ProgramSource(self.trace, self._request(outputs, wanted), broadcast, on_gpu=on_gpu)
+        return ProgramSource(
+            self.trace, self._request(outputs, wanted), broadcast, pairs, on_gpu=on_gpu
+        )
 
     def _load(self, program: ProgramSource, kind: int) -> int:
         dtype = FLOATS.index(program.dtype)
@@ -156,7 +166,9 @@ def _answer(method: Callable[..., Any], signature: str) -> None:
 
 
 _answer(Formula.effects, "int outputs, int wanted) -> int[]")
-_answer(Formula.kernel, "int outputs, int wanted, int broadcast, int kind, int dtype) -> int")
+_answer(
+    Formula.kernel, "int outputs, int wanted, int broadcast, int pairs, int kind, int dtype) -> int"
+)
 _answer(
     Formula.gradients,
     "Tensor[] inputs, float[] numbers, Tensor?[] saved, Tensor?[] grads, int wanted, int stops)"

@@ -262,8 +262,8 @@ def _stand_in(state: _State, index: int) -> object:
                 refuse()
             return (self[i] for i in range(len(self)))
 
-        __eq__ = __hash__ = __str__ = __format__ = __array__ = refuse  # type: ignore[assignment]
-        __setitem__ = __delattr__ = __delitem__ = __contains__ = refuse  # type: ignore[assignment]
+        __eq__ = __hash__ = __str__ = __format__ = __array__ = refuse
+        __setitem__ = __delattr__ = __delitem__ = __contains__ = refuse
 
     StandIn.__name__ = kind.__name__  # for Python's own errors
     return StandIn()

@@ -5,7 +5,6 @@ it keeps Python's precision. Only the results reach the kernel.
 """
 
 import contextlib
-import functools
 import inspect
 import math
 import operator
@@ -72,8 +71,7 @@ def _recorded(
     return result.value if test else result
 
 
-@functools.cache
-def taking_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function of `math` or NumPy that leaves a Number a run-time value, where it can."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -81,9 +79,9 @@ def taking_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
         plain = [arg.value if type(arg) is Number else arg for arg in args]
         if tapes and not kwargs and all(isinstance(arg, Real) for arg in plain):
             with contextlib.suppress(ArithmeticError, ValueError):  # the second call raises it
-                result = function(*plain)
-                if isinstance(result, Real):
-                    return _recorded(tapes[0], function, args, test=type(result) is bool)
+                kind = type(function(*plain))
+                if issubclass(kind, Real):
+                    return _recorded(tapes[0], function, args, test=issubclass(kind, bool))
         return function(*[arg.pin() if type(arg) is Number else arg for arg in args], **kwargs)
 
     return call
@@ -91,7 +89,7 @@ def taking_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
 
 # What a formula is given in place of the module `math`.
 MATH = types.SimpleNamespace(
-    **{name: taking_numbers(x) if inspect.isbuiltin(x) else x for name, x in vars(math).items()}
+    **{name: _taking_numbers(x) if inspect.isbuiltin(x) else x for name, x in vars(math).items()}
 )
 
 
@@ -148,7 +146,7 @@ class Number:
 
     def __array_ufunc__(self, function: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         call = function if method == "__call__" else getattr(function, method)
-        return taking_numbers(call)(*args, **kwargs)
+        return _taking_numbers(call)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.value, name)  # a failed probe pins nothing

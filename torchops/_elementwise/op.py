@@ -75,7 +75,8 @@ class ElementwiseOp(Generic[P, R]):
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         if owner is None or not self._method:
             return self
-        return functools.partial(self._fn, owner) if is_dynamo_compiling() else Bound(self, owner)
+        plain: Callable[..., R] = self._fn
+        return functools.partial(plain, owner) if is_dynamo_compiling() else Bound(self, owner)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_traced():
@@ -95,7 +96,7 @@ class ElementwiseOp(Generic[P, R]):
                 outputs = _elementwise(handle, tensors)
             if outputs:
                 if traced.returns_its_output:
-                    return outputs[0]  # type: ignore[no-any-return]
+                    return outputs[0]  # type: ignore[return-value]
                 return traced.returned(outputs, tensors, numbers)  # type: ignore[no-any-return]
         note(Launch(self._label.removeprefix("torchops."), "reference"))
         return self._fn(*args, **kwargs)

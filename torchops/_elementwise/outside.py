@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchops._elementwise.constants import is_constant, key_of, state_of, strings_in
-from torchops._elementwise.numbers import MATH, taking_numbers
+from torchops._elementwise.numbers import MATH
 from torchops._elementwise.refusal import Place, refusal
 from torchops._python import inner_codes, instructions
 from torchops._torch_private import BUFFER_MARK, OperatorBase, OpOverloadPacket
@@ -181,7 +181,7 @@ class Snapshot:
         if inspect.isbuiltin(value) or inspect.isclass(value) or inspect.ismethoddescriptor(value):
             module = getattr(value, "__objclass__", value).__module__
             if _is_steady(f"{module}.{value.__name__}"):
-                return taking_numbers(value) if module == "math" else value
+                return getattr(MATH, value.__name__) if module == "math" else value
         raise self._refuse(use, f"is outside state (a {type(value).__name__})")
 
     def _fix_custom_function(self, original: Any, use: _Use) -> Any:

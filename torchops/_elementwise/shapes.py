@@ -61,7 +61,7 @@ def blank(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
 def broadcast_shape(tensors: Sequence[Tensor], members: int) -> torch.Size:
     chosen = [blank(x.shape) for i, x in enumerate(tensors) if members >> i & 1]
     # torch.broadcast_shapes would import sympy.
-    return torch.broadcast_tensors(blank(()), *chosen)[0].shape  # type: ignore[no-any-return, no-untyped-call]
+    return torch.broadcast_tensors(blank(()), *chosen)[0].shape  # type: ignore[no-any-return]
 
 
 class Step(NamedTuple):

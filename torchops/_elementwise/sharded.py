@@ -1,5 +1,6 @@
 """Runs a formula's kernels on each rank's shards of DTensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torchops._native import ops
 from torchops._torch_private import is_transformed, local_shard
 
 
-def can_fuse(tensors: list[Tensor]) -> bool:
+def can_fuse(tensors: Sequence[Tensor]) -> bool:
     """Whether the kernels take these tensors, or the shards of those that are DTensors."""
     if any(map(dtensor.is_distributed, tensors)):
         if is_transformed():
@@ -82,7 +83,7 @@ def results(
     return [cuts.whole(result, shape) for result in found]
 
 
-def shards_to_write(name: str, trace: Trace, tensors: list[Any]) -> list[Tensor] | None:
+def shards_to_write(name: str, trace: Trace, tensors: Sequence[Any]) -> list[Tensor] | None:
     """The plain tensors for a call that only writes to its arguments.
 
     Those that are written must lie alike on the mesh, and the others are cut to match. None if the

@@ -41,7 +41,7 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 @dataclass(frozen=True)
 class Trace:
-    """What one run of a formula showed, in the words and the slots of csrc/ops/formula/formula.h."""
+    """What one run of a formula showed, in the words and slots of csrc/ops/formula/formula.h."""
 
     arguments: list[Input]
     inputs: list[Input]
@@ -65,10 +65,6 @@ class Trace:
     @functools.cached_property
     def written_arguments(self) -> list[int]:
         return [self.inputs[i].argument for i in self.written]
-
-    @property
-    def has_gradients(self) -> bool:
-        return bool(self.gradients)
 
     @functools.cached_property
     def returns_its_output(self) -> bool:

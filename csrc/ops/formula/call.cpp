@@ -177,8 +177,9 @@ bool FormulaCall::launch(const Group& group, Set wanted, Tensors& written, Batch
   for (size_t slot = 0; slot < slots; ++slot) {
     launch.with(slot, has(writes, slot) ? written[slot - first_written] : tensors_[slot]);
   }
+  const Set pairs = launch.join_pairs();
   const auto find = [&](KernelKind kind, DType dtype) {
-    return formula.kernel(handle_, request, broadcast, kind, dtype);
+    return formula.kernel(handle_, request, broadcast, pairs, kind, dtype);
   };
   return batch ? batch->add(launch, formula.params, find) : launch.run(find);
 }

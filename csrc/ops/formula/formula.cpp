@@ -163,12 +163,12 @@ Effects Formula::effects(const Tensor& handle, Request request) {
   });
 }
 
-const void* Formula::kernel(const Tensor& handle, Request request, Set broadcast, KernelKind kind,
-                            DType dtype) {
-  return kernels_.get({request.outputs, request.wanted, broadcast, int64_t(kind)}, [&] {
+const void* Formula::kernel(const Tensor& handle, Request request, Set broadcast, Set pairs,
+                            KernelKind kind, DType dtype) {
+  return kernels_.get({request.outputs, request.wanted, broadcast, pairs, int64_t(kind)}, [&] {
     return reinterpret_cast<const void*>(call_python("torchops::_formula_kernel", handle,
                                                      request.outputs, request.wanted, broadcast,
-                                                     int64_t(kind), int64_t(dtype))
+                                                     pairs, int64_t(kind), int64_t(dtype))
                                              .toInt());
   });
 }

@@ -37,7 +37,7 @@ def draw_call(draw):
         "views": [],
         "numbers": [draw.choice([0.5, -2.0])] * 2,
     }
-    call |= {"saved": [], "grads": [x], "stops": 0}
+    call |= {"saved": [], "grads": [x], "stops": 0, "pairs": 0}
     return call | {"outputs": 1, "wanted": 0, "broadcast": 2, "kind": draw.randrange(4), "dtype": 2}
 
 

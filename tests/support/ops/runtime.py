@@ -10,7 +10,7 @@ from tests.support.drawing import Odd
 def draw_tensors(draw):
     x = draw.tensor(draw.shape(), draw.choice(DTYPES))
     other = draw.tensor(draw.broadcast_shape(x.shape), draw.choice(DTYPES))
-    return {"x": x, "wrapper": other, "inside": x, "inputs": [x, other]}
+    return {"x": x, "wrapper": other, "inside": x, "arguments": [x, other]}
 
 
 def draw_gradients(draw):
