@@ -115,6 +115,8 @@ def can_add_saved_tensors_hooks() -> bool:
 
 # ---- Tensors
 
+# Autograd clears it on a tensor that a custom Function has marked as dirty.
+HOOKS_ATTRIBUTE = "_backward_hooks"
 BASE_ATTRIBUTE = "_base"
 # The tensor that a view was made from, or None.
 base_of: Callable[[Tensor], Tensor | None] = attrgetter(BASE_ATTRIBUTE)

@@ -41,7 +41,6 @@ TORCH_LIBRARY_FRAGMENT(torchops_constants, m) {
   m.def("dtypes", name_dtypes);
   m.def("loops", [] { return Names(kLoopNames.begin(), kLoopNames.end()); });
   m.def("kernel_kinds", [] { return Names(kKernelKindNames.begin(), kKernelKindNames.end()); });
-  m.def("max_slots", [] { return int64_t{kMaxSlots}; });
   m.def("max_params", [] { return int64_t{kMaxParams}; });
   m.def("longest_run", [] { return int64_t{cpu::kLongestRun}; });
 }

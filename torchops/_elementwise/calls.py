@@ -19,7 +19,7 @@ from torchops._elementwise.refusal import Place, current_place
 from torchops._elementwise.shapes import mapped
 from torchops._elementwise.views import Viewer
 from torchops._interop.description import bind
-from torchops._torch_private import DisableTorchDispatch, name_of_op
+from torchops._torch_private import HOOKS_ATTRIBUTE, DisableTorchDispatch, name_of_op
 
 MAX_OPERATIONS = 2000
 
@@ -145,7 +145,7 @@ class Screen(TorchFunctionMode):
         if getattr(function, "__name__", "") == "__set__":
             # Autograd does this for a custom Function's `mark_dirty`.
             index = recorder.input_behind(recorder.subject)
-            if index is not None and index in recorder.written and name == "_backward_hooks":
+            if index is not None and index in recorder.written and name == HOOKS_ATTRIBUTE:
                 recorder.refuse_write(index)
             remedy = "Write to it with `copy_`" if name == "data" else "Do that outside the formula"
             recorder.refuse(f"it assigns to {recorder.what()}. {remedy}")
