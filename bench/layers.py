@@ -53,9 +53,15 @@ class Layer(Formula):
 
     @property
     def fewest_bytes(self) -> float:
-        """Each operand is read twice, and each float has a gradient, as each result has."""
+        """Each operand is read twice, and each float has a gradient, as each result has.
+
+        In place of a second read, labels may be saved in the dtype of `x`: a write and a read.
+        """
         sizes = self._operands(lambda shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
-        operands = sum((2 + x.is_floating_point()) * x.nbytes for x in sizes)
+        operands = sum(
+            3 * x.nbytes if x.is_floating_point() else x.nbytes + min(x.nbytes, 2 * sizes[0].nbytes)
+            for x in sizes
+        )
         return operands + 2 * sum(y.nbytes for y in self._results)
 
     def inputs(self, device: str) -> tuple[dict[str, Tensor], list[Tensor]]:

@@ -73,11 +73,11 @@ class FormulaOptimizer(torch.optim.Optimizer):
         for p, state in zip(params, states, strict=True):
             if not state:
                 state.update({name: torch.zeros_like(p) for name in self.moments}, step=0)
-        steps = [state["step"] + 1 for state in states]
+        steps = [int(state["step"]) + 1 for state in states]  # PyTorch's checkpoints have tensors
         moments = [[state[name] for state in states] for name in self.moments]
         self.update(group, steps, params, [p.grad for p in params], *moments)
-        for state in states:
-            state["step"] += 1
+        for state, step in zip(states, steps, strict=True):
+            state["step"] = step
 
 
 class AdamW(FormulaOptimizer):

@@ -182,6 +182,7 @@ bool Batch::add(Launch& launch, size_t params, Launch::FindKernel find) {
   call.dtype = dtype_of(launch.dtype_);
   call.kernel = find(KernelKind::kList, call.dtype);
   if (!call.kernel) return false;
+  // A kernel's source names each slot's role and dtype, so calls of one kernel agree in those.
   const auto same = std::find_if(lists_.begin(), lists_.end(), [&](const List& list) {
     const CallList& calls = list.calls;
     return calls.first.kernel == call.kernel && calls.params_each == params &&

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torchops
-from tests.support.observing import fused_ops
+from tests.support.observing import fused_ops, saved_by
 from tests.support.published_formulas import assert_matches, focal_loss
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -112,6 +112,22 @@ def test_a_masked_focal_loss(device, dtype):
     target = torch.randint(2, (37, 81), device=device)
     for mask in (torch.rand(37, 81) < 0.8, torch.rand(37, 1) < 0.8):
         assert_matches(focal_loss, logits, target, mask.to(device))
+
+
+def test_a_backward_reads_wide_labels_as_the_forward_narrowed_them(device):
+    def fn(x, labels):
+        return (x * labels.to(x.dtype) * (labels >= 0)).sigmoid()
+
+    op, x = torchops.elementwise(fn), torch.randn(5, 300).to(device, torch.bfloat16)
+    x.requires_grad_()
+    for shape, narrow in (((5, 300), [torch.bool, torch.bfloat16]), ((5, 1), [])):
+        labels = torch.randint(-2, 3, shape, device=device)
+        y, saved = saved_by(lambda labels=labels: op(x, labels))
+        assert sorted(each.itemsize for each in saved[2:]) == [each.itemsize for each in narrow]
+        (expected,) = torch.autograd.grad(fn(x, labels).sum(), x)
+        for create_graph in (False, True):
+            (found,) = torch.autograd.grad(y.sum(), x, retain_graph=True, create_graph=create_graph)
+            torch.testing.assert_close(found, expected, rtol=0.02, atol=0.005)
 
 
 def test_an_integer_result_has_no_gradient_and_a_differentiable_backward_works(device):

@@ -80,7 +80,14 @@ class Shifted(nn.Module):
 
 def test_functions_and_children_that_self_holds():
     x = torch.randn(2, 3, 4, requires_grad=True)
-    for act in (F.silu, lambda y: y * 3, nn.LeakyReLU(0.2), torchops.nn.GELU(), Shifted()):
+    for act in (
+        F.silu,
+        lambda y: y * 3,
+        Average.double,
+        nn.LeakyReLU(0.2),
+        torchops.nn.GELU(),
+        Shifted(),
+    ):
         assert check(Snake(act=act), x) == [False, False]
     assert check(Snake(act=nn.Sequential(nn.PReLU(3), nn.Identity())), x) == [False, False]
 
@@ -106,6 +113,49 @@ def test_instances_and_changing_numbers_share_a_trace(recwarn):
     assert not recwarn
 
 
+def test_a_call_makes_only_the_reads_that_it_needs():
+    class Schedule:
+        def __init__(self):
+            self.training, self.draws, self.scales = True, 0, [*torch.arange(40.0)[:, None]]
+
+        @property
+        def noise(self):
+            self.draws += 1
+            return torch.zeros(())
+
+        @torchops.elementwise
+        def __call__(self, x, step):
+            return x * self.scales[step] + (self.noise if self.training else 0)
+
+    schedule = Schedule()
+    for step in [*range(40), 0, 39]:
+        schedule.training = step < 3
+        assert_same(schedule(torch.ones(1), step), [step])
+    assert schedule.draws == 4
+
+
+def test_tests_of_what_self_holds():
+    @torchops.elementwise
+    def method(self, x):
+        return x * (self.a is nn.ReLU) + 2 * callable(self.a) + 4 * (self.a is self.b)
+
+    for a, b in ((nn.ReLU, nn.Tanh), ([], []), [[]] * 2, (nn.ReLU(), None)):
+        owner, x = types.SimpleNamespace(a=a, b=b), torch.ones(1)
+        assert_same(method(owner, x), method.__wrapped__(owner, x))
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(1.702 * x)
+
+
+def test_a_child_that_fuse_has_changed():
+    act = Gate()
+    assert torchops.fuse(act).fused
+    module, x = Snake(act=act), torch.randn(3, 4)
+    torch.testing.assert_close(module(x), module.forward.__wrapped__(x))
+
+
 def test_copies_pickles_and_tools():
     module, x = Snake(), torch.randn(2, 3, 4)
     expected = module.forward.__wrapped__(x)
@@ -117,6 +167,8 @@ def test_copies_pickles_and_tools():
         pickle.loads(pickle.dumps(module.forward)),
         lambda x: Snake.forward(module, x),
         torch.compile(module, backend="eager", fullgraph=True),
+        torch.compile(module.forward, backend="eager", fullgraph=True),
+        torch.fx.symbolic_trace(module),
         torch.export.export(module, (x,)).module(),
         torch.vmap(module),
         lambda x: (torchops.fuse(module), module(x))[1],
@@ -147,6 +199,15 @@ class Average:
     def add(self, x):
         self.total += x
 
+    @property
+    def twice(self):
+        return 2 * self.total
+
+    @torchops.elementwise
+    def add_and_read(self, x):
+        self.total += x
+        return self.twice + x
+
     @staticmethod
     @torchops.elementwise
     def double(x):
@@ -160,7 +221,17 @@ def test_writes_lists_and_functions_that_are_not_methods():
     assert len(fused_ops(owner.update.foreach, averages, [torch.ones(2), torch.ones(3)])) == 1
     assert_same(averages[1], [0.25] * 3)
     owner.add(owner.negated(owner.double(averages[0])))
+    with pytest.raises(RuntimeError, match=r"`self\.twice` is a property.*Make it a method"):
+        owner.add_and_read(averages[0])
     assert_same(owner.total, [-0.5] * 2)
+    assert owner.add == owner.add
+
+    torch.compiler.reset()
+    step = torch.compile(
+        lambda p: owner.update.foreach(averages, p), backend="eager", fullgraph=True
+    )
+    step([torch.ones(2), torch.ones(3)])
+    assert_same(averages[1], [0.4375] * 3)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,20 @@ def test_a_destination_may_have_any_layout_and_dtype(device):
     assert not memory[:, ::2].any()
 
 
+def test_what_is_written_to_16_bits_is_read_back_rounded(device):
+    def kahan(p, rest, update):
+        rest.add_(update)
+        old = p.clone()
+        p.add_(rest)
+        rest.add_(old.sub_(p))
+
+    op = torchops.elementwise(kahan)
+    p, rest, update = (torch.full((3,), x).to(device, torch.bfloat16) for x in (1, 0, 2**-10))
+    for _ in range(256):
+        op(p, rest, update)
+    assert_same(p, [1.25] * 3)
+
+
 def test_a_backward_notices_a_write(device):
     p = torch.ones(3, device=device, requires_grad=True)
     loss = p.square().sum()
@@ -85,7 +99,11 @@ def hidden(p, g):
         p -= g
 
 
-@pytest.mark.parametrize("fn", [hidden, lambda p, g: p.data.sub_(g.detach())])
+def by_data(p, g):
+    p.data -= g.data
+
+
+@pytest.mark.parametrize("fn", [hidden, by_data, lambda p, g: p.data.sub_(g.detach())])
 def test_a_write_that_autograd_does_not_see_needs_no_gradient(fn):
     p = torch.ones(2, requires_grad=True)
     torchops.elementwise(fn)(p, torch.ones(2, requires_grad=True))
@@ -143,6 +161,7 @@ def reads_later(out, x):
     ("fn", "operands", "words"),
     [
         (reads_later, lambda m: (m, m), "`x` overlaps `out`, which is written. Pass a clone"),
+        (lambda out, x: (out.add_(1), x.detach()), lambda m: (m, m), "`x` overlaps `out`"),
         (lambda out, x: out.copy_(x), lambda m: (m[1:], m[:-1]), "`x` overlaps `out`"),
         (lambda out, x: out.add_(x), lambda m: (m, m[0]), "`x` overlaps `out`"),
         (lambda out, x: out.add_(x), lambda m: (m, m.t()), "`x` overlaps `out`"),

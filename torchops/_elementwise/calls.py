@@ -101,6 +101,8 @@ class Screen(TorchFunctionMode):
         recorder, viewer = self._recorder, self._viewer
         if name.strip("_") in _FACTS or name == "_set_grad_enabled":
             return function(*args, **kwargs)
+        if name == "data" and len(args) == 2 and recorder.is_alias(*args):
+            return None  # `p.data -= step` writes, and then assigns p's own memory to p
         self._refuse_python(function, name)
         if name_of_op(function):
             if not name_of_op(function).startswith("aten::"):

@@ -12,7 +12,7 @@ import torch
 
 from torchops._elementwise.graph import DTYPES, FLOATS, Node, ancestors
 from torchops._elementwise.shortcuts import shorten
-from torchops._elementwise.trace import Trace
+from torchops._elementwise.traced import Trace
 
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "neg": "-", "greater": ">", "at_or_above": ">=",

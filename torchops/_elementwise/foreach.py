@@ -4,6 +4,7 @@ A *member* is one place of the lists. Members are sorted into kinds, which share
 numbers, so Python does little for each. csrc/ops/formula/foreach.cpp checks and launches them all.
 """
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from torchops._elementwise import sharded
 from torchops._elementwise.variants import Selection
 from torchops._interop import dtensor
 from torchops._native import ops
-from torchops._torch_private import function_of
+from torchops._torch_private import function_of, version_of
 
 _elementwise_foreach = function_of(ops._elementwise_foreach.default)
 _dtype, _requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
@@ -25,7 +26,7 @@ _dtype, _requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requ
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def is_list(value: object) -> bool:
+def _is_list(value: object) -> bool:
     """Whether it has an item for each member. A tuple of constants is one argument for them all."""
     if isinstance(value, tuple):
         return not value or any(isinstance(item, Tensor) for item in value)
@@ -40,7 +41,7 @@ class Lists:
     ) -> None:
         self._args, self._kwargs = args, kwargs
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        self.columns = {place: list(value) for place, value in given if is_list(value)}
+        self.columns = {place: list(value) for place, value in given if _is_list(value)}
         lengths = [len(column) for column in self.columns.values()]
         if not lengths:
             raise TypeError(
@@ -76,6 +77,15 @@ def _traits(column: list[Any]) -> Iterator[list[Any]]:
         yield [*map(id, column)]
 
 
+@contextlib.contextmanager
+def _naming_member(index: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        error.args = (f"{error}\n  In member {index} of the lists",)
+        raise
+
+
 def _select_all(
     lists: Lists, select: Callable[..., Selection | None]
 ) -> tuple[list[Selection | None], list[int]]:
@@ -88,11 +98,8 @@ def _select_all(
     for index, key in enumerate(zip(*varying, strict=True) if varying else [()] * lists.count):
         if (kind := known.get(key)) is None:
             kind = len(selections)
-            try:
+            with _naming_member(index):
                 selections.append(selection := select(*lists.member(index)))
-            except (RuntimeError, TypeError, ValueError, IndexError) as error:
-                error.args = (f"{error} (member {index} of the lists)",)
-                raise
             if selection is None or not selection[0].depends_on_more_than_kinds:
                 known[key] = kind
         kinds.append(kind)
@@ -104,14 +111,12 @@ def _tensors_of(
 ) -> list[Sequence[Tensor]]:
     """Each member's, in the order of its selection's. Those that come from no list are shared."""
     if len(selections) == lists.count:  # each has its own, with any pending collective awaited
-        return [selection[1] if selection else () for selection in selections]
+        return [selection[1] for selection in selections]
     sources = [
         [*zip(map(lists.columns.get, selection[0].places), selection[1], strict=True)]
-        if selection
-        else []
         for selection in selections
     ]
-    if len(sources) == 1 and sources[0]:
+    if len(sources) == 1:
         return [*zip(*[column or [x] * lists.count for column, x in sources[0]], strict=True)]
     return [[column[i] if column else x for column, x in sources[k]] for i, k in enumerate(kinds)]
 
@@ -173,33 +178,38 @@ def run(
     if not lists.count:
         return []
     selections, kinds = _select_all(lists, select)
-    members = _tensors_of(lists, selections, kinds)
-    if all(map(_is_batched, selections)) and (found := launch(name, selections, kinds, members)):
-        return found
+    if all(map(_is_batched, selections)):
+        returned = launch(name, selections, kinds, _tensors_of(lists, selections, kinds))
+        if returned is not None:
+            return returned
 
-    # Those that can be launched together still are, and first, as they may yet be refused.
-    _refuse_sparse(name, lists)
-    chosen = [
-        i
-        for i, kind in enumerate(kinds)
-        if _is_batched(selections[kind]) and sharded.can_fuse(members[i])
-    ]
-    own = [selections[kinds[i]] for i in chosen]
-    found = launch(name, own, [*range(len(own))], [members[i] for i in chosen])
-    returned = dict(zip(chosen, found or (), strict=False))
-    for index in range(lists.count):
-        if index not in returned:
+    # One call for each member, in order. Any may yet fail, so what they write is backed up.
+    returned = []
+    with contextlib.ExitStack() as restore:
+        for index, kind in enumerate(kinds):
             args, kwargs = lists.member(index)
-            returned[index] = call(*args, **kwargs)
-    return [returned[index] for index in range(lists.count)]
+            for x in _destinations(selections[kind], dict([*enumerate(args), *kwargs.items()])):
+                restore.callback(_restore, x, x.detach().clone(), _version(x))
+            with _naming_member(index):
+                returned.append(call(*args, **kwargs))
+        restore.pop_all()
+    return returned
 
 
-def _refuse_sparse(name: str, lists: Lists) -> None:
-    """The plain function could fail on such a member, after others had been written."""
-    for column in lists.columns.values():
-        for index, x in enumerate(column):
-            if isinstance(x, Tensor) and x.layout not in (torch.strided, torch.jagged):
-                raise RuntimeError(
-                    f"{name}: foreach takes dense tensors, but member {index} of the lists has "
-                    f"one of layout {x.layout}. Pass its `to_dense()`"
-                )
+def _destinations(selection: Selection | None, given: dict[Any, Any]) -> list[Tensor]:
+    """The tensors that a member's call may write to. Without a trace, that is all of them."""
+    if selection is None:
+        return [x for x in given.values() if isinstance(x, Tensor)]
+    variant, tensors, *_ = selection
+    return [given.get(variant.places[i], tensors[i]) for i in variant.trace.written_arguments]
+
+
+def _version(x: Tensor) -> int | None:
+    return None if x.is_inference() else version_of(x)
+
+
+def _restore(x: Tensor, backup: Tensor, version: int | None) -> None:
+    # An inference tensor has no version. One that cannot be written was not written before.
+    if version is None or _version(x) != version:
+        with torch.no_grad(), contextlib.suppress(RuntimeError):
+            x.copy_(backup)

@@ -13,7 +13,8 @@ from torchops._elementwise.arguments import Caller
 from torchops._elementwise.emit import ProgramSource, Request
 from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.results import as_list
-from torchops._elementwise.trace import Trace, autocast_like_now
+from torchops._elementwise.trace import autocast_like_now
+from torchops._elementwise.traced import Trace
 from torchops._kernels import gpu, host
 from torchops._kernels.cache import CompileError
 from torchops._native import define, ops
@@ -63,7 +64,7 @@ class Formula:
                 trace.made_from,
                 [*trace.written],
                 [*trace.written.values()],
-                saved_inputs | trace.divisors,
+                saved_inputs | trace.for_reference,
                 trace.saved,
                 nonlinear,
                 trace.in_float64,
@@ -145,7 +146,13 @@ class Formula:
         differentiable = _union(i for i, x in enumerate(self.trace.arguments) if x.requires_grad)
         function = functools.partial(self._plain, numbers=numbers)
         return reference_backward.differentiate(
-            function, inputs, differentiable, saved, grads, wanted, stops
+            function,
+            inputs,
+            differentiable,
+            saved,
+            grads[: len(self.trace.results.outputs)],
+            wanted,
+            stops,
         )
 
     def _plain(self, inputs: list[Tensor], numbers: list[float]) -> list[Tensor]:

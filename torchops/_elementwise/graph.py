@@ -180,10 +180,15 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fa
     return list(ordered)
 
 
-def renumbered(roots: Iterable[Node], slots: Mapping[int, int]) -> dict[Node, Node]:
-    """Each of the roots and of their ancestors, as it is when the slots have these new numbers."""
-    new: dict[Node, Node] = {}
-    for node in ancestors(roots):
+def renumbered(
+    roots: Iterable[Node], slots: Mapping[int, int], replaced: Mapping[Node, Node]
+) -> dict[Node, Node]:
+    """Each of the roots and of their ancestors, once the slots have these new numbers, and some
+    nodes have been replaced."""
+    new = dict(replaced)
+    for node in ancestors(roots, replaced.__contains__):
+        if node in replaced:
+            continue
         if node.op == "slot":
             new[node] = node.graph.node("slot", detail=slots[node.detail], dtype=node.dtype)
         else:

@@ -1,9 +1,9 @@
 """Formulas that are methods. What one reads of `self` becomes more arguments of a plain formula.
 
 The method is traced with a stand-in for `self`. Whenever that is asked for something new, the trace
-is abandoned and the read is noted. Each call then makes the noted reads on the real object.
-Tensors, numbers and constants are passed on as keywords. What else they find is the call's
-*structure*, and each structure has a plain formula of its own.
+is abandoned, the *read* is made on the real object, and the trace starts again. What is left is a
+*plan*: the reads, what they found, and a plain formula that takes their values as keywords. A later
+call makes a plan's reads, and follows it if they find the same.
 """
 
 import functools
@@ -13,20 +13,21 @@ from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from torchops._elementwise.arguments import is_number
-from torchops._elementwise.constants import is_constant
+from torchops._elementwise.constants import is_constant, key_of
 from torchops._elementwise.outside import Snapshot
-from torchops._elementwise.refusal import current_place, refusal
+from torchops._elementwise.refusal import Place, current_place, refusal
 from torchops._elementwise.variants import Selection
 from torchops._torch_private import runs_only_forward
 
 Function = Callable[..., Any]
-Select = Callable[[tuple[Any, ...], dict[str, Any]], Selection | None]
+# Takes a call's arguments and keywords, and whether a new trace may be made.
+Select = Callable[[tuple[Any, ...], dict[str, Any], bool], Selection | None]
 
-_MOST_READS = 256
+_MOST_READS = 256  # of one trace
+_PLANS_KEPT = 64  # for each class
 _SEQUENCES = (Sequence, nn.ModuleList, nn.ParameterList, nn.Sequential)
 
 
@@ -44,61 +45,123 @@ class Bound:
     """A formula that is a method, with its object. A bound method would not bind `foreach`."""
 
     def __init__(self, op: Any, owner: object) -> None:
-        self.__func__, self.__self__ = op, owner
+        # Dynamo would take an attribute that has a `__get__`, as the op does, for one of the class.
+        self._op, self.owner = (op,), owner
+
+    @property
+    def op(self) -> Any:
+        return self._op[0]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.__self__, *args, **kwargs)
+        return self._op[0](self.owner, *args, **kwargs)
 
     def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__.foreach(self.__self__, *args, **kwargs)
+        return self.op.foreach(self.owner, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> MethodType:
-        return MethodType(self.__func__.__wrapped__, self.__self__)
+        return MethodType(self.op.__wrapped__, self.owner)
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("_op", "owner"):  # which only a half-made copy lacks
+            raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bound) and self.op is other.op and self.owner is other.owner
+
+    def __hash__(self) -> int:
+        return hash((id(self.op), id(self.owner)))
+
+    def __repr__(self) -> str:
+        return f"<bound {self.op!r} of a {type(self.owner).__name__}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles name this class, so its path and its arguments are a stored format."""
-        return Bound, (self.__func__, self.__self__)
+        return Bound, (self.op, self.owner)
 
 
 class _Read(NamedTuple):
-    """`function(parent, *args)`. The parent is `self` if 0, and otherwise what that read found."""
+    """`function(parent, *args)`."""
 
-    parent: int
+    parent: str  # the text of the read that found it, or "self"
     function: Function
     args: tuple[Any, ...]
     text: str  # as the user would write it
 
 
 class _Found(NamedTuple):
-    """What a read found, if that was no tensor, number or constant."""
+    """All that a plan relies on of what a read found."""
 
-    kind: str  # object, function, method (of the read's parent), error, or nothing
-    value: Any = None  # an object's class, a function, or an error's class
+    kind: str  # argument, constant, object, function, method (of the read's parent) or error
+    value: Any = None  # a constant's key, an object's class, a function, or an error's class
     detail: Any = None  # the first read that found the same object, or an error's message
 
 
-_NOTHING = _Found("nothing")  # as the read's parent was no object
+_ARGUMENT = _Found("argument")  # a tensor or a number, which the plain formula checks
+_FALSE = _Found("constant", key_of(False))
 
 
 class _Unread(BaseException):
     """Abandons a trace. It is no Exception, or the formula might catch it."""
 
 
-def _classify(value: Any, parent: object, objects: dict[int, Any], index: int) -> _Found:
-    if isinstance(value, (MethodType, Bound)) and value.__self__ is parent:
-        return _Found("method", value.__func__)
+def _is_function(value: Any) -> bool:
+    """Whether a Snapshot is the judge of it, as of a function that a formula names."""
     owner = getattr(value, "__self__", None) if inspect.isroutine(value) else None
-    is_function = inspect.isroutine(value) and (owner is None or inspect.ismodule(owner))
-    is_custom = any(isinstance(each, type(torch.autograd.Function)) for each in (value, owner))
-    is_wrapper = isinstance(value, functools.partial) or hasattr(type(value), "foreach")
-    if is_function or is_custom or (is_wrapper and not isinstance(value, Bound)):
-        return _Found("function", value)
-    objects[index] = value
-    return _Found("object", type(value), next(i for i, x in objects.items() if x is value))
+    if inspect.isroutine(value) and not isinstance(value, Bound):
+        return owner is None or inspect.ismodule(owner) or inspect.isclass(owner)
+    is_formula = hasattr(type(value), "foreach") and not isinstance(value, Bound)
+    return is_formula or isinstance(value, (type, functools.partial))
+
+
+class _Reader:
+    """The real `self` in one call. It makes each read once, however many plans ask."""
+
+    def __init__(self, owner: object) -> None:
+        self.values: dict[str, Any] = {"self": owner}
+        self._found: dict[str, _Found] = {}
+        self._objects = {id(owner): "self"}
+
+    def read(self, read: _Read) -> _Found:
+        if read.text not in self._found:
+            parent = self.values[read.parent]
+            try:
+                value = self.values[read.text] = read.function(parent, *read.args)
+            except Exception as error:  # which the method may expect
+                self._found[read.text] = _Found("error", type(error), str(error))
+            else:
+                self._found[read.text] = self._classify(value, parent, read.text)
+        return self._found[read.text]
+
+    def _classify(self, value: Any, parent: object, text: str) -> _Found:
+        if isinstance(value, Tensor) or is_number(value):
+            return _ARGUMENT
+        if is_constant(value):
+            return _Found("constant", key_of(value))
+        if isinstance(value, MethodType) and value.__self__ is parent:
+            return _Found("method", value.__func__)
+        if isinstance(value, Bound) and value.owner is parent:
+            return _Found("method", value.op)
+        if _is_function(value):
+            return _Found("function", value)
+        return _Found("object", type(value), self._objects.setdefault(id(value), text))
+
+    def is_computed_tensor(self, read: _Read) -> bool:
+        owner, value = type(self.values[read.parent]), self.values.get(read.text)
+        is_property = read.function is getattr and isinstance(
+            getattr(owner, read.args[0], None), property
+        )
+        return is_property and isinstance(value, Tensor)
+
+
+_Findings = dict[_Read, _Found]  # in the order of the reads
+
+
+class _Plan(NamedTuple):
+    findings: _Findings
+    keywords: list[str]  # the reads whose values the plain formula takes
+    select: Select | None  # None if the plain method must run
 
 
 class Method:
@@ -108,56 +171,62 @@ class Method:
         self, name: str, fn: Function, make: Callable[[Function], Select], unwrap: Function
     ) -> None:
         self._name, self._fn, self._make, self._unwrap = name, fn, make, unwrap
-        self._reads: dict[type, tuple[_Read, ...]] = {}  # by the class of `self`
-        self._formulas: dict[object, Select] = {}
+        self._plan: Callable[..., _Plan] = functools.lru_cache(4 * _PLANS_KEPT)(self._new_plan)
+        self._finished: dict[type, list[_Plan]] = {}  # by the class of `self`, the newest first
 
     def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Selection | None:
-        owner, kind = args[0], type(args[0])
+        kind, reader, args = type(args[0]), _Reader(args[0]), (None, *args[1:])
+
+        def follow(plan: _Plan, may_trace: bool) -> Selection | None:
+            keywords = kwargs | {text: reader.values[text] for text in plan.keywords}
+            return plan.select and plan.select(args, keywords, may_trace)
+
+        for plan in self._finished.get(kind, ()):
+            holds = all(reader.read(read) == found for read, found in plan.findings.items())
+            if holds and ((selection := follow(plan, False)) or not plan.select):
+                return selection
+
+        findings: _Findings = {}
         while True:
-            reads = self._reads.get(kind, ())
-            objects, keywords = {0: owner}, kwargs.copy()
-            structure: list[_Found | None] = [_Found("object", kind, 0)]
-            for index, (parent, function, given, text) in enumerate(reads, 1):
-                try:
-                    value = function(objects[parent], *given) if parent in objects else _NOTHING
-                except Exception as error:  # the method may expect it, or not make this read
-                    value = _Found("error", type(error), str(error))
-                if isinstance(value, Tensor) or type(value) is float:
-                    keywords[text], value = value, None
-                elif value is False and function is runs_only_forward:
-                    return None  # a child's hooks must see real tensors
-                elif type(value) is _Found:
-                    pass
-                elif is_number(value) or is_constant(value):
-                    keywords[text], value = value, None
-                else:
-                    value = _classify(value, objects[parent], objects, index)
-                structure.append(value)
-
-            key = tuple(structure)
-            if key not in self._formulas:
-                self._formulas[key] = self._make(self._as_function(reads, structure))
+            plan = self._plan(kind, (*findings.items(),))
             try:
-                return self._formulas[key]((None, *args[1:]), keywords)
+                selection = follow(plan, True)
+                break
             except _Unread as unread:
-                now = self._reads.get(kind, ())  # another thread may have added some
-                self._reads[kind] = now if unread.args[0] in now else (*now, unread.args[0])
+                findings[unread.args[0]] = reader.read(unread.args[0])
+        if selection and selection[0].trace.written:
+            self._refuse_properties(reader, findings)
+        if selection or not plan.select:
+            others = [each for each in self._finished.get(kind, ()) if each is not plan]
+            self._finished[kind] = [plan, *others[:_PLANS_KEPT]]
+        return selection
 
-    def _as_function(self, reads: tuple[_Read, ...], structure: list[_Found | None]) -> Function:
-        """The method as a function of None, its other arguments, and the keywords of its reads."""
+    def _refuse_properties(self, reader: _Reader, findings: _Findings) -> None:
+        """A property is computed before the kernel. It would miss a write, or take one itself."""
+        for read in filter(reader.is_computed_tensor, findings):
+            code = inspect.unwrap(self._fn).__code__
+            raise refusal(
+                self._name,
+                f"`{read.text}` is a property that gives a tensor, in a method that writes. Make "
+                "it a method, or pass its value as an argument",
+                Place(code.co_filename, code.co_firstlineno),
+            )
+
+    def _new_plan(self, kind: type, items: tuple[tuple[_Read, _Found], ...]) -> _Plan:
+        findings = dict(items)
+        if any(read.function is _is_plain_call and found == _FALSE for read, found in items):
+            return _Plan(findings, [], None)
+        keywords = [read.text for read, found in items if found.kind in ("argument", "constant")]
         called = {
-            i: found.value
-            for i, found in enumerate(structure)
-            if found and found.kind in ("function", "method")
+            read.text: found.value for read, found in items if found.kind in ("function", "method")
         }
 
         # The functions are arguments, so that a Snapshot guards them and hands over its copies.
         def run(fn: Function, functions: tuple[Any, ...], _: None, /, *args: Any, **kw: Any) -> Any:
-            values = dict(zip(called, functions, strict=True))
-            for i, read in enumerate(reads, 1):
-                if structure[i] is None:
-                    values[i] = kw.pop(read.text)
-            return fn(_State(self._name, reads, structure, values).stand_in(0), *args, **kw)
+            values = dict(zip(called, functions, strict=True)) | {
+                text: kw.pop(text) for text in keywords
+            }
+            return fn(_State(self._name, findings, values).stand_in("self", kind), *args, **kw)
 
         function = functools.partial(run, self._fn, (*called.values(),))
         snapshot = Snapshot(self._name, function, self._unwrap)
@@ -165,60 +234,49 @@ class Method:
             raise snapshot.refusal(
                 "a method may not use `type`, `id` or `__class__`. Use isinstance, or an attribute"
             )
-        return functools.update_wrapper(function, self._fn, updated=())
+        return _Plan(
+            findings, keywords, self._make(functools.update_wrapper(function, self._fn, updated=()))
+        )
 
 
 class _State:
     """What one run of the method may read."""
 
-    def __init__(
-        self,
-        name: str,
-        reads: tuple[_Read, ...],
-        structure: list[_Found | None],
-        values: dict[int, Any],
-    ) -> None:
-        self._name, self._reads, self.structure, self._values = name, reads, structure, values
-
-    def text(self, index: int) -> str:
-        return self._reads[index - 1].text if index else "self"
+    def __init__(self, name: str, findings: _Findings, values: dict[str, Any]) -> None:
+        self._name, self._findings, self._values = name, findings, values
 
     def refuse(self, reason: str) -> NoReturn:
         raise refusal(self._name, reason, current_place())
 
-    def stand_in(self, index: int) -> Any:
-        if index not in self._values:
-            self._values[index] = _stand_in(self, index)
-        return self._values[index]
+    def stand_in(self, text: str, kind: type) -> Any:
+        if text not in self._values:
+            self._values[text] = _stand_in(self, text, kind)
+        return self._values[text]
 
-    def read(self, parent: int, function: Function, args: tuple[Any, ...], text: str) -> Any:
-        read = _Read(parent, function, args, text)
-        if read not in self._reads:
-            if len(self._reads) >= _MOST_READS:
-                self.refuse(f"it reads over {_MOST_READS} things of `self`; `{text}` is the next")
+    def read(self, read: _Read) -> Any:
+        if read not in self._findings:
+            if len(self._findings) >= _MOST_READS:
+                self.refuse(
+                    f"it reads over {_MOST_READS} things of `self`; `{read.text}` is the next. "
+                    "Split it into several formulas"
+                )
             raise _Unread(read)
-        index = self._reads.index(read) + 1
-        found = self.structure[index]
-        if found is None or found.kind == "function":
-            return self._values[index]
-        if found.kind == "error":
-            raise found.value(found.detail)
-        if found.kind == "method":
-            return functools.partial(self._values[index], self.stand_in(parent))
-        return self.stand_in(found.detail)
+        kind, value, detail = self._findings[read]
+        if kind == "error":
+            raise value(detail)
+        if kind == "method":
+            return functools.partial(self._values[read.text], self._values[read.parent])
+        return self.stand_in(detail, value) if kind == "object" else self._values[read.text]
 
 
-def _stand_in(state: _State, index: int) -> object:
+def _stand_in(state: _State, text: str, kind: type) -> object:
     """For the object that a read found. Its class is its own, as the object needs every name."""
-    found, text = state.structure[index], state.text(index)
-    assert found is not None
-    kind = found.value
 
     def attribute(name: str) -> Any:
-        return state.read(index, getattr, (name,), f"{text}.{name}")
+        return state.read(_Read(text, getattr, (name,), f"{text}.{name}"))
 
     def ask(function: Function) -> Any:
-        return state.read(index, function, (), f"{function.__name__}({text})")
+        return state.read(_Read(text, function, (), f"{function.__name__}({text})"))
 
     def refuse(*_: object) -> NoReturn:
         state.refuse(
@@ -239,17 +297,21 @@ def _stand_in(state: _State, index: int) -> object:
                 )
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-            if not issubclass(kind, nn.Module):
-                method = state.read(index, _call_of, (), f"{text}.__call__")
-                return refuse() if method is None else method(*args, **kwargs)
-            ask(runs_only_forward)
-            return attribute("forward")(*args, **kwargs)
+            if issubclass(kind, nn.Module):
+                ask(_is_plain_call)
+                return attribute("forward")(*args, **kwargs)
+            if kind is Bound or not inspect.isfunction(inspect.unwrap(kind.__call__)):
+                state.refuse(
+                    f"`{text}` is a {kind.__name__} of another object, which cannot be followed. "
+                    "Keep that object in an attribute, and call its method there"
+                )
+            return attribute("__call__")(*args, **kwargs)
 
         def __getitem__(self, key: Any) -> Any:
             if not is_constant(key):
                 refuse()
             key = operator.index(key) if isinstance(key, int) else key
-            return state.read(index, operator.getitem, (key,), f"{text}[{key!r}]")
+            return state.read(_Read(text, operator.getitem, (key,), f"{text}[{key!r}]"))
 
         def __len__(self) -> int:
             return operator.index(ask(len))
@@ -265,11 +327,13 @@ def _stand_in(state: _State, index: int) -> object:
         __eq__ = __hash__ = __str__ = __format__ = __array__ = refuse
         __setitem__ = __delattr__ = __delitem__ = __contains__ = refuse
 
+    if not any("__call__" in vars(base) for base in kind.__mro__):
+        del StandIn.__call__
     StandIn.__name__ = kind.__name__  # for Python's own errors
     return StandIn()
 
 
-def _call_of(value: Any) -> Any:
-    """The `__call__` of an object, if it is written in Python."""
-    method = value.__call__
-    return method if isinstance(method, MethodType) else None
+def _is_plain_call(module: nn.Module) -> bool:
+    """Whether a call of it runs its own forward alone: it has no hook, and `fuse` has left it."""
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return runs_only_forward(module) and not home.startswith("torchops._fuse")

@@ -2,13 +2,12 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
 from typing import Any, Generic, ParamSpec, SupportsIndex, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from torchops._elementwise import by_name, foreach, named, sharded, trace, variants
@@ -55,6 +54,7 @@ class ElementwiseOp(Generic[P, R]):
     """What `elementwise` returns. `__wrapped__` is the plain function."""
 
     __prepare_scriptable__ = tracers.refuse_script
+    _method: Method | None = None
 
     def __init__(self, fn: Callable[P, R], name: str | None) -> None:
         functools.update_wrapper(self, _plain(fn), updated=())
@@ -67,16 +67,7 @@ class ElementwiseOp(Generic[P, R]):
         self._state: tuple[Any, Any, _Variants] = ([(object, None)], None, {})
         self._traces = 0
         self._may_write = True
-        self._method = is_method(self._fn) and Method(
-            self._label, self._fn, lambda plain: ElementwiseOp(plain, name)._select, _plain
-        )
         by_name.offer_to_autoreload(self._fn)
-
-    def __get__(self, owner: object, kind: type | None = None) -> Any:
-        if owner is None or not self._method:
-            return self
-        plain: Callable[..., R] = self._fn
-        return functools.partial(plain, owner) if is_dynamo_compiling() else Bound(self, owner)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_traced():
@@ -115,9 +106,11 @@ class ElementwiseOp(Generic[P, R]):
             returned = [self._fn(*own, **keywords) for own, keywords in members]
         else:
             returned = foreach.run(self._label, lists, self._select, self)
-        return None if returned and returned[0] is None else returned
+        return returned if not returned or any(each is not None for each in returned) else None
 
-    def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Selection | None:
+    def _select(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], may_trace: bool = True
+    ) -> Selection | None:
         """The trace that fits a call, which is made if need be. None for the plain function."""
         key: list[object] = [
             _is_grad_enabled(),
@@ -153,12 +146,14 @@ class ElementwiseOp(Generic[P, R]):
                 key.append((value.dtype, not value.ndim, value.requires_grad, value.get_device()))
             elif is_pending(value) and not is_transformed():
                 plain = {name: local_tensor.awaited(value) for name, value in kwargs.items()}
-                return self._select((*map(local_tensor.awaited, args),), plain)
+                return self._select((*map(local_tensor.awaited, args),), plain, may_trace)
             elif not _is_object(value):
                 return None
             else:
                 places = dict(zip(map(id, values), (*range(len(args)), *keywords), strict=True))
-                remedy = ". For lists, call its `foreach`" if foreach.is_list(value) else ""
+                remedy = ". For lists, call its `foreach`, with each as a list" * isinstance(
+                    value, Iterable
+                )
                 name = name_at(self._fn, places[id(value)])
                 raise TypeError(
                     f"{self._label}: an argument must be a tensor, a number or another constant, "
@@ -172,7 +167,7 @@ class ElementwiseOp(Generic[P, R]):
                     return None
                 snapshot, known = self._look_outside()
                 if self._defaults.get(len(args)) != defaults:
-                    return self._select(args, kwargs)
+                    return self._select(args, kwargs, may_trace)
                 break
         if snapshot.inspects:
             key.append(identities(values, snapshot))
@@ -180,7 +175,7 @@ class ElementwiseOp(Generic[P, R]):
         signature = tuple(key)
         if selection := variants.select(known.get(signature, ()), tensors, scalars, is_sharded):
             return selection
-        if not sharded.can_fuse(tensors):
+        if not may_trace or not sharded.can_fuse(tensors):
             return None
         with trace.lock:  # for which a thread that is making the same trace may have waited
             found = known.setdefault(signature, [])
@@ -228,7 +223,8 @@ class ElementwiseOp(Generic[P, R]):
         if traced.written and not self._may_write:
             raise snapshot.refusal(
                 f"it writes to `{inputs[traced.written_arguments[0]].name}`, which its schema in "
-                "torch.ops does not say. Annotate it as `-> None`, or leave out `name`"
+                "torch.ops does not say. Leave out `name` or its return annotation, or make that "
+                "`-> None`"
             )
         handle = Formula(self._label, traced, call, scalars, device).handle()
         return Variant(traced, handle, places, snapshot.inspects or traced.shaping is not None)
@@ -280,6 +276,27 @@ class ElementwiseOp(Generic[P, R]):
         return by_name.mirror(fn, vars(self).setdefault("_copy", blank), "_portable")
 
 
+class MethodOp(ElementwiseOp[P, R]):
+    """What `elementwise` returns for a method. Only this binds to an object."""
+
+    def __init__(self, fn: Callable[P, R], name: str | None) -> None:
+        super().__init__(fn, name)
+        self._method = Method(
+            self._label, self._fn, lambda plain: ElementwiseOp(plain, name)._select, _plain
+        )
+        # What its class gives. Tools such as torch.fx accept only a function there.
+        self._function: Any = functools.wraps(self._fn)(lambda *args, **kw: self(*args, **kw))
+        self._function.foreach, self._function._torchops_op = self.foreach, self
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        return self._function if owner is None else Bound(self, owner)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if by_name.find(self) is self._function:
+            return _op_of, (self._function,)
+        return super().__reduce_ex__(protocol)
+
+
 def _restore(portable: Callable[..., Any], name: str | None) -> Any:
     """Pickles name this function, so its path and its arguments are a stored format."""
     if by_name.find(portable) is portable:  # it came by name, from the op that is defined here
@@ -289,8 +306,17 @@ def _restore(portable: Callable[..., Any], name: str | None) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    value = named.resolve(value)
+    value = _op_of(named.resolve(value))
     return value._fn if isinstance(value, ElementwiseOp) else value
+
+
+def _op_of(value: Any) -> Any:
+    """The op behind what a class gives for a method. Otherwise `value`.
+
+    Pickles name this function, so its path and its argument are a stored format.
+    """
+    op = getattr(value, "_torchops_op", None) if type(value) is FunctionType else None
+    return op if op is not None and op._function is value else value
 
 
 def _is_object(value: object) -> bool:
@@ -333,9 +359,9 @@ def elementwise(fn: Any = None, /, *, name: str | None = None) -> Any:
             f"torchops.elementwise: expected a function, but got a {type(fn).__name__}. A name is "
             "given as name=..."
         )
-    if isinstance(fn, (MethodType, Bound)) and is_method(_plain(fn.__func__)) and name is None:
+    if isinstance(fn, (MethodType, Bound)) and is_method(fn.__func__) and name is None:
         return Bound(elementwise(fn.__func__), fn.__self__)
-    op = ElementwiseOp(named.resolve(fn), name)
+    op = (MethodOp if is_method(_plain(fn)) else ElementwiseOp)(named.resolve(fn), name)
     if name is not None:
         op._may_write = named.register(name, op, _plain(fn))
     return op

@@ -167,7 +167,11 @@ class Snapshot:
         if type(value) is tuple:
             return tuple(self._fix(item, use) for item in value)
         if isinstance(value, functools.partial):
-            keywords = {name: self._fix(item, use) for name, item in value.keywords.items()}
+            given = value.keywords
+            keywords = {
+                name: self._fix(self._guard(given, name, functools.partial(given.get, name)), use)
+                for name in given
+            }
             return functools.partial(*self._fix((value.func, *value.args), use), **keywords)
         if isinstance(value, types.FunctionType):
             return self._fix_function(value, use)

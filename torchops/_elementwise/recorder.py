@@ -164,6 +164,9 @@ class Recorder(EagerDispatchMode):
         """The input whose memory it has, if any."""
         return self._inputs.get(_storage(tensor))
 
+    def is_alias(self, tensor: Tensor, other: object) -> bool:
+        return isinstance(other, Tensor) and _storage(tensor) == _storage(other)
+
     def value(self, tensor: Tensor) -> Value:
         if _storage(tensor) not in self._values:
             self.refuse("it uses a captured tensor. Pass that as an argument")
@@ -212,7 +215,7 @@ class Recorder(EagerDispatchMode):
             self.refuse(f"`{self.call}` is given `out=`. Write `out.copy_(...)`")
 
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-        self._note_reads(tensors)
+        self.note_reads(tensors[1:] if in_place else tensors)
         if in_place:
             self._note_write(name, tensors)
         results = self._stand_in(op, args, kwargs)
@@ -251,8 +254,16 @@ class Recorder(EagerDispatchMode):
         known = any(name in table for table in (_OPS, INTEGER_LOWERINGS, _FILLS, _COPIES))
         return known and (name != "sum" or internal)
 
-    def _note_reads(self, tensors: list[Tensor]) -> None:
+    def note_reads(self, tensors: list[Tensor]) -> None:
+        """What has been written to a 16-bit input is read as the input holds it: rounded.
+
+        Compensated sums count on that. An op in place on the input itself is no such read.
+        """
         read = {index for index in map(self.input_behind, tensors) if index is not None}
+        for index in read & self.written.keys():
+            if (dtype := self.inputs[index].dtype) in SHORT_FLOATS:
+                node, shaped_by = self.value(self.stand_ins[index])
+                self._assign(self.stand_ins[index], Value(node.rounded(dtype), shaped_by))
         for index, write in self.written.items():
             write.read_later.update(read - {index})
 

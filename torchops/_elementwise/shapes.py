@@ -65,7 +65,7 @@ def broadcast_shape(tensors: Sequence[Tensor], members: int) -> torch.Size:
 
 
 class Step(NamedTuple):
-    """A call that gives views of its first argument. A check gives None."""
+    """A call that gives views of its first argument. A check gives None, and a question a bool."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -83,7 +83,25 @@ class Step(NamedTuple):
 
 
 def views_in(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else list(result or ())
+    return (
+        [result]
+        if isinstance(result, Tensor)
+        else [*result]
+        if isinstance(result, Sequence)
+        else []
+    )
+
+
+Outcome = list[bool] | bool
+
+
+def outcome(result: Any) -> Outcome:
+    """What a trace relies on of a step: its answer, or whether each of its views has an axis."""
+    return result if isinstance(result, bool) else [view.dim() > 0 for view in views_in(result)]
+
+
+def have_one_shape(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape
 
 
 def is_view_of(view: Tensor, argument: Tensor) -> bool:
@@ -128,22 +146,22 @@ class Description(list[int]):
 
 
 class Shaping:
-    """The steps of one trace, which holds while they give as many views, and the same ones 0-d."""
+    """The steps of one trace, which holds while each has the same outcome."""
 
     def __init__(
         self,
-        steps: list[tuple[Step, list[bool]]],
+        steps: list[tuple[Step, Outcome]],
         sources: list[int],
         inputs: list[int],
         tape: Tape,
     ) -> None:
-        """Each step comes with whether each of its views had an axis. `sources` has the argument
-        behind each tensor of the list, and `inputs` are those of the list that the kernel takes."""
+        """`sources` has the argument behind each tensor of the list, and `inputs` are those of the
+        list that the kernel takes."""
         self._steps, self._sources, self._inputs, self._tape = steps, sources, inputs, tape
         self._numbers: list[int] = []
         for step, _ in steps:
             mapped((step.args, step.kwargs), self._note_number)
-        self.has_views = any(has_axes for _, has_axes in steps)
+        self.has_views = len(sources) > len({*sources})
         self._described: dict[object, Description | None] = {}
 
     def _note_number(self, item: Any) -> None:
@@ -169,14 +187,14 @@ class Shaping:
 
     def _describe(self, shapes: Sequence[Sequence[int]], values: list[Any]) -> Description | None:
         tensors = [*map(blank, shapes)]
-        for step, has_axes in self._steps:
+        for step, expected in self._steps:
             try:
-                views = views_in(step.run(tensors, values))
+                result = step.run(tensors, values)
             except (RuntimeError, ValueError, IndexError):
                 return None  # a new trace will raise it at the user's line
-            if [view.dim() > 0 for view in views] != has_axes:
+            if outcome(result) != expected:
                 return None
-            tensors += views
+            tensors += views_in(result)
         pairs = [(x, tensors[i]) for x, i in zip(tensors, self._sources, strict=True)]
         if not all(is_view_of(*pair) for pair in pairs):
             return None
@@ -185,6 +203,7 @@ class Shaping:
     def make(self, arguments: list[Tensor], scalars: list[Any]) -> list[Tensor]:
         """The whole list, of real tensors, for a formula that returns a view."""
         tensors, values = arguments.copy(), self._values(scalars)
-        for step, has_axes in self._steps:
-            tensors += views_in(step.run(tensors, values)) if has_axes else []
+        for step, _ in self._steps:
+            if type(step.args[0]) is TensorAt:
+                tensors += views_in(step.run(tensors, values))
         return tensors

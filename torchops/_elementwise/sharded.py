@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchops._elementwise.shapes import Description, View
-from torchops._elementwise.trace import Trace
+from torchops._elementwise.traced import Trace
 from torchops._interop import dtensor
 from torchops._native import ops
 from torchops._torch_private import is_transformed, local_shard

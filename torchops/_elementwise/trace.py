@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,15 +15,17 @@ from torch import Tensor
 from torchops._elementwise import integers
 from torchops._elementwise.arguments import Caller
 from torchops._elementwise.calls import Screen
-from torchops._elementwise.graph import FLOATS, Node, renumbered
+from torchops._elementwise.graph import FLOATS, Node
 from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.probabilities import averaged_in, short_of_one, with_rounded
 from torchops._elementwise.recorder import Input as Input
 from torchops._elementwise.recorder import Recorder, Value
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
-from torchops._elementwise.shapes import Shaping
+from torchops._elementwise.shapes import Shaping, have_one_shape
+from torchops._elementwise.slots import MAX_RESULTS, used_inputs, with_inputs, with_narrow_saves
 from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
+from torchops._elementwise.traced import Trace
 from torchops._elementwise.views import Viewer
 from torchops._native import constants
 from torchops._rounding import SHORT_FLOATS
@@ -31,56 +33,11 @@ from torchops._threads import in_new_thread
 from torchops._torch_private import run_backward
 
 MAX_INPUTS: int = constants.max_inputs()
-MAX_RESULTS: int = constants.max_results()
 
 # Held while a formula is traced, since PyTorch keeps a few flags on modes for the whole process. A
 # fork waits for it, or the child would keep both the lock and the flags.
 lock = threading.Lock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-
-
-@dataclass(frozen=True)
-class Trace:
-    """What one run of a formula showed, in the words and slots of csrc/ops/formula/formula.h."""
-
-    arguments: list[Input]
-    inputs: list[Input]
-    dtypes: list[torch.dtype]  # of the outputs
-    outputs: list[Value]
-    # The input that each of the last outputs is written to, with the inputs that are read later.
-    written: dict[int, int]
-    # For each set of outputs that can have gradients, those of the inputs.
-    gradients: dict[int, dict[int, Node]]
-    made_from: list[int]  # for each output, the others that its gradient passes through
-    saved: int  # the outputs that a backward reads
-    divisors: int  # inputs whose values the plain function needs, even if no gradient does
-    stored: set[Node]  # what a backward computes again, and must get the forward's bits for
-    results: Results
-    tape: Tape
-    shaping: Shaping | None
-    in_float64: bool
-    coarse: bool  # whether PyTorch would round every step to 16 bits
-    has_custom_backward: bool
-
-    @functools.cached_property
-    def written_arguments(self) -> list[int]:
-        return [self.inputs[i].argument for i in self.written]
-
-    @functools.cached_property
-    def returns_its_output(self) -> bool:
-        """The usual case, in which `returned` has nothing to do."""
-        results = self.results
-        return results.container is None and results.sources == [0] and bool(results.outputs)
-
-    def returned(self, outputs: list[Tensor], arguments: list[Tensor], numbers: Any) -> Any:
-        """What the plain function would have returned. `numbers` are from the tape's replay."""
-        known = len(outputs) + len(arguments)
-        if self.shaping and any(source >= known for source in self.results.sources):
-            arguments = self.shaping.make(arguments, self.number_arguments(numbers or []))
-        return self.results.assemble(outputs, arguments)
-
-    def number_arguments(self, numbers: list[float]) -> list[float]:
-        return numbers[len(self.tape.params) :]
 
 
 def autocast_like_now(device: torch.device) -> Callable[[], torch.autocast]:
@@ -147,6 +104,7 @@ def _trace(
         returned_tensors = _checked(recorder, screen, as_list(returned))
         results = Results.of(returned, tensors, contiguous=screen.contiguous, writes=bool(written))
         outputs = [returned_tensors[j] for j in results.outputs]
+        recorder.note_reads(outputs)
         outputs += [tensors[i].detach() for i in written]
         values = [_value_to_store(recorder, tensors, output) for output in outputs]
         saved = sum(can_be_saved(y) << j for j, y in enumerate(outputs))
@@ -172,7 +130,11 @@ def _trace(
         and not any(dtype in FLOATS[2:] and not scalar for dtype, scalar in seen),
         has_custom_backward=recorder.has_custom_backward,
     )
-    used = _used_inputs(traced)
+    if gradients:
+        traced = with_narrow_saves(
+            traced, lambda i: viewer.ask(have_one_shape, tensors[i], outputs[0])
+        )
+    used = used_inputs(traced)
     if len(used) > MAX_INPUTS:
         recorder.refuse(
             f"it uses {len(used)} tensors and views, and {MAX_INPUTS} is the most. Split it into "
@@ -180,7 +142,7 @@ def _trace(
         )
     sources = [x.argument for x in recorder.inputs]
     shaping = Shaping(viewer.steps, sources, used, tape) if viewer.steps else None
-    return replace(_with_inputs(traced, used), shaping=shaping)
+    return replace(with_inputs(traced, used), shaping=shaping)
 
 
 def _checked(recorder: Recorder, screen: Screen, results: list[Any]) -> list[Tensor]:
@@ -212,47 +174,6 @@ def _checked(recorder: Recorder, screen: Screen, results: list[Any]) -> list[Ten
                 screen.maybe_copied[index],
             )
     return results
-
-
-def _used_inputs(trace: Trace) -> list[int]:
-    """Those that a kernel needs. An argument that is only viewed is not among them."""
-    used = trace.divisors
-    for node, shaped_by in trace.outputs:
-        used |= node.slots | shaped_by
-    for gradients in trace.gradients.values():
-        for i, node in gradients.items():
-            used |= node.slots | 1 << i
-    return [i for i in range(len(trace.inputs)) if used >> i & 1] or [0]
-
-
-def _with_inputs(trace: Trace, kept: list[int]) -> Trace:
-    """The trace without its other inputs. The slots of their gradients go too."""
-    count, outputs = len(trace.inputs), len(trace.outputs)
-    if len(kept) == count:
-        return trace
-    later = count + outputs  # the first slot of a gradient
-    old = [*kept, *range(count, later), *(later + i for i in kept)]
-    old += range(later + count, later + count + outputs)
-    slots = {slot: i for i, slot in enumerate(old)}
-
-    def members(of_inputs: int) -> int:
-        return sum((of_inputs >> slot & 1) << i for i, slot in enumerate(kept))
-
-    roots = [output.node for output in trace.outputs]
-    roots += [node for gradients in trace.gradients.values() for node in gradients.values()]
-    new = renumbered(roots, slots)
-    return replace(
-        trace,
-        inputs=[trace.inputs[i] for i in kept],
-        outputs=[Value(new[node], members(shaped_by)) for node, shaped_by in trace.outputs],
-        written={slots[i]: members(read) for i, read in trace.written.items()},
-        gradients={
-            key: {slots[i]: new[node] for i, node in gradients.items()}
-            for key, gradients in trace.gradients.items()
-        },
-        divisors=members(trace.divisors),
-        stored={new[node] for node in trace.stored if node in new},
-    )
 
 
 def _sigmoids(recorder: Recorder, inputs: list[Tensor], output: Tensor) -> set[Node]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchops._elementwise.shapes import Description
-from torchops._elementwise.trace import Trace
+from torchops._elementwise.traced import Trace
 
 
 class Variant(NamedTuple):

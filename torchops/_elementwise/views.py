@@ -41,7 +41,7 @@ class Viewer:
         self._recorder, self._tape = recorder, tape
         self._blanks = [shapes.blank(x.shape) for x in recorder.inputs]
         self._made: dict[str, Any] = {}  # what each step gave, so that a repeat gives the same
-        self.steps: list[tuple[Step, list[bool]]] = []
+        self.steps: list[tuple[Step, shapes.Outcome]] = []
 
     def blank_like(self, tensor: Tensor) -> Tensor:
         """A meta tensor with the dtype of a stand-in, and the shape that it has in this call."""
@@ -95,6 +95,10 @@ class Viewer:
         if len(set(step.args)) > 1 and self._made.setdefault(repr(step), step) is step:
             self._run(step, self._recorder.what())
 
+    def ask(self, question: Callable[..., bool], *tensors: Tensor) -> bool:
+        """Its answer for these tensors' shapes. The trace holds only where that is the same."""
+        return bool(self._run(Step(question, self._template(tensors), {}), "a shape")[0])
+
     def _template(self, value: Any) -> Any:
         def standing_for(item: Any) -> Any:
             if type(item) is Number:
@@ -113,9 +117,8 @@ class Viewer:
             if "view size is not compatible" in str(error):
                 self._refuse_copy(what)
             self._recorder.refuse(f"{what} fails: {error}", kind=type(error))
-        views = shapes.views_in(result)
-        self.steps.append((step, [view.dim() > 0 for view in views]))
-        return result, views
+        self.steps.append((step, shapes.outcome(result)))
+        return result, shapes.views_in(result)
 
     def _refuse_copy(self, what: str) -> NoReturn:
         self._recorder.refuse(

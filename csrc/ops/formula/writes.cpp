@@ -63,9 +63,16 @@ void Writes::check_pair(const Use& written, const Use& other) const {
   if (is_read_first && other.tensor.sizes() == written.tensor.sizes() &&
       is_exact_alias(other.tensor, written.tensor, kNoDim))
     return;
+  const auto argument = [](const Use& use) {
+    return std::pair(use.member, use.formula->inputs[use.input].argument);
+  };
+  const char* remedy = other.write ? "Write each in a call of its own"
+                       : argument(other) == argument(written)
+                           ? "Read it in one call, and write it in another"
+                           : "Pass a clone of the first";
   TORCH_CHECK(!may_overlap(region(written.tensor), region(other.tensor)), written.formula->name,
               ": ", name_of(other), " overlaps ", name_of(written), ", which is written. ",
-              other.write ? "Write each in a call of its own" : "Pass a clone of the first");
+              remedy);
 }
 
 std::string Writes::name_of(const Use& use) const {
