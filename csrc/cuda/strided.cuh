@@ -78,10 +78,11 @@ __global__ void __launch_bounds__(kBlock)
     for_slots<Program, Role::kInput, Role::kBroadcast>([&](auto slot) {
       const auto& input = args.operands[slot];
       if (!input.data) return;
+      constexpr bool kAny = kIntegers || kHoldsIntegers<Program, decltype(slot)>;
       TORCHOPS_UNROLL
       for (int i = 0; i < kLanes; ++i) {
-        elements[slot][i] = Element::fetch < kIntegers || kHoldsIntegers < Program,
-        decltype(slot) >> (input.data, input.dtype, exists[i] ? at[i][slot] : 0);
+        elements[slot][i] =
+            Element::fetch<kAny>(input.data, input.dtype, exists[i] ? at[i][slot] : 0);
       }
     });
     for_slots<Program, Role::kMaskIn>([&](auto slot) {

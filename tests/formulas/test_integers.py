@@ -160,6 +160,19 @@ def test_a_number_that_becomes_an_integer_keeps_its_digits(device):
         assert op(t, n).tolist() == [0, int(n)]
 
 
+def test_a_0_d_float64_is_compared_and_cast_in_full(device):
+    times = torch.tensor([1700000001, 1700000002], device=device)
+    limit = torch.tensor(1700000001.5, dtype=torch.float64, device=device)
+    assert torchops.elementwise(lambda t, a: t > a)(times, limit).tolist() == [False, True]
+    assert torchops.elementwise(lambda t, a: t - a.long())(times, limit).tolist() == [0, 1]
+
+
+def test_a_computed_number_may_be_an_int_in_one_call_and_a_float_in_another():
+    op, t = torchops.elementwise(lambda t, k: t * 2**k), torch.tensor([2**40 + 1])
+    for k in (-1, 2, -2):
+        torch.testing.assert_close(op(t, k), t * 2**k, rtol=0, atol=0)
+
+
 def test_other_dtypes_are_refused_by_name():
     op = torchops.elementwise(lambda x, codes: x + codes)
     for dtype in (torch.complex64, torch.uint16, torch.float8_e5m2):

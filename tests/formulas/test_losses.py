@@ -13,7 +13,9 @@ from tests.support.published_formulas import assert_matches
 # Each takes a real x, a probability p and a sign s.
 LOSSES = {
     "mse": lambda x, p, s: F.mse_loss(x, p, reduction="none"),
-    "l1": lambda x, p, s: F.l1_loss(x, p, reduction="none"),
+    "l1": lambda x, p, s: (
+        F.l1_loss(x, p, reduction="none") + F.l1_loss(x, p, reduction="none", weight=s + 3)
+    ),
     "smooth_l1": lambda x, p, s: sum(
         F.smooth_l1_loss(x, p, reduction="none", beta=beta) for beta in (1.0, 0.5, 0.0)
     ),
@@ -65,6 +67,38 @@ def test_cross_entropy_at_the_ends_and_past_them(device):
     assert op(p, target - 1.5).isnan().all()
 
 
+def test_a_16_bit_probability_may_pass_1_until_it_is_rounded(device):
+    def fn(x):
+        return F.binary_cross_entropy(x.sigmoid() + 1e-6, torch.zeros_like(x), reduction="none")
+
+    x = torch.tensor([0, 20], dtype=torch.bfloat16, device=device, requires_grad=True)
+    found = [(y, *torch.autograd.grad(y.sum(), x)) for y in (torchops.elementwise(fn)(x), fn(x))]
+    torch.testing.assert_close(*found)
+
+
+def test_a_weight_reaches_a_differentiable_backward():
+    op = torchops.elementwise(lambda x, w: F.l1_loss(x, 0 * x, reduction="none", weight=w))
+    x, weight = torch.ones(2, requires_grad=True), torch.tensor([0.0, 5])
+    assert torch.autograd.grad(op(x, weight).sum(), x, create_graph=True)[0].tolist() == [0, 5]
+
+
+def test_a_losss_numbers_are_run_time_values():
+    def fn(x, y, a):
+        none = {"reduction": "none"}
+        return (
+            F.huber_loss(x, y, delta=a, **none)
+            + F.smooth_l1_loss(x, y, beta=a - 0.25, **none)
+            + F.margin_ranking_loss(x, y, y.detach(), a, **none)
+            + F.hinge_embedding_loss(x, y.detach(), a, **none)
+            + F.gaussian_nll_loss(x, y, y * y, eps=a, **none)
+        )
+
+    op, (x, y) = torchops.elementwise(fn), torch.randn(2, 200)
+    for a in (0.5, 0.25, 2.0):
+        assert_matches(fn, x.requires_grad_(), y.requires_grad_(), op=op, a=a)
+    assert op._traces == 1
+
+
 def test_shapes_are_checked_as_in_pytorch():
     x, column = torch.rand(3), torch.rand(3, 1)
     op = torchops.elementwise(
@@ -73,6 +107,13 @@ def test_shapes_are_checked_as_in_pytorch():
     op(x, x)
     with pytest.raises(ValueError, match=r"the target has shape \[3, 1\], but must have"):
         op(x, column)
+    for fn in (
+        lambda x, y: F.margin_ranking_loss(y, y, x, reduction="none"),
+        lambda x, y: F.soft_margin_loss(x, y, reduction="none"),
+        lambda x, y: F.binary_cross_entropy(x, x, y, reduction="none"),
+    ):
+        with pytest.raises(RuntimeError, match=r"shapes? \[3, 1\]"):
+            torchops.elementwise(fn)(x, column)
     with pytest.warns(UserWarning, match=r"broadcasts a target of shape \[3, 1\]"):
         torchops.elementwise(lambda x, y: F.mse_loss(x, y, reduction="none"))(x, column)
     with pytest.raises(ValueError, match=r"`var` has shape \[3\].*an axis of size 1"):

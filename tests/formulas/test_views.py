@@ -63,6 +63,9 @@ VIEWS = {
     "transposes": lambda x: x.t()[:6] * x.permute(1, 0).narrow(0, 6, 6) + torch.select(x.T, 0, 1),
     "squeeze": lambda x: torch.unsqueeze(x, 0).squeeze().sin(),
     "detached": lambda x: x.detach()[:, :1] * x,
+    "of a sum": lambda x: torch.mul(*(x.sin() + x[0] * x[0, 0]).chunk(2, 1)),
+    "of casts": lambda x: x[0].double()[:, None] * (1 + x[1].detach().double().exp()).unsqueeze(0),
+    "of views of values": lambda x: ((x * 2)[1:] + x[:-1]).tanh()[:, 3],
     "empty": lambda x: x[:, 5:5] * x[:, :1],
 }
 LAYOUTS = {
@@ -146,6 +149,18 @@ def test_a_view_that_is_returned_is_one():
     torch.testing.assert_close(y, x[:, 2:].exp())
 
 
+@pytest.mark.parametrize("first", [lambda x: x[0], lambda x: x.exp()])
+def test_a_result_whose_hook_would_be_passed_by_is_refused(first):
+    def fn(x, copy):
+        y = first(x)
+        return y.clone() if copy else y, y[0] * y
+
+    op, (x,) = torchops.elementwise(fn), leaves((2, 2))
+    with pytest.raises(RuntimeError, match="makes another result from it by way of a view"):
+        op(x, False)
+    assert_matches(fn, x, op=op, copy=True)
+
+
 def test_a_mode_sees_one_op_each_way():
     op, (x,) = torchops.elementwise(interleaved_swiglu), leaves((2, 4))
     grad = torch.ones(2, 2)
@@ -189,8 +204,9 @@ def test_random_slices_have_the_plain_gradient(device):
     [
         (lambda x: x.chunk(4, 2)[0] * 2, IndexError, r"`chunk` of `x` fails: .*\[-2, 1\]"),
         (lambda x: x[7] * 2, IndexError, "indexing `x` fails: index 7"),
-        (lambda x: (x + 1).chunk(2, 1)[0], RuntimeError, "`chunk` of a value made from `x`.*View"),
-        (lambda x: x.sin()[:, None], RuntimeError, "indexing a value made from `x`.*View the arg"),
+        (lambda x: (x + 1).mul_(2).chunk(2)[0], RuntimeError, "`chunk` of a value made from `x`"),
+        (lambda x: x.sin()[0].add_(1), RuntimeError, "writes in place to a value that is viewed"),
+        (lambda x: x[: x[0, 0].long()] * 2, RuntimeError, "a tensor as an index.*Pass an int"),
         (lambda x: x[x > 0] * 2, RuntimeError, "indexing `x` by a tensor.*torch.where"),
         (lambda x: x[[0, 1]] * 2, RuntimeError, "indexing `x` by a tensor or a list"),
         (lambda x: x.view(-1) * 2, RuntimeError, "`view` of `x` joins axes.*before the call"),

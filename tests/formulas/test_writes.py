@@ -173,7 +173,7 @@ def reads_later(out, x):
         (lambda out, x: out.add_(x), lambda m: (m[0, 0], m[1]), "`out`, which has no axes"),
         (lambda out, x: torch.neg(x, out=out), lambda m: (m[1:], m[0]), "never resizes"),
         (lambda x: x.contiguous().add_(1), lambda m: (m,), "may or may not copy"),
-        (lambda x: x.add_(1)[0].add_(1), lambda m: (m,), "before it is used"),
+        (lambda x: x.add_(1)[0].add_(1), lambda m: (m,), "was written in place"),
         (lambda x: None, lambda m: (m,), "writes to no argument"),
     ],
 )

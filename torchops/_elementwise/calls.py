@@ -3,6 +3,7 @@
 Only here can one see a look at a shape, a number argument, or the name that the user wrote.
 """
 
+import functools
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NoReturn
@@ -16,7 +17,7 @@ from torchops._elementwise import losses, views
 from torchops._elementwise.numbers import Number
 from torchops._elementwise.recorder import Recorder
 from torchops._elementwise.refusal import Place, current_place
-from torchops._elementwise.shapes import mapped
+from torchops._elementwise.shapes import mapped, tensors_in
 from torchops._elementwise.views import Viewer
 from torchops._interop.description import bind
 from torchops._torch_private import HOOKS_ATTRIBUTE, DisableTorchDispatch, name_of_op
@@ -58,6 +59,12 @@ _ACTIVATIONS = {
 }
 # Their backward computes with a number in C++, out of sight, so it is made a tensor first.
 _TAKE_TENSORS = {"pow", "rpow", "ipow", "lerp"}
+_REMEDIES = {
+    "dim": "Pass the answer as an argument. To unpack a tensor or loop over it, use `unbind`",
+    "broadcast_tensors": "Leave it out, as each operation broadcasts",
+    "register_hook": "Return the tensor, and hook that",
+    "retain_grad": "Return the tensor, and retain that one's gradient",
+}
 
 
 def _name(function: Any) -> str:
@@ -88,8 +95,7 @@ class Screen(TorchFunctionMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if recorder.busy:
             return func(*args, **kwargs)
-        tensors: list[Tensor] = []
-        mapped((args, kwargs), lambda arg: isinstance(arg, Tensor) and tensors.append(arg))  # type: ignore[func-returns-value]
+        tensors = tensors_in((args, kwargs))
         recorder.call, recorder.subject = _name(func), next(iter(tensors), None)
         try:
             return self._call(func, recorder.call, args, dict(kwargs))
@@ -163,6 +169,7 @@ class Screen(TorchFunctionMode):
     ) -> Any:
         recorder = self._recorder
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        given = args, kwargs
         self._note_layout(name, kwargs.get("memory_format"))
         convert = self._numbers(name, tensors, in_place=bool(kwargs.get("inplace")))
         args, kwargs = (*map(convert, args),), {key: convert(arg) for key, arg in kwargs.items()}
@@ -175,9 +182,10 @@ class Screen(TorchFunctionMode):
             raise
         if recorder.computed == before:
             if tensors and not isinstance(result, Tensor):
+                remedy = _REMEDIES.get(name, "Pass the answer as an argument")
                 recorder.refuse(
                     f"{recorder.what()} looks at a tensor's shape or state, which a formula may "
-                    "not. Pass the answer as an argument"
+                    f"not. {remedy}"
                 )
             if tensors and name.strip("_") not in _IDENTITIES:
                 recorder.refuse(f"{recorder.what()} is not elementwise. {recorder.remedy()}")
@@ -188,6 +196,10 @@ class Screen(TorchFunctionMode):
                     f"it has more than {MAX_OPERATIONS:,} operations; `{name}` is the next. Split "
                     "it into several formulas"
                 )
+        if isinstance(result, Tensor) and not (recorder.may_reshape or recorder.in_backward):
+            self._viewer.recipes.add(
+                result, functools.partial(self._compute, function, name), *given
+            )
         return result
 
     def _explain_failure(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> NoReturn:
@@ -255,7 +267,11 @@ class Screen(TorchFunctionMode):
             )
         recorder.may_reshape = True  # as it broadcasts its operands
         if name in losses.SHAPE_CHECKS:
-            viewer.check(losses.SHAPE_CHECKS[name], *args[:2])
+            for other in args[1:]:
+                viewer.check(losses.SHAPE_CHECKS[name], args[0], other)
+        kwargs = losses.all_keywords(function, kwargs)
+        for weight in tensors_in([kwargs.get("weight"), kwargs.get("pos_weight")]):
+            viewer.check(losses.require_no_larger, args[0], weight)
         if name != "gaussian_nll_loss":
             return function, args, kwargs
         input, target, var = args
@@ -264,14 +280,16 @@ class Screen(TorchFunctionMode):
         elif viewer.index_of(var) is None:
             viewer.check(losses.require_variance, var, input)
         else:
-            var = viewer.view(losses.laid_out_variance, "view", (var, input), {})
+            var = viewer.view(losses.laid_out_variance, "view_as", (var, input), {})
         return losses.gaussian_nll, (input, target, var, kwargs["full"], kwargs["eps"]), {}
 
     def _numbers(self, name: str, tensors: list[Tensor], *, in_place: bool) -> Callable[[Any], Any]:
         """What to pass on in place of each argument."""
         bare = name.strip("_")
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-        takes_markers = bare in _ARITHMETIC or (name in _ACTIVATIONS and not in_place)
+        takes_markers = (
+            bare in _ARITHMETIC or name in losses.NAMES or (name in _ACTIVATIONS and not in_place)
+        )
 
         def convert(arg: Any) -> Any:
             if type(arg) in (list, tuple):
@@ -299,7 +317,7 @@ class Screen(TorchFunctionMode):
                 f"the weight of `prelu` is {recorder.name_of(weight)}, but must be an argument. "
                 "Compute it before the call"
             )
-        return input, self._viewer.view(views.along_channels, "view", (weight, input), {})
+        return input, self._viewer.view(views.along_channels, "view_as", (weight, input), {})
 
     def _built_in(self, op: Any) -> Callable[..., Any]:
         """What to run for an op of torch.ops that is not ATen's. Ours are their references."""

@@ -4,14 +4,18 @@ Some are ATen ops of their own, and are lowered here. The others are made of ops
 """
 
 import math
+import sys
+import traceback
 import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._elementwise.graph import Node, Operand
 from torchops._elementwise.lowering import LOWERINGS, Lowering
+from torchops._rounding import SHORT_FLOATS
 
 NAMES = {
     "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",
@@ -39,16 +43,40 @@ def expect_same_shape(input: Tensor, target: Tensor) -> None:
         )
 
 
-# What PyTorch asks of the shapes of a loss's input and target.
+def require_same_rank(input: Tensor, other: Tensor) -> None:
+    if input.dim() != other.dim():
+        raise RuntimeError(
+            f"shapes {list(input.shape)} and {list(other.shape)} must have as many axes"
+        )
+
+
+def require_no_larger(input: Tensor, other: Tensor) -> None:
+    if torch.broadcast_tensors(input, other)[0].shape != input.shape:
+        raise RuntimeError(
+            f"shape {list(other.shape)} does not broadcast to the input's, {list(input.shape)}"
+        )
+
+
+# What PyTorch asks of the shape of each other positional argument, beside that of the first.
 SHAPE_CHECKS = {
     "binary_cross_entropy": require_same_shape,
     "binary_cross_entropy_with_logits": require_same_shape,
     **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), expect_same_shape),
+    "margin_ranking_loss": require_same_rank,
+    "soft_margin_loss": require_no_larger,
 }
 
 
+def all_keywords(function: object, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that a function mode was given, and the `weight` that F.l1_loss does not pass on."""
+    if function is F.l1_loss and "weight" not in kwargs:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is F.l1_loss.__code__:
+                return {**kwargs, "weight": frame.f_locals["weight"]}
+    return kwargs
+
+
 def is_reduced(kwargs: dict[str, Any]) -> bool:
-    """For the keywords of a function of torch.nn.functional, which passes them all on."""
     if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
         return kwargs.get("reduce") is not False
     return kwargs.get("reduction") != "none"
@@ -81,17 +109,17 @@ def gaussian_nll(input: Tensor, target: Tensor, var: Tensor, full: bool, eps: fl
     return loss + 0.5 * math.log(2 * math.pi) if full else loss
 
 
-def _smooth_l1(x: Node, target: Node, _reduction: int, beta: float = 1.0) -> Node:
+def _smooth_l1(x: Node, target: Node, _reduction: int, beta: Operand = 1.0) -> Node:
     distance = abs(x - target)
     return (distance < beta).select(0.5 * distance * distance / beta, distance - 0.5 * beta)
 
 
-def _smooth_l1_backward(grad: Node, x: Node, target: Node, _reduction: int, beta: float) -> Node:
+def _smooth_l1_backward(grad: Node, x: Node, target: Node, _reduction: int, beta: Operand) -> Node:
     error = x - target
     return (abs(error) >= beta).select(_sign(error) * grad, error * grad / beta)
 
 
-def _huber(x: Node, target: Node, _reduction: int, delta: float = 1.0) -> Node:
+def _huber(x: Node, target: Node, _reduction: int, delta: Operand = 1.0) -> Node:
     distance = abs(x - target)
     return (distance < delta).select(0.5 * distance * distance, delta * (distance - 0.5 * delta))
 
@@ -100,22 +128,32 @@ def _weighted(loss: Node, weight: Operand | None) -> Node:
     return loss if weight is None else loss * weight
 
 
-def _of_probabilities(p: Node, target: Node, value: Node) -> Node:
-    """PyTorch raises unless both are from 0 to 1. A kernel cannot, and gives a NaN."""
-    return ((p >= 0) & (p <= 1) & (target >= 0) & (target <= 1)).select(value, math.nan)
+def _is_probability(p: Node) -> Node:
+    return (p >= 0) & (p <= 1)
 
 
-def _cross_entropy(p: Node, target: Node, weight: Node | None, _reduction: int) -> Node:
-    log_p, log_not_p = _clamp(p.apply("log"), -100), _clamp((-p).apply("log1p"), -100)
+def _of_probabilities(p: Node, target: Node, dtype: torch.dtype, value: Node) -> Node:
+    """PyTorch raises unless both are from 0 to 1, as stored. A kernel cannot, and gives a NaN."""
+    if dtype in SHORT_FLOATS:
+        p, target = (x if x.op == "slot" else x.rounded(dtype) for x in (p, target))
+    return (_is_probability(p) & _is_probability(target)).select(value, math.nan)
+
+
+def _cross_entropy(
+    p: Node, target: Node, weight: Node | None, _reduction: int, *, dtype: torch.dtype
+) -> Node:
+    inside = _clamp(p, 0, 1)
+    log_p, log_not_p = _clamp(inside.apply("log"), -100), _clamp((-inside).apply("log1p"), -100)
     loss = (target - 1) * log_not_p - target * log_p
-    return _of_probabilities(p, target, _weighted(loss, weight))
+    return _of_probabilities(p, target, dtype, _weighted(loss, weight))
 
 
 def _cross_entropy_backward(
-    grad: Node, p: Node, target: Node, weight: Node | None, _reduction: int
+    grad: Node, p: Node, target: Node, weight: Node | None, _reduction: int, *, dtype: torch.dtype
 ) -> Node:
-    slope = grad * (p - target) / _clamp((1 - p) * p, 1e-12)
-    return _of_probabilities(p, target, _weighted(slope, weight))
+    # A 16-bit value that is past 1 only until it is rounded counts as clamped, and has no slope.
+    slope = _is_probability(p).select(grad * (p - target) / _clamp((1 - p) * p, 1e-12), 0)
+    return _of_probabilities(p, target, dtype, _weighted(slope, weight))
 
 
 def _cross_entropy_with_logits(

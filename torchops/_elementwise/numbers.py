@@ -26,12 +26,12 @@ class Tape:
         self.values: list[Any] = list(arguments)
         self.params: list[int] = []  # the values that the kernel takes
         self.pinned_at: list[Place | None] = []  # each line that needed a number's value
-        # Each step adds a value. Where the trace relied on that, it comes with what it was.
-        self._steps: list[tuple[Step, object]] = []
+        # Each step adds a value, of one type. Where the trace relied on the value, it has that too.
+        self._steps: list[tuple[Step, type, object]] = []
 
     def record(self, step: Step, *, relied_on: bool = False) -> "Number":
         self.values.append(step(self.values))
-        self._steps.append((step, self.values[-1] if relied_on else None))
+        self._steps.append((step, type(self.values[-1]), self.values[-1] if relied_on else None))
         return Number(self, len(self.values) - 1)
 
     def replay(self, arguments: list[float]) -> list[float] | None:
@@ -42,12 +42,12 @@ class Tape:
     def evaluate(self, arguments: list[float]) -> list[Any] | None:
         """Every value for these arguments, or None if the trace does not hold."""
         values = arguments.copy()
-        for step, relied_on in self._steps:
+        for step, kind, relied_on in self._steps:
             try:
                 values.append(step(values))
             except (ArithmeticError, ValueError):  # which the formula may catch
                 return None
-            if relied_on is not None and values[-1] != relied_on:
+            if type(values[-1]) is not kind or (relied_on is not None and values[-1] != relied_on):
                 return None
         return values
 

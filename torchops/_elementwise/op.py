@@ -244,7 +244,7 @@ class ElementwiseOp(Generic[P, R]):
             message = (
                 f"{self._label} compiles a kernel for each value of {' or '.join(names)}, and has "
                 f"had {len(tapes)}, since this line needs the value itself. Pass a 0-d tensor in "
-                "its place, or compute what the line needs before the call, and pass that"
+                "its place, and write out in arithmetic any operation that does not take one"
             )
             warnings.warn(located(message, tapes[0].pinned_at[-1]), stacklevel=4)
         elif self._traces == _TOO_MANY_TRACES:
@@ -285,8 +285,8 @@ class MethodOp(ElementwiseOp[P, R]):
             self._label, self._fn, lambda plain: ElementwiseOp(plain, name)._select, _plain
         )
         # What its class gives. Tools such as torch.fx accept only a function there.
-        self._function: Any = functools.wraps(self._fn)(lambda *args, **kw: self(*args, **kw))
-        self._function.foreach, self._function._torchops_op = self.foreach, self
+        self._function = functools.wraps(self._fn)(lambda *args, **kw: self(*args, **kw))
+        vars(self._function).update(foreach=self.foreach, _torchops_op=self)
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self._function if owner is None else Bound(self, owner)

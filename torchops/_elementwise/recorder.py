@@ -108,6 +108,7 @@ class Recorder(EagerDispatchMode):
         self.refused: Exception | None = None
         self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
         self._inputs: dict[int, int] = {}  # by storage
+        self._viewed: set[int] = set()  # the storages of computed values and of their views
         self._alive: list[Tensor] = []
         self._markers: dict[float, Node] = {}
 
@@ -163,6 +164,10 @@ class Recorder(EagerDispatchMode):
     def input_behind(self, tensor: Tensor) -> int | None:
         """The input whose memory it has, if any."""
         return self._inputs.get(_storage(tensor))
+
+    def forbid_writes(self, *tensors: Tensor) -> None:
+        """For a computed value and its views, whose stand-ins do not share memory as they would."""
+        self._viewed.update(map(_storage, tensors))
 
     def is_alias(self, tensor: Tensor, other: object) -> bool:
         return isinstance(other, Tensor) and _storage(tensor) == _storage(other)
@@ -220,6 +225,12 @@ class Recorder(EagerDispatchMode):
             self._note_write(name, tensors)
         results = self._stand_in(op, args, kwargs)
         self._check_type(results[0])
+        # A bool or an integer does not show that float64 went into it.
+        if results[0].dtype not in FLOATS and not self.in_backward:
+            read = (
+                [torch.result_type(*args)] if name in _COMPARISONS else [x.dtype for x in tensors]
+            )
+            self.dtypes |= {(torch.float64, True)} if torch.float64 in read else set()
         shaped_by = 0
         for tensor in tensors:
             shaped_by |= 0 if name.startswith("new_") else self.value(tensor).shaped_by
@@ -277,6 +288,11 @@ class Recorder(EagerDispatchMode):
                 f"`{self.call or name}` writes in place to {what}, which has no axes, but {other} "
                 "has some. Use the form that returns a new tensor"
             )
+        if _storage(tensors[0]) in self._viewed and self.call:
+            self.refuse(
+                f"{self.what()} writes in place to a value that is viewed, or to its view. Use the "
+                "form that returns a new tensor"
+            )
         if index is None:
             return
         if self.in_backward:
@@ -312,7 +328,9 @@ class Recorder(EagerDispatchMode):
                 f"its backward needs `{name}`, which is not supported. Detach the arguments of the "
                 "operation that has this in its derivative"
             )
-        what = self.what() + (f" (in {op})" if self.call.strip("_") != name else "")
+        what = self.what()
+        if self.call.strip("_") != name and torch.Tag.pointwise in op.tags:
+            what += f" (in `{name}`)"
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.refuse(
                 f"{what} is random, and a backward could not repeat it. Draw the numbers or the "
@@ -409,7 +427,7 @@ class Recorder(EagerDispatchMode):
 
         def operand(key: str, arg: Any) -> Any:
             if arg is None or not ("Tensor" in types[key] or "number" in types[key]):
-                return arg
+                return self._markers.get(arg, arg) if type(arg) is float else arg
             node, own = self._converted(arg, computed_in), getattr(arg, "dtype", None)
             if tests_overflow and own in SHORT_FLOATS:
                 return node.rounded(own)
@@ -423,6 +441,8 @@ class Recorder(EagerDispatchMode):
 
         operands = [*map(operand, types, args)]
         keywords = {key: operand(key, arg) for key, arg in kwargs.items()}
+        if name in ("binary_cross_entropy", "binary_cross_entropy_backward"):
+            keywords["dtype"] = dtype
         if computed_in not in INTEGERS and name in _OPS:
             return _OPS[name](*operands, **keywords)
         if name not in INTEGER_LOWERINGS or computed_in not in INTEGERS:

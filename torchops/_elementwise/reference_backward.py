@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchops._elementwise.losses import all_keywords
 from torchops._elementwise.stored import past_saved
 from torchops._interop.description import bind
 from torchops._interop.engine import gradients
@@ -24,7 +25,7 @@ class _AsTraced(TorchFunctionMode):
         if namespace == "torchops":
             op, call = bind(name, args, kwargs or {})
             return op.inline(*call.args, inplace=name.endswith("_"), **call.kwargs)
-        return func(*args, **kwargs or {})
+        return func(*args, **all_keywords(func, kwargs or {}))
 
 
 @contextlib.contextmanager

@@ -51,6 +51,12 @@ def mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    items: list[Any] = []
+    mapped(value, items.append)
+    return [item for item in items if isinstance(item, Tensor)]
+
+
 def blank(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     strides = [1] * len(shape)
     for axis in reversed(range(1, len(shape))):

@@ -102,6 +102,7 @@ def _trace(
             returned = call(given, numbers)
         tensors, written = recorder.stand_ins, sorted(recorder.written)
         returned_tensors = _checked(recorder, screen, as_list(returned))
+        _check_hooks(recorder, viewer, returned_tensors, len(given))
         results = Results.of(returned, tensors, contiguous=screen.contiguous, writes=bool(written))
         outputs = [returned_tensors[j] for j in results.outputs]
         recorder.note_reads(outputs)
@@ -174,6 +175,20 @@ def _checked(recorder: Recorder, screen: Screen, results: list[Any]) -> list[Ten
                 screen.maybe_copied[index],
             )
     return results
+
+
+def _check_hooks(recorder: Recorder, viewer: Viewer, results: list[Tensor], arguments: int) -> None:
+    """Refuses a result whose hooks would miss the gradient of another that is made from it."""
+    for result in filter(lambda y: y.requires_grad, results):
+        is_view = any(result is x for x in recorder.stand_ins[arguments:])
+        others = [y for y in results if y is not result]
+        if any(result is x for x in viewer.recipes.repeated) or (
+            is_view and any(made_from(y, [result, y]) & 1 for y in others)
+        ):
+            recorder.refuse(
+                f"it returns {recorder.name_of(result)}, and makes another result from it by way "
+                "of a view. Return a `clone` of it, or take the view outside the formula"
+            )
 
 
 def _sigmoids(recorder: Recorder, inputs: list[Tensor], output: Tensor) -> set[Node]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchops._elementwise import shapes
 from torchops._elementwise.numbers import Number, Tape
+from torchops._elementwise.recipes import Recipes
 from torchops._elementwise.recorder import Input, Recorder
 from torchops._elementwise.shapes import NumberAt, ShapeOf, Step, TensorAt
 from torchops._torch_private import DisableTorchDispatch
@@ -41,12 +42,14 @@ class Viewer:
         self._recorder, self._tape = recorder, tape
         self._blanks = [shapes.blank(x.shape) for x in recorder.inputs]
         self._made: dict[str, Any] = {}  # what each step gave, so that a repeat gives the same
+        self.recipes = Recipes()
         self.steps: list[tuple[Step, shapes.Outcome]] = []
 
     def blank_like(self, tensor: Tensor) -> Tensor:
         """A meta tensor with the dtype of a stand-in, and the shape that it has in this call."""
         shape = shapes.broadcast_shape(self._blanks, self._recorder.value(tensor).shaped_by)
-        return torch.empty(shape, dtype=tensor.dtype, device="meta")
+        blank = torch.empty(shape, dtype=tensor.dtype, device="meta")
+        return blank.requires_grad_(tensor.requires_grad).clone()
 
     def index_of(self, tensor: Tensor) -> int | None:
         """Which input it is, or is a detached alias of, unless that has been written to."""
@@ -73,11 +76,14 @@ class Viewer:
     ) -> Any:
         recorder, (tensor, *rest) = self._recorder, args
         what = f"indexing {recorder.name_of(tensor)}" if name == "__getitem__" else recorder.what()
+        if recorder.in_backward:
+            recorder.refuse(f"{what} is not supported in a backward. {recorder.remedy()}")
+        if not name.endswith("_as") and shapes.tensors_in((rest, kwargs)):
+            recorder.refuse(f"{what} is given a tensor as an index or a size. Pass an int")
         index = self.index_of(tensor)
-        if index is None or recorder.in_backward:
-            recorder.refuse(
-                f"{what} is not supported: only an argument can be viewed, before it is used. View "
-                "the arguments, and compute with those views. Or view the result after the call"
+        if index is None:
+            return self._view_of_computed(
+                tensor, lambda x: self.view(function, name, (x, *rest), kwargs), what
             )
         step = Step(function, (TensorAt(index), *self._template(rest)), self._template(kwargs))
         if repr(step) not in self._made:
@@ -88,6 +94,53 @@ class Viewer:
         if tensor.requires_grad and torch.is_grad_enabled():
             return found
         return shapes.mapped(found, lambda x: x.detach() if x.requires_grad else x)
+
+    def _view_of_computed(self, tensor: Tensor, view: Callable[[Tensor], Any], what: str) -> Any:
+        """Computes `tensor` again, from that view of each input in it. See recipes.py."""
+        recorder = self._recorder
+        shaped_by = recorder.value(tensor).shaped_by
+
+        def is_viewed(x: Tensor) -> bool:
+            """Not a constant, nor a tensor that only lends its dtype or has one value."""
+            own = recorder.value(x).shaped_by
+            return bool(own) and not own & ~shaped_by and (x.dim() > 0 or not tensor.dim())
+
+        def is_leaf(x: Tensor) -> bool:
+            return self.index_of(x) is not None or not is_viewed(x)
+
+        steps = self.recipes.steps(tensor, is_leaf) if is_viewed(tensor) else None
+        if steps is None:
+            recorder.refuse(
+                f"{what} is not supported, as that was written in place, or comes from a loss, a "
+                "custom Function or a constant. View the arguments first, or the result after the "
+                "call"
+            )
+        views = {}
+        with torch.enable_grad():
+            for x in filter(is_leaf, steps):
+                if is_viewed(x):
+                    is_smaller = recorder.value(x).shaped_by != shaped_by
+                    full = (
+                        self.view(Tensor.expand_as, "expand_as", (x, tensor), {})
+                        if is_smaller
+                        else x
+                    )
+                    views[id(x)] = view(full)
+        given = next(iter(views.values()))
+        parts = []
+        for i in range(len(shapes.views_in(given))):
+            leaves = {
+                id(x): shapes.views_in(views[id(x)])[i] if id(x) in views else x
+                for x in filter(is_leaf, steps)
+            }
+            part = self.recipes.repeat(steps, leaves)
+            if part.dtype != tensor.dtype:
+                recorder.refuse(
+                    f"{what} would change how dtypes are promoted. View the arguments first"
+                )
+            parts.append(part if torch.is_grad_enabled() else part.detach())
+        recorder.forbid_writes(tensor, *parts)
+        return parts[0] if isinstance(given, Tensor) else tuple(parts)
 
     def check(self, function: Callable[..., None], *tensors: Tensor) -> None:
         """Calls `function` now, and for each new shape, with tensors of these ones' shapes."""

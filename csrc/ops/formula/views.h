@@ -11,7 +11,7 @@ namespace torchops {
 // argument in any layout, and over the argument's gradient too.
 class View {
  public:
-  // Reads one from the front of `words`, as torchops/_elementwise/views.py wrote it: its rank,
+  // Reads one from the front of `words`, as torchops/_elementwise/shapes.py wrote it: its rank,
   // three words for each axis, and where it starts along each axis of the argument. A rank of -1
   // stands for the argument itself.
   View(const char* op, at::IntArrayRef& words, at::IntArrayRef argument);

@@ -71,8 +71,7 @@ void Writes::check_pair(const Use& written, const Use& other) const {
                            ? "Read it in one call, and write it in another"
                            : "Pass a clone of the first";
   TORCH_CHECK(!may_overlap(region(written.tensor), region(other.tensor)), written.formula->name,
-              ": ", name_of(other), " overlaps ", name_of(written), ", which is written. ",
-              remedy);
+              ": ", name_of(other), " overlaps ", name_of(written), ", which is written. ", remedy);
 }
 
 std::string Writes::name_of(const Use& use) const {
