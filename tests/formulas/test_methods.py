@@ -221,9 +221,8 @@ def test_writes_lists_and_functions_that_are_not_methods():
     assert len(fused_ops(owner.update.foreach, averages, [torch.ones(2), torch.ones(3)])) == 1
     assert_same(averages[1], [0.25] * 3)
     owner.add(owner.negated(owner.double(averages[0])))
-    with pytest.raises(RuntimeError, match=r"`self\.twice` is a property.*Make it a method"):
-        owner.add_and_read(averages[0])
     assert_same(owner.total, [-0.5] * 2)
+    assert_same(owner.add_and_read(averages[0]), [-0.25] * 2)  # the property sees the write
     assert owner.add == owner.add
 
     torch.compiler.reset()

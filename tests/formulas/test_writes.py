@@ -32,6 +32,12 @@ def parts(out, x, bias):
     x[:1, ::2].mul_(bias[::2])
 
 
+def from_a_copy(out, x, bias):
+    old = out.double()
+    out[:, :35] = old[:, :35] * bias[35:] - old[:, 35:]
+    out[:, 35:] = old[:, :35] + old[:, 35:]
+
+
 def with_out(out, x, bias):
     torch.maximum(out, x, out=out)
     torch.mul(out, bias, out=x)
@@ -49,7 +55,9 @@ def fills(out, x, bias):
     F.relu(bias, inplace=True)
 
 
-@pytest.mark.parametrize("fn", [write_to, add_to, swap, parts, with_out, smaller_too, fills])
+@pytest.mark.parametrize(
+    "fn", [write_to, add_to, swap, parts, from_a_copy, with_out, smaller_too, fills]
+)
 def test_writes_match_the_plain_function(device, fn):
     def operands():
         torch.manual_seed(1)
@@ -70,13 +78,22 @@ def test_a_destination_may_have_any_layout_and_dtype(device):
     assert not memory[:, ::2].any()
 
 
-def test_what_is_written_to_16_bits_is_read_back_rounded(device):
-    def kahan(p, rest, update):
-        rest.add_(update)
-        old = p.clone()
-        p.add_(rest)
-        rest.add_(old.sub_(p))
+def kahan_in_place(p, rest, update):
+    rest.add_(update)
+    old = p.clone()
+    p.add_(rest)
+    rest.add_(old.sub_(p))
 
+
+def kahan_as_in_books(p, error, update):
+    y = update - error
+    total = p + y
+    error.copy_((total - p) - y)
+    p.copy_(total)
+
+
+@pytest.mark.parametrize("kahan", [kahan_in_place, kahan_as_in_books])
+def test_compensated_sums_see_the_rounding_to_16_bits(device, kahan):
     op = torchops.elementwise(kahan)
     p, rest, update = (torch.full((3,), x).to(device, torch.bfloat16) for x in (1, 0, 2**-10))
     for _ in range(256):
@@ -174,6 +191,7 @@ def reads_later(out, x):
         (lambda out, x: torch.neg(x, out=out), lambda m: (m[1:], m[0]), "never resizes"),
         (lambda x: x.contiguous().add_(1), lambda m: (m,), "may or may not copy"),
         (lambda x: x.add_(1)[0].add_(1), lambda m: (m,), "was written in place"),
+        (lambda x: (x[0].zero_(), (x * 2)[0]), lambda m: (m,), "read after a write to part"),
         (lambda x: None, lambda m: (m,), "writes to no argument"),
     ],
 )

@@ -18,7 +18,7 @@ from torchops._elementwise import sharded
 from torchops._elementwise.variants import Selection
 from torchops._interop import dtensor
 from torchops._native import ops
-from torchops._torch_private import function_of, version_of
+from torchops._torch_private import function_of
 
 _elementwise_foreach = function_of(ops._elementwise_foreach.default)
 _dtype, _requires_grad = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
@@ -189,7 +189,7 @@ def run(
         for index, kind in enumerate(kinds):
             args, kwargs = lists.member(index)
             for x in _destinations(selections[kind], dict([*enumerate(args), *kwargs.items()])):
-                restore.callback(_restore, x, x.detach().clone(), _version(x))
+                restore.callback(_restore, x, x.detach().clone())
             with _naming_member(index):
                 returned.append(call(*args, **kwargs))
         restore.pop_all()
@@ -204,12 +204,7 @@ def _destinations(selection: Selection | None, given: dict[Any, Any]) -> list[Te
     return [given.get(variant.places[i], tensors[i]) for i in variant.trace.written_arguments]
 
 
-def _version(x: Tensor) -> int | None:
-    return None if x.is_inference() else version_of(x)
-
-
-def _restore(x: Tensor, backup: Tensor, version: int | None) -> None:
-    # An inference tensor has no version. One that cannot be written was not written before.
-    if version is None or _version(x) != version:
-        with torch.no_grad(), contextlib.suppress(RuntimeError):
-            x.copy_(backup)
+def _restore(x: Tensor, backup: Tensor) -> None:
+    # By way of `data`, which leaves the version alone. What cannot be written was not, before.
+    with contextlib.suppress(RuntimeError):
+        x.data.copy_(backup)

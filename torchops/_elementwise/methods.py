@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torchops._elementwise.arguments import is_number
 from torchops._elementwise.constants import is_constant, key_of
 from torchops._elementwise.outside import Snapshot
-from torchops._elementwise.refusal import Place, current_place, refusal
+from torchops._elementwise.refusal import current_place, refusal
 from torchops._elementwise.variants import Selection
 from torchops._torch_private import runs_only_forward
 
@@ -147,13 +147,6 @@ class _Reader:
             return _Found("function", value)
         return _Found("object", type(value), self._objects.setdefault(id(value), text))
 
-    def is_computed_tensor(self, read: _Read) -> bool:
-        owner, value = type(self.values[read.parent]), self.values.get(read.text)
-        is_property = read.function is getattr and isinstance(
-            getattr(owner, read.args[0], None), property
-        )
-        return is_property and isinstance(value, Tensor)
-
 
 _Findings = dict[_Read, _Found]  # in the order of the reads
 
@@ -172,6 +165,7 @@ class Method:
     ) -> None:
         self._name, self._fn, self._make, self._unwrap = name, fn, make, unwrap
         self._plan: Callable[..., _Plan] = functools.lru_cache(4 * _PLANS_KEPT)(self._new_plan)
+        self._traces_properties = False  # until it is seen to write
         self._finished: dict[type, list[_Plan]] = {}  # by the class of `self`, the newest first
 
     def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Selection | None:
@@ -187,32 +181,26 @@ class Method:
                 return selection
 
         findings: _Findings = {}
+        traces_properties = self._traces_properties
         while True:
-            plan = self._plan(kind, (*findings.items(),))
+            plan = self._plan(kind, (*findings.items(),), traces_properties)
             try:
                 selection = follow(plan, True)
                 break
             except _Unread as unread:
                 findings[unread.args[0]] = reader.read(unread.args[0])
-        if selection and selection[0].trace.written:
-            self._refuse_properties(reader, findings)
+        # A property that is computed before the kernel would miss a write, or take one itself.
+        if selection and selection[0].trace.written and not traces_properties:
+            self._traces_properties, self._finished = True, {}
+            return self.select((reader.values["self"], *args[1:]), kwargs)
         if selection or not plan.select:
             others = [each for each in self._finished.get(kind, ()) if each is not plan]
             self._finished[kind] = [plan, *others[:_PLANS_KEPT]]
         return selection
 
-    def _refuse_properties(self, reader: _Reader, findings: _Findings) -> None:
-        """A property is computed before the kernel. It would miss a write, or take one itself."""
-        for read in filter(reader.is_computed_tensor, findings):
-            code = inspect.unwrap(self._fn).__code__
-            raise refusal(
-                self._name,
-                f"`{read.text}` is a property that gives a tensor, in a method that writes. Make "
-                "it a method, or pass its value as an argument",
-                Place(code.co_filename, code.co_firstlineno),
-            )
-
-    def _new_plan(self, kind: type, items: tuple[tuple[_Read, _Found], ...]) -> _Plan:
+    def _new_plan(
+        self, kind: type, items: tuple[tuple[_Read, _Found], ...], traces_properties: bool
+    ) -> _Plan:
         findings = dict(items)
         if any(read.function is _is_plain_call and found == _FALSE for read, found in items):
             return _Plan(findings, [], None)
@@ -226,7 +214,11 @@ class Method:
             values = dict(zip(called, functions, strict=True)) | {
                 text: kw.pop(text) for text in keywords
             }
-            return fn(_State(self._name, findings, values).stand_in("self", kind), *args, **kw)
+            return fn(
+                _State(self._name, findings, values, traces_properties).stand_in("self", kind),
+                *args,
+                **kw,
+            )
 
         function = functools.partial(run, self._fn, (*called.values(),))
         snapshot = Snapshot(self._name, function, self._unwrap)
@@ -242,8 +234,14 @@ class Method:
 class _State:
     """What one run of the method may read."""
 
-    def __init__(self, name: str, findings: _Findings, values: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, findings: _Findings, values: dict[str, Any], traces_properties: bool
+    ) -> None:
         self._name, self._findings, self._values = name, findings, values
+        self.traces_properties = traces_properties
+        self._bound = functools.cache(
+            lambda function, parent: functools.partial(function, values[parent])
+        )
 
     def refuse(self, reason: str) -> NoReturn:
         raise refusal(self._name, reason, current_place())
@@ -265,7 +263,7 @@ class _State:
         if kind == "error":
             raise value(detail)
         if kind == "method":
-            return functools.partial(self._values[read.text], self._values[read.parent])
+            return self._bound(self._values[read.text], read.parent)
         return self.stand_in(detail, value) if kind == "object" else self._values[read.text]
 
 
@@ -273,6 +271,8 @@ def _stand_in(state: _State, text: str, kind: type) -> object:
     """For the object that a read found. Its class is its own, as the object needs every name."""
 
     def attribute(name: str) -> Any:
+        if state.traces_properties and isinstance(getattr(kind, name, None), property):
+            return state.read(_Read(text, _getter, (name,), f"{text}.{name}.fget"))()
         return state.read(_Read(text, getattr, (name,), f"{text}.{name}"))
 
     def ask(function: Function) -> Any:
@@ -290,7 +290,8 @@ def _stand_in(state: _State, text: str, kind: type) -> object:
 
         def __setattr__(self, name: str, value: object) -> None:
             # `self.total += x` writes to a tensor, and then assigns it to where it already is.
-            if not isinstance(value, Tensor) or getattr(self, name, None) is not value:
+            is_same = isinstance(value, Tensor) and getattr(self, name, None) is value
+            if not is_same or isinstance(getattr(kind, name, None), property):
                 state.refuse(
                     f"it assigns to `{text}.{name}`. Write to a tensor in place, as with "
                     f"`{text}.{name}.copy_(...)`, or assign after the call"
@@ -331,6 +332,10 @@ def _stand_in(state: _State, text: str, kind: type) -> object:
         del StandIn.__call__
     StandIn.__name__ = kind.__name__  # for Python's own errors
     return StandIn()
+
+
+def _getter(owner: object, name: str) -> MethodType:
+    return MethodType(getattr(type(owner), name).fget, owner)
 
 
 def _is_plain_call(module: nn.Module) -> bool:

@@ -441,6 +441,8 @@ class Recorder(EagerDispatchMode):
 
         operands = [*map(operand, types, args)]
         keywords = {key: operand(key, arg) for key, arg in kwargs.items()}
+        if name == "sub" and dtype in SHORT_FLOATS and not self.in_backward:
+            operands[:2] = _with_rounded_sum(operands[0], operands[1], dtype)
         if name in ("binary_cross_entropy", "binary_cross_entropy_backward"):
             keywords["dtype"] = dtype
         if computed_in not in INTEGERS and name in _OPS:
@@ -462,6 +464,17 @@ class Recorder(EagerDispatchMode):
         if widens or self._in_derived_backward():
             return node
         return node.rounded(dtype)
+
+
+def _with_rounded_sum(a: Node, b: Node, dtype: torch.dtype) -> list[Node]:
+    """The operands of `a - b`. If one is a sum of which the other is a term, it is rounded.
+
+    Such a difference, as in Kahan summation, is written to find what rounding took from the sum.
+    """
+    return [
+        x.rounded(dtype) if x.op in ("add", "sub") and other in x.args else x
+        for x, other in ((a, b), (b, a))
+    ]
 
 
 def _computed_in(op: Any, args: tuple[Any, ...], dtype: torch.dtype) -> torch.dtype:

@@ -182,7 +182,7 @@ def _check_hooks(recorder: Recorder, viewer: Viewer, results: list[Tensor], argu
     for result in filter(lambda y: y.requires_grad, results):
         is_view = any(result is x for x in recorder.stand_ins[arguments:])
         others = [y for y in results if y is not result]
-        if any(result is x for x in viewer.recipes.repeated) or (
+        if any(result is x for x in viewer.recipes.bypassed) or (
             is_view and any(made_from(y, [result, y]) & 1 for y in others)
         ):
             recorder.refuse(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchops._elementwise import shapes
 from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.recipes import Recipes
-from torchops._elementwise.recorder import Input, Recorder
+from torchops._elementwise.recorder import Input, Recorder, Value
 from torchops._elementwise.shapes import NumberAt, ShapeOf, Step, TensorAt
 from torchops._torch_private import DisableTorchDispatch
 
@@ -42,7 +42,7 @@ class Viewer:
         self._recorder, self._tape = recorder, tape
         self._blanks = [shapes.blank(x.shape) for x in recorder.inputs]
         self._made: dict[str, Any] = {}  # what each step gave, so that a repeat gives the same
-        self.recipes = Recipes()
+        self.recipes = Recipes(recorder)
         self.steps: list[tuple[Step, shapes.Outcome]] = []
 
     def blank_like(self, tensor: Tensor) -> Tensor:
@@ -108,39 +108,51 @@ class Viewer:
         def is_leaf(x: Tensor) -> bool:
             return self.index_of(x) is not None or not is_viewed(x)
 
-        steps = self.recipes.steps(tensor, is_leaf) if is_viewed(tensor) else None
-        if steps is None:
+        steps = self.recipes.steps(tensor, is_leaf) or []
+        leaves = {id(x): x for x in steps if is_leaf(x)}
+        if not any(map(is_viewed, leaves.values())):
             recorder.refuse(
-                f"{what} is not supported, as that was written in place, or comes from a loss, a "
-                "custom Function or a constant. View the arguments first, or the result after the "
-                "call"
+                f"{what} is not supported: that or its operand was written in place, or it comes "
+                "from a loss, prelu, a custom Function, a constant or another autocast. View the "
+                "arguments first, or the result after the call"
             )
         views = {}
         with torch.enable_grad():
-            for x in filter(is_leaf, steps):
-                if is_viewed(x):
-                    is_smaller = recorder.value(x).shaped_by != shaped_by
-                    full = (
-                        self.view(Tensor.expand_as, "expand_as", (x, tensor), {})
-                        if is_smaller
-                        else x
-                    )
-                    views[id(x)] = view(full)
-        given = next(iter(views.values()))
+            for x in filter(is_viewed, leaves.values()):
+                is_smaller = recorder.value(x).shaped_by != shaped_by
+                full = (
+                    self.view(Tensor.expand_as, "expand_as", (x, tensor), {}) if is_smaller else x
+                )
+                views[id(x)] = given = view(full)
         parts = []
-        for i in range(len(shapes.views_in(given))):
-            leaves = {
-                id(x): shapes.views_in(views[id(x)])[i] if id(x) in views else x
-                for x in filter(is_leaf, steps)
+        for i, like in enumerate(shapes.views_in(given)):
+            own = {
+                key: self._as_read(shapes.views_in(each)[i], leaves[key], what)
+                for key, each in views.items()
             }
-            part = self.recipes.repeat(steps, leaves)
-            if part.dtype != tensor.dtype:
+            part = self.recipes.repeat(steps, leaves | own)
+            if part is None or part.dim() != like.dim():
                 recorder.refuse(
-                    f"{what} would change how dtypes are promoted. View the arguments first"
+                    f"{what} is not supported, as it would change which operands are 0-d, and so "
+                    "their dtypes. View the arguments first"
                 )
             parts.append(part if torch.is_grad_enabled() else part.detach())
         recorder.forbid_writes(tensor, *parts)
         return parts[0] if isinstance(given, Tensor) else tuple(parts)
+
+    def _as_read(self, view: Tensor, leaf: Tensor, what: str) -> Tensor:
+        """A view of a leaf, with the values that it had when the leaf was read."""
+        recorder = self._recorder
+        index = recorder.input_behind(view)
+        if index is None or index not in recorder.written:
+            return view
+        if recorder.input_behind(leaf) in recorder.written[index].read_later:
+            recorder.refuse(
+                f"{what} is not supported, as {recorder.name_of(leaf)} was read after a write to "
+                "part of it. Read it in one call, and write it in another"
+            )
+        before = Value(recorder.graph.slot(index, view.dtype), 1 << index)
+        return recorder.tensor(view.dtype, view.dim(), before)
 
     def check(self, function: Callable[..., None], *tensors: Tensor) -> None:
         """Calls `function` now, and for each new shape, with tensors of these ones' shapes."""

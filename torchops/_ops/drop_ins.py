@@ -141,7 +141,7 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
         return result
     # A function mode is offered the whole call. A formula's could not follow the look at a shape.
     if has_torch_function((None,)):
-        return handle_torch_function(prelu, (input, weight), input, weight)  # type: ignore[no-any-return]
+        return handle_torch_function(prelu, (input, weight), input, weight)  # type: ignore[no-any-return, unused-ignore]
     for name, tensor in (("input", input), ("weight", weight)):
         if not isinstance(tensor, Tensor):
             raise TypeError(
