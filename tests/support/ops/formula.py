@@ -161,7 +161,7 @@ def two_results(x, y):
 
 
 def of_views(x, y):
-    return formula(x[..., :1], y[None, -1:], 0.5) * x
+    return formula(x, y, 0.5) * y[-1:] + y.chunk(2)[0][0]
 
 
 fused_two_results = torchops.elementwise(two_results)
