@@ -14,7 +14,8 @@ void collapse(Call& call) {
     if (merges) {
       axes[count - 1].size *= axis.size;
     } else {
-      axes[count++] = axis;
+      if (&axis != &axes[count]) axes[count] = axis;
+      ++count;
     }
   }
   axes.resize(count);
@@ -34,9 +35,8 @@ bool sums_are_final(const Plan& plan, int slot) {
   return plan.splits() == 1;
 }
 
-Call divert_sums(Call& call, Plan& plan, int slot, void* scratch) {
+void divert_sums(Call& call, Plan& plan, int slot, void* scratch, Call& sum) {
   Operand& output = call.operands[slot];
-  Call sum;
   sum.program = &kProgramInfo<Sum>;
   sum.is_sum = true;
   sum.dtype = compute_type(call.dtype);
@@ -53,7 +53,6 @@ Call divert_sums(Call& call, Plan& plan, int slot, void* scratch) {
   }
   sum.axes.push_back({plan.splits(), {dense, 0}});
   output = {scratch, sum.dtype, Role::kReduced, dense};
-  return sum;
 }
 
 }  // namespace torchops

@@ -74,8 +74,8 @@ void collapse(Call& call);
 bool sums_are_final(const Plan& plan, int slot);
 
 // Points a reduced output at `scratch`, which holds extent(outer) * splits() values of the compute
-// type, and returns the call that adds those up into the output.
-Call divert_sums(Call& call, Plan& plan, int slot, void* scratch);
+// type, and makes `sum`, a new call, add those up into the output.
+void divert_sums(Call& call, Plan& plan, int slot, void* scratch, Call& sum);
 
 // What torchops.explain reports of a launch.
 struct Geometry {

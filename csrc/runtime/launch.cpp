@@ -47,14 +47,19 @@ Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
 std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device, Call& call,
                                  Plan& plan) {
   // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
-  c10::SmallVector<std::pair<Call, c10::DataPtr>, 2> sums;
+  struct PartialSums {
+    explicit PartialSums(c10::DataPtr memory) : scratch(std::move(memory)) {}
+    Call sum;
+    c10::DataPtr scratch;
+  };
+  c10::SmallVector<PartialSums, 2> sums;
   for (int slot = 0; slot < call.slots; ++slot) {
     const Operand& operand = call.operands[slot];
     if (operand.role != Role::kReduced || !operand.data || sums_are_final(plan, slot)) continue;
     c10::DataPtr scratch = allocator_of(device).allocate(extent(plan.outer) * plan.splits() *
                                                          size_of(compute_type(call.dtype)));
-    Call sum = divert_sums(call, plan, slot, scratch.get());
-    sums.emplace_back(std::move(sum), std::move(scratch));
+    PartialSums& added = sums.emplace_back(std::move(scratch));
+    divert_sums(call, plan, slot, added.scratch.get(), added.sum);
   }
   call.sum_follows = !sums.empty();
   Geometry geometry;
@@ -151,11 +156,11 @@ Set Launch::join_pairs() {
   return pairs;
 }
 
-std::optional<Plan> Launch::prepare(FindKernel find) {
+Plan Launch::prepare(FindKernel find) {
   call_.dtype = dtype_of(dtype_);
   collapse(call_);
-  std::optional<Plan> plan = plan_for(backend_, call_, label_);
-  if (find && !(call_.kernel = find(kernel_for(call_, *plan), call_.dtype))) plan.reset();
+  Plan plan = plan_for(backend_, call_, label_);
+  if (find) call_.kernel = find(kernel_for(call_, plan), call_.dtype);
   return plan;
 }
 
@@ -166,18 +171,19 @@ void Launch::start(Plan& plan) {
 }
 
 bool Launch::run(FindKernel find) {
-  std::optional<Plan> plan = prepare(find);
-  if (plan) start(*plan);
-  return plan.has_value();
+  Plan plan = prepare(find);
+  if (find && !call_.kernel) return false;
+  start(plan);
+  return true;
 }
 
 bool Batch::add(Launch& launch, size_t params, Launch::FindKernel find) {
   Call& call = launch.call_;
   collapse(call);
   if (!joins_ || !CallList::takes(call)) {
-    std::optional<Plan> plan = launch.prepare(find);
-    if (plan) singles_.emplace_back(launch, *std::move(plan));
-    return plan.has_value();
+    Plan plan = launch.prepare(find);
+    singles_.emplace_back(launch, std::move(plan));
+    return call.kernel != nullptr;
   }
   call.dtype = dtype_of(launch.dtype_);
   call.kernel = find(KernelKind::kList, call.dtype);

@@ -57,7 +57,7 @@ class Launch {
   friend class Batch;
 
   // The halves of run(). Only the second reads or writes a tensor.
-  std::optional<Plan> prepare(FindKernel find);
+  Plan prepare(FindKernel find);
   void start(Plan& plan);
 
   void attach(int slot, const Tensor& tensor, int64_t dim);

@@ -74,7 +74,7 @@ class ElementwiseOp(Generic[P, R]):
             return self._fn(*args, **kwargs)
         if selection := self._select(args, kwargs):
             variant, tensors, numbers, views, is_sharded = selection
-            traced, handle = variant[:2]
+            traced, handle = variant.trace, variant.handle
             if traced.written:
                 if returned := foreach.launch(self._label, [selection], [0], [tensors]):
                     return returned[0]  # type: ignore[no-any-return]
