@@ -398,10 +398,14 @@ class Recorder(EagerDispatchMode):
         """An operand of an op that computes in `dtype`, converted to that if it is an integer."""
         if dtype not in INTEGERS:
             return self._node(operand)
-        is_constant = not isinstance(operand, Tensor) and operand not in self._markers
-        return integers.converted(
-            self.graph, operand if is_constant else self._node(operand), dtype
-        )
+        if not isinstance(operand, Tensor) and operand not in self._markers:
+            return integers.converted(self.graph, operand, dtype)
+        node = self._node(operand)
+        # As an int32, a GPU makes 0 of a float32 NaN, but the lowest integer of a float64 one.
+        is_widened = self._in_float64 and getattr(operand, "dtype", None) in FLOATS[:3]
+        if is_widened and self.device.type == "cuda" and dtype != torch.int64:
+            node = node.equals(node).select(node, 0)
+        return integers.converted(self.graph, node, dtype)
 
     def _lower(
         self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
