@@ -6,8 +6,7 @@ CPU, to learn the dtype of its result, so tracing launches nothing on a GPU.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,12 +17,11 @@ from torchops._elementwise.graph import DTYPES, FLOATS, Graph, Node
 from torchops._elementwise.integers import INTEGER_LOWERINGS, INTEGERS
 from torchops._elementwise.losses import LOSSES
 from torchops._elementwise.lowering import LOWERINGS, Lowering
-from torchops._elementwise.refusal import Place, current_place, located
+from torchops._elementwise.refusal import Place
+from torchops._elementwise.stand_ins import Input, StandIns, Value
 from torchops._elementwise.stored import SATURATING, SATURATING_BACKWARDS
 from torchops._rounding import SHORT_FLOATS, rounds_limit
 from torchops._torch_private import (
-    DisableTorchDispatch,
-    DisableTorchFunction,
     EagerDispatchMode,
     current_autograd_node,
     schema_of,
@@ -51,102 +49,30 @@ _OPERATORS = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Input:
-    """A tensor argument, or a view of one."""
-
-    dtype: torch.dtype
-    rank: int  # 0, or 1 for any other: that is all that type promotion asks
-    requires_grad: bool
-    shape: Sequence[int] = (1,)  # in the call that is traced
-    name: str = "x"
-    argument: int = 0  # the one that it is, or is a view of
-
-
-class Write(NamedTuple):
-    """A formula's first write to an input."""
-
-    call: str | None
-    place: Place | None
-    read_later: set[int]  # the other inputs that are read after it
-
-
-class Value(NamedTuple):
-    node: Node
-    shaped_by: int  # the inputs whose shapes broadcast to its own, one bit each
-
-
-class Recorder(EagerDispatchMode):
+class Recorder(StandIns, EagerDispatchMode):
     """`in_float64` says that the kernel will be. Narrower steps then have to round themselves."""
 
     def __init__(
         self, name: str, device: torch.device, definition: Place | None, *, in_float64: bool
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.name, self.device, self.definition = name, device, definition
+        StandIns.__init__(self, name, device, definition)
+        EagerDispatchMode.__init__(self)  # type: ignore[no-untyped-call]
         self._in_float64 = in_float64
         self.graph = Graph()
-        self.call: str | None = None  # the torch function that the user's code is in, if any
-        self.subject: Tensor | None = None  # that call's first tensor
         self.may_reshape = False  # for this call
         self.op_has_raised = False  # in this call, and so for its dtypes and not its shapes
         self.busy = False  # within an op, whose own torch calls are not the user's
         self.computed = 0  # ops so far, aliases aside
-        self.in_backward = False
         self.has_custom_backward = False
         # Of each result in the forward: its dtype, and whether it is 0-d.
         self.dtypes: set[tuple[torch.dtype, bool]] = set()
-        self.inputs: list[Input] = []
-        self.stand_ins: list[Tensor] = []  # one for each input
-        self.written: dict[int, Write] = {}  # by input
         self.divisors = 0  # the inputs that an integer is divided by, which raises for a zero
         # The 16-bit results of saturating ops, with each one's op, and those of them that the
         # present backward must round. See stored.py.
         self.saturating: dict[Node, str] = {}
         self.stored: set[Node] = set()
         self.wide: set[Node] = set()  # wider results of those ops, which may be the same nodes
-        self.refused: Exception | None = None
-        self._values: dict[int, Value] = {}  # by storage, so that aliases share theirs
-        self._inputs: dict[int, int] = {}  # by storage
-        self._viewed: set[int] = set()  # the storages of computed values and of their views
-        self._alive: list[Tensor] = []
         self._markers: dict[float, Node] = {}
-
-    def refuse(
-        self, reason: str, place: Place | None = None, kind: type[Exception] = RuntimeError
-    ) -> NoReturn:
-        # Kept, in case the formula catches it.
-        place = place or current_place() or self.definition
-        self.refused = kind(located(f"{self.name}: {reason}", place))
-        raise self.refused
-
-    def name_of(self, tensor: Tensor) -> str:
-        """For an error."""
-        if (index := self.input_behind(tensor)) is not None and index not in self.written:
-            return f"`{self.inputs[index].name}`"
-        shaped_by = self.value(tensor).shaped_by
-        found = {x.argument for i, x in enumerate(self.inputs) if shaped_by >> i & 1}
-        names = " and ".join(f"`{self.inputs[i].name}`" for i in sorted(found))
-        return f"a value made from {names}" if names else "a value that the formula made"
-
-    def what(self) -> str:
-        """The user's present call, for an error."""
-        subject = "" if self.subject is None else f" of {self.name_of(self.subject)}"
-        return f"`{self.call}`{subject}"
-
-    def remedy(self) -> str:
-        """For a call that a formula cannot contain."""
-        if self.in_backward:
-            return "Apply this autograd.Function outside the formula"
-        if self.subject is None or self.input_behind(self.subject) is not None:
-            return "Compute it before the call, and pass it as an argument"
-        return f"Return that value from the formula, and apply `{self.call}` after the call"
-
-    def tensor(self, dtype: torch.dtype, rank: int, value: Value) -> Tensor:
-        with DisableTorchDispatch():
-            tensor = torch.empty((1,) * rank, dtype=dtype, device=self.device)
-        self._assign(tensor, value)
-        return tensor
 
     def add_input(self, x: Input) -> Tensor:
         """Its stand-in is no leaf, or autograd would refuse a write first, and name no line."""
@@ -154,28 +80,10 @@ class Recorder(EagerDispatchMode):
         leaf = self.tensor(x.dtype, x.rank, Value(self.graph.slot(slot, x.dtype), 1 << slot))
         with self, torch.enable_grad():
             tensor = leaf.requires_grad_(x.requires_grad).clone()
-        self._inputs[_storage(tensor)] = slot
-        self.inputs.append(x)
-        self.stand_ins.append(tensor)
+        self._register(x, tensor)
         if not x.rank:  # a 0-d input does not set the precision
             self.dtypes = dtypes
         return tensor
-
-    def input_behind(self, tensor: Tensor) -> int | None:
-        """The input whose memory it has, if any."""
-        return self._inputs.get(_storage(tensor))
-
-    def forbid_writes(self, *tensors: Tensor) -> None:
-        """For a computed value and its views, whose stand-ins do not share memory as they would."""
-        self._viewed.update(map(_storage, tensors))
-
-    def is_alias(self, tensor: Tensor, other: object) -> bool:
-        return isinstance(other, Tensor) and _storage(tensor) == _storage(other)
-
-    def value(self, tensor: Tensor) -> Value:
-        if _storage(tensor) not in self._values:
-            self.refuse("it uses a captured tensor. Pass that as an argument")
-        return self._values[_storage(tensor)]
 
     def marker(self, number: float, param: int) -> float:
         """A float that is next to `number`, by which an op's argument is known to be `param`."""
@@ -186,10 +94,6 @@ class Recorder(EagerDispatchMode):
         while self._markers.setdefault(marker, node) is not node:
             marker += step
         return marker
-
-    def _assign(self, tensor: Tensor, value: Value) -> None:
-        self._values[_storage(tensor)] = value
-        self._alive.append(tensor)
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -264,51 +168,6 @@ class Recorder(EagerDispatchMode):
             return isinstance(args[0], int) and args[0] < 2
         known = any(name in table for table in (_OPS, INTEGER_LOWERINGS, _FILLS, _COPIES))
         return known and (name != "sum" or internal)
-
-    def note_reads(self, tensors: list[Tensor]) -> None:
-        """What has been written to a 16-bit input is read as the input holds it: rounded.
-
-        Compensated sums count on that. An op in place on the input itself is no such read.
-        """
-        read = {index for index in map(self.input_behind, tensors) if index is not None}
-        for index in read & self.written.keys():
-            if (dtype := self.inputs[index].dtype) in SHORT_FLOATS:
-                node, shaped_by = self.value(self.stand_ins[index])
-                self._assign(self.stand_ins[index], Value(node.rounded(dtype), shaped_by))
-        for index, write in self.written.items():
-            write.read_later.update(read - {index})
-
-    def _note_write(self, name: str, tensors: list[Tensor]) -> None:
-        """Of an op in place, whose destination is the first of its tensors."""
-        index = self.input_behind(tensors[0])
-        what = "a 0-d value" if index is None else f"`{self.inputs[index].name}`"
-        if not tensors[0].dim() and any(x.dim() for x in tensors):
-            other = self.name_of(next(x for x in tensors if x.dim()))
-            self.refuse(
-                f"`{self.call or name}` writes in place to {what}, which has no axes, but {other} "
-                "has some. Use the form that returns a new tensor"
-            )
-        if _storage(tensors[0]) in self._viewed and self.call:
-            self.refuse(
-                f"{self.what()} writes in place to a value that is viewed, or to its view. Use the "
-                "form that returns a new tensor"
-            )
-        if index is None:
-            return
-        if self.in_backward:
-            self.refuse(f"`{self.call}` writes in place to {what} in a backward. Write to a clone")
-        self.written.setdefault(index, Write(self.call, current_place(), set()))
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            self.refuse_write(index)
-
-    def refuse_write(self, index: int) -> NoReturn:
-        call, place, _ = self.written[index]
-        self.refuse(
-            f"`{call}` writes in place to "
-            f"`{self.inputs[index].name}`, but a gradient is needed. Call the formula under "
-            "torch.no_grad(), or return the new value and write nothing",
-            place,
-        )
 
     def _as_dtype(self, node: Node, dtype: torch.dtype) -> Node:
         if dtype in INTEGERS:
@@ -489,9 +348,3 @@ def _computed_in(op: Any, args: tuple[Any, ...], dtype: torch.dtype) -> torch.dt
         if isinstance(arg, Tensor) and arg.dtype in INTEGERS:
             dtype = torch.promote_types(dtype, torch.result_type(args[0], arg))
     return dtype
-
-
-def _storage(tensor: Tensor) -> int:
-    """Identifies a tensor's memory. A storage keeps one Python object for as long as it lives."""
-    with DisableTorchFunction():
-        return id(tensor.untyped_storage())

@@ -7,7 +7,7 @@ import torch
 
 from torchops._elementwise import integers
 from torchops._elementwise.graph import Node, ancestors, renumbered
-from torchops._elementwise.recorder import Value
+from torchops._elementwise.stand_ins import Value
 from torchops._elementwise.traced import Trace
 from torchops._native import constants
 from torchops._rounding import SHORT_FLOATS

@@ -18,12 +18,13 @@ from torchops._elementwise.calls import Screen
 from torchops._elementwise.graph import FLOATS, Node
 from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.probabilities import averaged_in, short_of_one, with_rounded
-from torchops._elementwise.recorder import Input as Input
-from torchops._elementwise.recorder import Recorder, Value
+from torchops._elementwise.recorder import Recorder
 from torchops._elementwise.refusal import Place
 from torchops._elementwise.results import Results, as_list, made_from
 from torchops._elementwise.shapes import Shaping, have_one_shape
 from torchops._elementwise.slots import MAX_RESULTS, used_inputs, with_inputs, with_narrow_saves
+from torchops._elementwise.stand_ins import Input as Input
+from torchops._elementwise.stand_ins import Value
 from torchops._elementwise.stored import can_be_saved, past_saved, stored_in
 from torchops._elementwise.traced import Trace
 from torchops._elementwise.views import Viewer

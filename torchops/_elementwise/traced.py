@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchops._elementwise.graph import Node
 from torchops._elementwise.numbers import Tape
-from torchops._elementwise.recorder import Input, Value
 from torchops._elementwise.results import Results
 from torchops._elementwise.shapes import Shaping
+from torchops._elementwise.stand_ins import Input, Value
 
 
 @dataclass(frozen=True)

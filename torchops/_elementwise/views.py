@@ -13,8 +13,9 @@ from torch import Tensor
 from torchops._elementwise import shapes
 from torchops._elementwise.numbers import Number, Tape
 from torchops._elementwise.recipes import Recipes
-from torchops._elementwise.recorder import Input, Recorder, Value
+from torchops._elementwise.recorder import Recorder
 from torchops._elementwise.shapes import NumberAt, ShapeOf, Step, TensorAt
+from torchops._elementwise.stand_ins import Input, Value
 from torchops._torch_private import DisableTorchDispatch
 
 NAMES = {
