@@ -225,3 +225,8 @@ def test_a_built_in_op_raises_what_it_does_outside_a_formula(call):
     with pytest.raises(outside.type) as inside:
         torchops.elementwise(call)(torch.ones(3))
     assert str(inside.value) == str(outside.value)
+
+
+def test_a_number_is_no_bias():
+    with pytest.raises(RuntimeError, match="'Tensor' for argument 'bias'"):
+        torchops.elementwise(lambda x: torchops.add_bias(x, 2.0))(torch.ones(3))

@@ -5,7 +5,7 @@ Only here can one see a look at a shape, a number argument, or the name that the
 
 import functools
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import torch
@@ -19,7 +19,7 @@ from torchops._elementwise.recorder import Recorder
 from torchops._elementwise.refusal import Place, current_place
 from torchops._elementwise.shapes import mapped, tensors_in
 from torchops._elementwise.views import Viewer
-from torchops._interop.description import bind
+from torchops._interop.description import Role, bind
 from torchops._torch_private import HOOKS_ATTRIBUTE, DisableTorchDispatch, name_of_op
 
 MAX_OPERATIONS = 2000
@@ -335,7 +335,12 @@ class Screen(TorchFunctionMode):
             # The op's own checks. A trace has no shapes, so each operand is a blank 0-d tensor.
             with DisableTorchDispatch():
                 blank, named = torch.empty((), dtype=torch.float32), described.named(call.args)
-                operands = {key: blank for key in described.roles if named.get(key) is not None}
+                operands = {
+                    key: blank
+                    for key, role in described.roles.items()
+                    if isinstance(named.get(key), Tensor)
+                    or (role is Role.BROADCAST and isinstance(named.get(key), Real))
+                }
                 described.check.decompose(*(named | operands).values(), in_place=in_place)
             return described.inline(*call.args, inplace=in_place, **call.kwargs)
 
