@@ -201,7 +201,7 @@ def views_in_formulas(mesh):
 def writes_in_formulas(mesh):
     op, (average, p) = torchops.elementwise(ema), torch.randn(2, 3, 5)
     for own, other in itertools.product([Replicate(), Shard(0)], [Partial(), Shard(0), Shard(1)]):
-        written, read = spread(average, mesh, own).detach(), spread(p, mesh, other).detach()
+        written, read = spread(average.clone(), mesh, own).detach(), spread(p, mesh, other).detach()
         version = written._version
         kernels(functools.partial(op, written, read, 0.75))
         assert (written.placements, written._version > version) == ((own,), True)
