@@ -61,6 +61,6 @@ def _seed():
 @pytest.fixture
 def every_site_runs(monkeypatch):
     """For `fuse`: a CPU fuses convolutions as a GPU does, and a GPU computes in full precision."""
-    monkeypatch.setattr("torchops._fuse.kernels.adds_bias_apart", torch.is_tensor)
+    monkeypatch.setattr("torchops._fuse.sites.convolution.adds_bias_apart", torch.is_tensor)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield

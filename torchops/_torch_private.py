@@ -9,7 +9,10 @@ Dynamo, Inductor and torch.distributed are never imported at the top: that would
 
 # ruff: noqa: ANN401 (these parts of torch have no types to name)
 
+import functools
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, methodcaller
@@ -26,6 +29,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTe
 from torch.autograd import forward_ad
 from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules import module as every_module
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # ---- Global state
@@ -58,6 +62,14 @@ DisableTorchFunction = torch._C.DisableTorchFunction
 disable_dispatch_modes = _disable_current_modes
 # The `__torch_function__` of a subclass that intercepts nothing, such as Parameter.
 disabled_torch_function = torch._C._disabled_torch_function_impl
+
+
+def has_function_mode() -> bool:
+    """Whether a TorchFunctionMode is active, other than the one that sets the default device."""
+    return torch._C._is_torch_function_mode_enabled() and any(
+        type(torch._C._get_function_stack_at(i)) is not DeviceContext
+        for i in range(torch._C._len_torch_function_stack())
+    )
 
 
 class EagerDispatchMode(TorchDispatchMode):
@@ -113,6 +125,32 @@ def can_add_saved_tensors_hooks() -> bool:
     )
 
 
+def choices_of_checkpoint() -> Callable[[bool], bool]:
+    """A function that gives back its argument, unless a checkpointed region is being run again.
+
+    It then gives what it was given in the first run, in the same order.
+    """
+    hooks = _autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined, unused-ignore]
+    if hooks is None or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
+        return bool
+    pack = inspect.unwrap(hooks[0])
+    if "choose" not in vars(pack):
+        cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+        is_first = "frame" in cells
+        region = (
+            cells["frame"].cell_contents if is_first else cells["target_frame_ref"].cell_contents()
+        )
+        choices: list[bool] = vars(region).setdefault("torchops_choices", [])
+        again = iter(choices)
+
+        def record(choice: bool) -> bool:
+            choices.append(choice)
+            return choice
+
+        pack.choose = record if is_first else lambda choice: next(again, choice)
+    return pack.choose  # type: ignore[no-any-return]
+
+
 # ---- Tensors
 
 # Autograd clears it on a tensor that a custom Function has marked as dirty.
@@ -125,6 +163,34 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 is_view: Callable[[Tensor], bool] = methodcaller("_is_view")
 # Whether it is one of autograd's tensors of zeros, which have no memory.
 is_zero_tensor: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
+
+
+def _holders(tensors: list[Any], index: int) -> tuple[int, ...]:
+    """Counts of what holds a tensor, its memory and its base: in Python, and in C++."""
+    x = tensors[index]
+    storage, base = x.untyped_storage(), x._base
+    counts = sys.getrefcount(x), x._use_count(), torch._C._storage_Use_Count(storage._cdata)
+    counts += sys.getrefcount(storage), weakref.getweakrefcount(x)  # type: ignore[assignment]
+    is_whole = storage.resizable() and storage.nbytes() == x.nbytes  # and not, say, NumPy's
+    return (
+        *counts,
+        is_whole,
+        *(() if base is None else (sys.getrefcount(base), base._use_count())),
+    )
+
+
+@functools.cache
+def _fewest_holders() -> set[tuple[int, ...]]:
+    """Those of a new tensor and of a new view. They are measured, since releases differ."""
+    with disable_dispatch_modes(), DisableTorchFunction(), torch.inference_mode(False):
+        return {_holders([torch.empty(1)], 0), _holders([torch.empty(1).view(1, 1)], 0)}
+
+
+def is_private(tensors: list[Any], index: int, references: int = 1) -> bool:
+    """Whether nothing can reach a tensor's memory but so many references, the list's included."""
+    count, *others = _holders(tensors, index)
+    return (count - references + 1, *others) in _fewest_holders()
+
 
 # Attributes that make `isinstance` take a tensor for a Parameter, or for a Buffer.
 PARAMETER_MARK, BUFFER_MARK = "_is_param", "_is_buffer"
@@ -165,15 +231,12 @@ def name_of_op(function: object) -> str:
 # ---- Modules
 
 CHILDREN_ATTRIBUTE = "_modules"
-# A module's own children and parameters by name. The public iterators skip None and repeats.
+# A module's own children by name. The public iterators skip None and repeats.
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter(CHILDREN_ATTRIBUTE)
-parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
-# A convolution's forward, as a function of the input, the weight and the bias.
-convolution_of: Callable[[nn.Module], Callable[..., Tensor]] = attrgetter("_conv_forward")
 
 
-def runs_only_forward(module: nn.Module) -> bool:
-    """Whether a call of the module is a call of its class's forward, and nothing else."""
+def has_no_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module is a call of `module.forward`, and nothing else."""
     state = vars(module)
     return not (
         state["_forward_hooks"]
@@ -185,9 +248,13 @@ def runs_only_forward(module: nn.Module) -> bool:
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
         or state.get("_compiled_call_impl")
-        or "forward" in state
-        or type(module).__call__ is not nn.Module.__call__
+        or type(module).__call__ is not nn.Module._wrapped_call_impl
     )
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether a call of the module is a call of its class's forward, and nothing else."""
+    return has_no_hooks(module) and "forward" not in vars(module)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

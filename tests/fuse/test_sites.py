@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchops
-from torchops._fuse import classes, formulas, kernels
+from torchops._fuse import classes
+from torchops._fuse.sites import convolution as kernels
 
 
 def module_of(forward, **attributes):

@@ -1,8 +1,11 @@
-"""The class that a fused module has: its stock class, with a forward that runs a plan."""
+"""The class that a fused module has: its stock class, with methods that call their twins."""
 
+import dis
 import functools
+import inspect
 import sys
-from types import FunctionType
+import weakref
+from types import CodeType, FunctionType, MethodType
 from typing import Any, cast
 
 import torch
@@ -10,100 +13,139 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
-from torchops._fuse.emit import STALE
-from torchops._fuse.plans import Programs
-from torchops._fuse.reads import stock_class
+from torchops._fuse.findings import Findings
+from torchops._fuse.queue import Queue
+from torchops._fuse.source import nested_codes
+from torchops._fuse.survey import twin_of
+from torchops._fuse.twins import OVERRIDES, Twins
 from torchops._torch_private import is_exporting, is_in_torch_func, is_jit_tracing
 
-_PLANS, _OFF = "_torchops_plans", "_torchops_off"
-_classes: dict[tuple[type[nn.Module], bool], type[nn.Module]] = {}
+# transformers reaches the second by way of its registry of ways to run experts.
+_METHODS = ("forward", "_apply_gate")
+_TWINS, _STOCK = "_torchops_twins", "_torchops_stock"
+_classes: weakref.WeakValueDictionary[Any, type[nn.Module]] = weakref.WeakValueDictionary()
 
 
-def fused_class(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
-    if (stock, recompute) not in _classes:
-        _classes[stock, recompute] = _derive(stock, recompute)
-    return _classes[stock, recompute]
+def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
+    return cast(type[nn.Module], vars(kind).get(_STOCK, kind))
 
 
-def _derive(stock: type[nn.Module], recompute: bool) -> type[nn.Module]:
-    @functools.wraps(stock.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A compiler is shown the stock forward, and fuses it by itself.
-        traced = is_dynamo_compiling() or is_exporting() or is_jit_tracing()
-        if traced or is_in_torch_func() or type(self).forward is not forward:
-            return stock.forward(self, *args, **kwargs)
-        state = self.__dict__
-        for program in state.get(_PLANS, ()):
-            if (result := program(self, args, kwargs)) is not STALE:
-                break
-        else:
-            result = NotImplemented
-            if _OFF not in state:
-                result = state.setdefault(_PLANS, Programs()).run_new(self, recompute, args, kwargs)
-        return stock.forward(self, *args, **kwargs) if result is NotImplemented else result
+def methods_of(kind: type[nn.Module]) -> dict[str, Any]:
+    """The stock functions that a fused class overrides."""
+    stock = getattr(kind, _STOCK, kind)
+    found = {name: inspect.getattr_static(stock, name, None) for name in _METHODS}
+    return {name: function for name, function in found.items() if type(function) is FunctionType}
+
+
+def _override(stock: type[nn.Module], name: str) -> Any:
+    @functools.wraps(getattr(stock, name))
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(stock, name)
+        # A compiler is shown the stock code, and fuses it by itself.
+        if is_dynamo_compiling() or is_exporting() or is_jit_tracing() or is_in_torch_func():
+            return function(self, *args, **kwargs)
+        twins = vars(self).get(_TWINS)
+        if twins is None or type(function) is not FunctionType:
+            return function(self, *args, **kwargs)
+        twin = twins.get(name)
+        if twin is None or twin.code is not function.__code__:
+            twin = twins[name] = twin_of(function, (self,), Findings("", self, twins))
+        return Queue(twins).enter(twin, function, (self, *args), kwargs)
 
     # Dynamo counts recompilations by code object, so each class has its own.
-    function = cast(FunctionType, forward)
-    function.__code__ = function.__code__.replace()
+    cast(FunctionType, method).__code__ = cast(FunctionType, method).__code__.replace()
+    setattr(method, OVERRIDES, (method, stock, name))
+    return method
+
+
+def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
+    if known := _classes.get(stock):
+        return known
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
         make, args, *rest = cast(Any, stock).__reduce_ex__(self, max(protocol, 2))
         if args != (fused,):
             return make, args, *rest
         if isinstance(rest[0], dict):
-            rest[0] = {name: value for name, value in rest[0].items() if name != _PLANS}
-        return blank, (stock, recompute), *rest
+            rest[0] = {name: value for name, value in rest[0].items() if name != _TWINS}
+        return blank, (stock, getattr(vars(self).get(_TWINS), "recompute", False)), *rest
 
-    members = {
-        "__module__": stock.__module__,
-        "__qualname__": stock.__qualname__,
-        "__doc__": stock.__doc__,
-        "__reduce_ex__": __reduce_ex__,
-        "forward": forward,
-        "_torchops_stock": stock,
-    }
-    fused: type[nn.Module] = cast(Any, type(stock))(stock.__name__, (stock,), members)
-    return fused
+    members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {name: _override(stock, name) for name in methods_of(stock)}
+    members |= {"__reduce_ex__": __reduce_ex__, _STOCK: stock}
+    fused: type[nn.Module] = cast(Any, type(stock))(stock.__name__, (nn.Module,), members)
+    fused.__bases__ = (stock,)  # only now, so that its `__init_subclass__` does not run
+    return _classes.setdefault(stock, fused)
 
 
 def blank(stock: type[nn.Module], recompute: bool) -> nn.Module:
     """Pickles name this function, so its path and its arguments are a stored format."""
-    return object.__new__(fused_class(stock, recompute))
-
-
-def obstacle(module: nn.Module) -> str:
-    """Why the module cannot take another class, if it cannot."""
-    kind = stock_class(type(module))
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if "forward" in vars(module):
-        return "its forward has been replaced on the instance"
-    if is_parametrized(module) or (fsdp and isinstance(module, fsdp.FSDPModule)):
-        return "its class is made by a parametrization or by fully_shard: fuse before those"
-    if isinstance(module, torch.fx.GraphModule):
-        return "torch.fx rewrites its class"
-    if nn.modules.lazy.LazyModuleMixin in kind.__mro__:
-        return "it is a lazy module"
-    if any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1]):
-        return "its class watches for subclasses"
-    return ""
+    module = object.__new__(fused_class(stock))
+    vars(module)[_TWINS] = Twins(recompute)
+    return module
 
 
 def is_built_on_fused(module: nn.Module) -> bool:
     """Whether something, such as fully_shard, has derived the module's class from a fused one."""
-    return hasattr(type(module), "_torchops_stock") and stock_class(type(module)) is type(module)
+    return hasattr(type(module), _STOCK) and stock_class(type(module)) is type(module)
 
 
-def switch(module: nn.Module, on: bool) -> None:
-    """For a module that must keep a class which is built on a fused one."""
-    if on:
-        vars(module).pop(_OFF, None)
-    else:
-        vars(module)[_OFF] = True
-        vars(module).pop(_PLANS, None)
+def obstacle(module: nn.Module) -> str:
+    """Why the module cannot take another class, if it cannot."""
+    kind, fsdp = stock_class(type(module)), sys.modules.get("torch.distributed.fsdp")
+    if is_built_on_fused(module):
+        return ""
+    if "forward" in vars(module) and not _bound_forwards(module):
+        return "its forward has been replaced on the instance"
+    if is_parametrized(module) or (fsdp and isinstance(module, fsdp.FSDPModule)):
+        return "its class is made by a parametrization or by fully_shard: fuse before those"
+    if isinstance(module, (torch.fx.GraphModule, nn.modules.lazy.LazyModuleMixin)):
+        return "PyTorch changes the class of a graph module or a lazy one"
+    if "super" in classes_named_in(kind):
+        return "it calls super(type(self), self), which a subclass would repeat forever"
+    return ""
 
 
-def become(module: nn.Module, kind: type[nn.Module]) -> None:
+def classes_named_in(kind: type) -> set[str]:
+    """The names in those of its methods that look at an object's exact class.
+
+    "super" is among them only if it is given such a class.
+    """
+    bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
+    members = (m for base in bases for name, m in vars(base).items() if name != "__init__")
+    functions = (inspect.unwrap(m) for m in members if type(m) is FunctionType)
+    codes = (
+        code for f in functions if type(f) is FunctionType for code in nested_codes(f.__code__)
+    )
+    return set().union(*(_names_in(c) for c in codes if {"type", "__class__"} & {*c.co_names}))
+
+
+@functools.lru_cache(4096)
+def _names_in(code: CodeType) -> set[str]:
+    loads = [i for i in dis.get_instructions(code) if i.opcode in dis.hasname]
+    names = ["", *(i.argval for i in loads), ""]
+    asks = [
+        at
+        for at, i in enumerate(loads, 1)
+        if (i.argval == "__class__" or (i.argval, i.opname) == ("type", "LOAD_GLOBAL"))
+        and names[at + 1] != "__name__"
+    ]
+    return {*names} - {"super"} | {names[at - 1] for at in asks} if asks else set()
+
+
+def _bound_forwards(module: nn.Module) -> list[str]:
+    """The attributes that hold its class's forward, as accelerate's wrapper leaves them."""
+    own = type(module).forward, getattr(type(module), _STOCK, type(module)).forward
+    methods = ((n, m) for n, m in vars(module).items() if type(m) is MethodType)
+    return [name for name, m in methods if m.__self__ is module and m.__func__ in own]
+
+
+def change(module: nn.Module, kind: type[nn.Module], twins: Twins | None) -> Any:
+    """Returns the class and the twins that it had."""
+    before, names = (type(module), vars(module).pop(_TWINS, None)), _bound_forwards(module)
+    if twins is not None:
+        vars(module)[_TWINS] = twins
     if type(module) is not kind:
         object.__setattr__(module, "__class__", kind)
-        vars(module).pop(_PLANS, None)
-        switch(module, on=True)
+        vars(module).update(dict.fromkeys(names, MethodType(kind.forward, module)))
+    return before

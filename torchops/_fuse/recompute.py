@@ -1,69 +1,70 @@
-"""Lets a Linear hold the way to make its input, in place of the input."""
+"""Lets a Linear save the way to make its input, in place of the input."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
-from torchops._fuse.kernels import is_dense
-from torchops._torch_private import can_add_saved_tensors_hooks, version_of
+from torchops._elementwise.trace import autocast_like_now
+from torchops._torch_private import children_of, runs_only_forward, version_of
+
+# Forwards that are a matrix product and nothing else, and those that add only LoRA's to it.
+_PRODUCTS = {("torch.nn.modules.linear", "Linear"), ("transformers.pytorch_utils", "Conv1D")}
+_ADAPTERS = {("peft.tuners.lora.layer", "Linear")}
 
 
-class _Held:
+def is_product(callee: Any, with_adapters: bool) -> bool:
+    """Whether a call only multiplies its input. Other code might write to it, or keep it."""
+    if not isinstance(callee, nn.Module):
+        return callee is F.linear
+    kind = type(callee).forward
+    home = getattr(kind, "__module__", ""), getattr(kind, "__qualname__", "").partition(".")[0]
+    if with_adapters and home in _ADAPTERS:
+        inner = [m for m in callee.modules() if not children_of(m) and m is not callee]
+        known = (m for m in inner if not type(m).__module__.startswith("torch.nn."))
+        return all(map(runs_only_forward, callee.modules())) and all(
+            is_product(m, False) for m in known
+        )
+    return home in _PRODUCTS and runs_only_forward(callee)
+
+
+def _checked(x: Any) -> Callable[[], Any]:
     """Autograd does not check the version of what a hook packs, so this does."""
+    if not isinstance(x, Tensor):
+        return lambda: x
+    x, expected = x.detach(), version_of(x)
 
-    def __init__(self, x: Tensor) -> None:
-        self._x, self._expected = x.detach(), version_of(x)
-
-    def __call__(self) -> Tensor:
-        if version_of(self._x) != self._expected:
+    def unpack() -> Any:
+        if version_of(x) != expected:
             raise RuntimeError(
                 "torchops.fuse: one of the variables needed for gradient computation has been "
-                f"modified by an inplace operation: a tensor of shape {list(self._x.shape)} is at "
-                f"version {version_of(self._x)}; expected version {self._expected} instead"
+                f"modified by an inplace operation: a tensor of shape {list(x.shape)} is at "
+                f"version {version_of(x)}; expected version {expected} instead"
             )
-        return self._x
+        return x
+
+    return unpack
 
 
-class Recipe:
-    """How `output` was made. The backward of `make` holds the inputs anyway."""
+class Recipe(torch.autograd.graph.saved_tensors_hooks):
+    """Saves `make(inputs)` in place of `output`. The backward of `make` holds the inputs anyway."""
 
-    def __init__(self, make: Callable[..., Tensor], output: Tensor, inputs: list[Tensor]) -> None:
-        self._make, self._inputs = make, [_Held(x) for x in inputs]
-        self._storage = weakref.ref(output.untyped_storage())
-        self._state = (version_of(output), output.dtype)
+    def __init__(
+        self, make: Callable[[list[Any]], Any], inputs: Sequence[Any], output: Tensor
+    ) -> None:
+        held, autocast = [*map(_checked, inputs)], autocast_like_now(output.device)
+        storage, version = weakref.ref(output.untyped_storage()), version_of(output)
+        uses: list[object] = []
+        self.uses = uses  # the views of `output` that have been saved
 
-    def gives(self, x: Tensor) -> bool:
-        """Whether `x` is the output, or a view of it, and still as it was made."""
-        return (
-            is_dense(x)
-            and x.untyped_storage() is self._storage()
-            and (version_of(x), x.dtype) == self._state
-        )
+        def pack(x: Tensor) -> Callable[[], Tensor]:
+            is_plain = type(x) is Tensor and x.layout is torch.strided
+            if not (is_plain and x.untyped_storage() is storage() and version_of(x) == version):
+                return _checked(x)
+            uses.append(view := (x.size(), x.stride(), x.storage_offset()))
+            return lambda: autocast()(make)([each() for each in held]).as_strided(*view)
 
-    def pack(self, x: Tensor) -> Callable[[], Tensor]:
-        if not self.gives(x):
-            return _Held(x)
-        view = (x.size(), x.stride(), x.storage_offset())
-        return lambda: self._make(*[held() for held in self._inputs]).as_strided(*view)
-
-
-def remember(make: Callable[..., Tensor], output: Tensor, *inputs: Tensor) -> Recipe | None:
-    # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
-    if (
-        all(is_dense(x) and x.dtype == output.dtype and x.requires_grad for x in (output, *inputs))
-        and can_add_saved_tensors_hooks()
-        and torch.is_grad_enabled()
-    ):
-        return Recipe(make, output, list(inputs))
-    return None
-
-
-def consume(recipe: Recipe | None, linear: nn.Module, x: Tensor) -> Any:
-    if recipe is None or not recipe.gives(x):
-        return linear(x)
-    with saved_tensors_hooks(recipe.pack, lambda packed: packed()):
-        return linear(x)
+        super().__init__(pack, lambda packed: packed())

@@ -1,0 +1,131 @@
+"""The steps that have been reached and not yet run, and the rules for adding one."""
+
+import abc
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, Op
+from torchops._fuse.sites.convolution import ACTIVATIONS
+from torchops._fuse.twins import Step
+
+_LONGEST = 32  # steps in a queue
+# Numbers of the built-in activations that code tends to compute or to store, and not to write out.
+_KNOWN = frozenset((math.sqrt(2), 1 / math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 1.702))
+
+
+class Deferred:
+    """The result of a step. `holders` counts the variables and operands that may still read it."""
+
+    __slots__ = ("args", "holders", "is_used", "names", "op", "owner", "step", "value")
+
+    def __init__(self, step: Step, op: Op, args: list[Any], names: Any, owner: int) -> None:
+        self.step, self.op, self.args, self.names, self.owner = step, op, args, names, owner
+        self.holders, self.is_used = 1, False
+        self.value: Any = None
+
+
+def is_pending(x: Any) -> bool:
+    return type(x) is Deferred and x.value is None
+
+
+class Pending(abc.ABC):
+    """What a real call and a survey share, so that they group steps alike."""
+
+    writes = False  # whether the first step writes to a tensor that the model may see
+    owner = 0  # the id of the child whose forward is being followed
+    queued: list[Deferred]
+
+    @abc.abstractmethod
+    def flush(self) -> Any:
+        """Runs the steps."""
+
+    def share(self, x: Any) -> Any:
+        """A variable's value for a step, when the variable will be read again."""
+        if type(x) is Deferred:
+            x.holders += 1
+        return x
+
+    def drop(self, x: Any) -> None:
+        """The result of a statement such as `y.add_(x)`."""
+        if type(x) is Deferred:
+            x.holders -= 1
+
+    def real(self, x: Any) -> Any:
+        """A variable's value for anything but a step."""
+        if type(x) is not Deferred:
+            return x
+        return self.value(x) if x.value is None else x.value
+
+    def value(self, x: Any) -> Any:
+        """`x` as a real value, for code that may do anything."""
+        if self.queued:
+            self.flush()
+        return x.value if type(x) is Deferred else x
+
+    def add(self, step: Step, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
+        """Each of `args` is a real value, or a step that is still pending."""
+        writes = op.is_in_place(args, names)
+        last = self.queued[-1] if self.writes else None
+        if last and last.op.writes and not last.holders and args[0] is last.args[0]:
+            args[0] = self.share(last)  # a dropped write, whose result is this very tensor
+        if self.queued and not self._can_follow(op, args, writes):
+            args = [self.value(x) for x in args]
+        if not self.queued:
+            self.writes = writes
+        for x in args:
+            if type(x) is Deferred:
+                x.holders -= 1
+                x.is_used = True
+        self.queued.append(result := Deferred(step, op, args, names, self.owner))
+        return result
+
+    def _can_follow(self, op: Op, args: list[Any], writes: bool) -> bool:
+        queued, first = self.queued, args[0]
+        is_unshared = type(first) is Deferred and first.holders == 1 and not first.is_used
+        # Only a write to a new tensor that nothing else reads may be reordered. After any other
+        # write, the steps must form one chain.
+        if writes and not (is_unshared and first.op.name not in (*CASTS, HALF.name)):
+            return False
+        if self.writes and id(queued[-1]) not in map(id, args):
+            return False
+        if queued[0].op.name in CONVOLUTIONS:  # whose shape is unknown, so no tensor may join it
+            ends_site = len(queued) == 1 and is_unshared and op.name not in ACTIVATIONS
+            if ends_site or any(hasattr(x, "shape") for x in args):
+                return False
+        return op.name not in CONVOLUTIONS and len(queued) < _LONGEST
+
+    def take(self, fed: Deferred | None = None) -> tuple[list[Any], tuple[Any, ...]]:
+        """Empties the queue into slots. Returns their values, and the entries that describe them.
+
+        A step's slot has its `Deferred`. `fed` is a step whose result only a product reads.
+        """
+        values: list[Any] = []
+        entries: list[Any] = []
+        slots: dict[int, int] = {}
+        has_grad = torch.is_grad_enabled()
+        for node in self.queued:
+            operands, step = [], node.step
+            for x in node.args:
+                if (slot := slots.get(id(x))) is None:
+                    slot, kind = len(values), type(x)
+                    values.append(x)
+                    if kind is float or kind is int:
+                        is_fixed = x and (x in step.literals or x in _KNOWN)
+                        entries.append((kind, x) if is_fixed else (kind,))
+                    elif hasattr(x, "shape"):
+                        slots[id(x)], needs_grad = slot, has_grad and x.requires_grad
+                        entries.append((Tensor, x.dtype, x.device, needs_grad, x.shape, x.stride()))
+                    else:
+                        entries.append((kind, x))
+                operands.append(slot)
+            slots[id(node)] = len(values)
+            values.append(node)
+            is_live = node.holders > 0
+            entries.append(
+                (Op, node.op, (*operands,), node.names, is_live, node is fed, step.any_size)
+            )
+        self.queued, self.writes = [], False
+        return values, (*entries,)

@@ -1,0 +1,78 @@
+"""A twin in the making, and the paths of calls that lead a survey to a step."""
+
+import ast
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from torchops._fuse.ops import Op
+from torchops._fuse.rewrite import Marks, rewritten
+from torchops._fuse.source import Definition, nested_codes
+from torchops._fuse.twins import Step, Twin
+
+
+@dataclass(eq=False)
+class Draft:
+    """For one place where a function is called. The fields that `Marks` has mean the same here."""
+
+    function: FunctionType
+    definition: Definition
+    is_inlined: bool
+    is_forward: bool  # whether it is a module's method, and not a helper
+    steps: dict[ast.AST, Step] = field(default_factory=dict)
+    marked: dict[ast.AST, Step] = field(default_factory=dict)
+    quiet: dict[ast.AST, bool] = field(default_factory=dict)
+    holds: set[ast.AST] = field(default_factory=set)
+    callees: dict[tuple[ast.AST, int], "Draft"] = field(default_factory=dict)  # by id of code
+    relays: list[ast.AST] = field(default_factory=list)  # calls that may come back to this function
+
+    def step(self, node: ast.AST, op: Op | None = None) -> Step:
+        if node not in self.steps:
+            constants = (x for code in nested_codes(self.function.__code__) for x in code.co_consts)
+            self.steps[node] = Step(op, frozenset(x for x in constants if type(x) in (int, float)))
+        return self.steps[node]
+
+    def twin(self, any_size: bool = False) -> Twin:
+        code, marked = self.function.__code__, self.marked
+        marked.update((node, self.step(node)) for node in self.relays)
+        if self.is_forward:  # One that is elementwise from end to end gains at any size.
+            is_quiet = all(quiet or node in marked for node, quiet in self.quiet.items())
+            any_size = is_quiet and len(marked) > 1 and not self.holds
+        for step in marked.values():
+            step.any_size, step.waits = any_size, step.waits or any_size
+        for (node, key), callee in self.callees.items():
+            if node in marked:
+                marked[node].twins[key] = callee.twin(any_size)
+        calls = frozenset(node for node, step in marked.items() if step.op is None)
+        quiet = frozenset(node for node, is_quiet in self.quiet.items() if is_quiet)
+        marks = Marks((*marked,), calls, quiet, frozenset(self.holds), self.is_inlined)
+        new = rewritten(code, code.co_filename, self.definition, marks)
+        twin = Twin(self.function, code, new, (*marked.values(),), self.is_inlined)
+        for node in self.relays:
+            marked[node].twins[id(code)] = twin
+        return twin
+
+
+class Call(NamedTuple):
+    draft: Draft
+    node: Any
+    module: nn.Module | None = None  # that it calls
+
+
+Path = tuple[Call, ...]  # from the forward down to a step
+
+
+def mark(path: Path) -> None:
+    for draft, node, _ in path:
+        draft.marked[node] = draft.step(node)
+
+
+def common(paths: list[Path]) -> Path:
+    """The last path, down to the innermost function that all of them are in."""
+    last = paths[-1]
+    for depth, call in enumerate(last[:-1]):
+        if any(len(path) == depth + 1 or path[depth] != call for path in paths):
+            return last[: depth + 1]
+    return last

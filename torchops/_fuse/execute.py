@@ -1,0 +1,61 @@
+"""Runs a schedule on real tensors, and tells the report what ran."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchops._fuse import report
+from torchops._fuse.deferred import Deferred
+from torchops._fuse.recompute import Recipe
+from torchops._fuse.schedule import Action, schedule
+from torchops._torch_private import is_private
+
+Choose = Callable[[bool], bool]
+
+
+def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None) -> Recipe | None:
+    """Gives each step that the model still holds its value. Returns the recipe for `again`."""
+    recipe = None
+    for action in schedule(entries):
+        slot = action.steps[-1].slot
+        first, last = values[action.steps[0].slot], values[slot]
+        inputs = _inputs(action, values, choose)
+        result = inputs and _make(action, inputs)
+        reason = action.reason
+        if result is None:
+            reason = report.REFUSED if inputs else report.VISIBLE
+            for step in action.steps:
+                values[step.slot] = step.run([values[x.slot] for x in step.args])
+        else:
+            values[slot] = result
+            if last is again and action.keeps_inputs and inputs:
+                recipe = Recipe(action.make, inputs, result)
+        if site := last.step.sites.get(first.owner) or first.step.sites.get(first.owner):
+            if action.kernel and not reason:
+                site.count(action.pattern)
+            else:
+                site.decline(reason or site.reason or report.APART)
+        if last.holders:
+            last.value = values[slot]
+        inputs = result = None
+        for i in action.frees:
+            values[i] = None
+    return recipe
+
+
+def _inputs(action: Action, values: list[Any], choose: Choose) -> list[Any] | None:
+    """None if the kernel would skip a write that some code could see."""
+    for i in action.overwritten:
+        if not choose(is_private(values, i)):
+            return None
+    copies = [i for i, is_shared in action.exposed if is_shared or not is_private(values, i)]
+    return [values[i].clone() if i in copies else values[i] for i in action.inputs]
+
+
+def _make(action: Action, inputs: list[Any]) -> Any:
+    """None if a kernel refuses. The stock ops then give the result, or their own error."""
+    try:
+        return action.make(inputs)
+    except (RuntimeError, TypeError, ValueError) as error:
+        if action.kernel and str(error).startswith("torchops"):
+            return None
+        raise

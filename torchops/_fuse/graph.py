@@ -1,0 +1,154 @@
+"""Queued steps as a graph, which a run on tiny tensors labels with what the stock ops give."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from torchops._elementwise.graph import FLOATS
+from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, Op
+from torchops._torch_private import DisableTorchFunction, disable_dispatch_modes
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, a number or another constant; or a step, which has an `op`, and its result."""
+
+    slot: int
+    constant: Any = ...  # left out for a number that may differ from call to call
+    op: Op | None = None
+    args: list["Value"] = field(default_factory=list)
+    names: tuple[str, ...] = ()
+    users: list["Value"] = field(default_factory=list)
+    is_live: bool = False  # whether the model reads it after these steps
+    narrow: torch.dtype | None = None  # what autocast will make of it, if only a product reads it
+    is_large: bool = False  # whether it, or what it is made from, is worth a compilation
+    writes: bool = False
+    # Of a tensor. The sizes are stand-ins: they tell only which are equal, and which are 1.
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+    shape: tuple[int, ...] = ()
+    axes: tuple[int, ...] = ()  # those longer than 1, from the outermost in memory
+    needs_grad: bool = False
+    saved: list["Value"] = field(default_factory=list)  # by the stock op, for its backward
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op else ""
+
+    def run(self, args: Sequence[Any]) -> Any:
+        assert self.op
+        return self.op(args, self.names)
+
+    def is_inside(self, steps: Sequence["Value"]) -> bool:
+        """Whether only these steps read it."""
+        return not self.is_live and all(user in steps for user in self.users)
+
+    def is_like(self, other: "Value") -> bool:
+        """Whether a built-in op that takes its layout from this tensor can give `other`."""
+        alike = (self.shape, self.axes, self.device) == (other.shape, other.axes, other.device)
+        return alike and self.dtype in FLOATS and self.dtype in (other.dtype, other.narrow)
+
+
+@dataclass
+class Match:
+    """Steps, in order, that `kernel(*inputs)` can stand for. With a `reason`, it does not."""
+
+    pattern: str
+    steps: list[Value]
+    inputs: list[Value]
+    kernel: Callable[..., Tensor | None]
+    saves: Sequence[Value] = ()  # the inputs that the kernel's backward reads
+    writes: bool = False  # whether it leaves in its first input what the stock ops would
+    any_size: bool = True
+    reason: str = ""
+
+
+def whole(x: Value) -> Value:
+    return x.args[1] if x.op is HALF else x
+
+
+def operands(steps: Sequence[Value]) -> list[Value]:
+    """What the steps take from outside themselves, other than constants."""
+    found = (x for s in steps for x in ([whole(s)] if s.op is HALF else s.args))
+    return list(dict.fromkeys(x for x in found if x not in steps and x.constant is ...))
+
+
+def feeders(root: Value, may_join: Callable[[Value], bool], taken: Iterable[Value]) -> list[Value]:
+    """`root`, and then the steps that only it needs. Each comes after all of its users."""
+    steps = [root]
+    pending = set(root.args) - set(taken)
+    while pending:
+        pending.remove(x := max(pending, key=lambda each: each.slot))
+        if x.op and x.is_inside(steps) and may_join(x):
+            steps.append(x)
+            pending |= set(x.args) - set(taken)
+    return steps
+
+
+def probe(entries: Sequence[tuple[Any, ...]]) -> tuple[list[Value], bool]:
+    """The values that `Pending.take` described, and whether their steps could be run."""
+    values = [Value(slot) for slot in range(len(entries))]
+    for value, (kind, *details) in zip(values, entries, strict=True):
+        if kind is Op:
+            value.op, slots, value.names, value.is_live, _, any_size = details
+            value.args = [values[slot] for slot in slots]
+            value.is_large = any_size or any(x.is_large for x in value.args)
+            for x in value.args:
+                x.users.append(value)
+        elif kind is Tensor:
+            value.is_large = details[-1]
+        elif details:
+            value.constant = details[0]
+    examples: list[Any] = []
+    try:
+        with disable_dispatch_modes(), DisableTorchFunction(), torch.inference_mode(False):
+            for value, entry in zip(values, entries, strict=True):
+                examples.append(x := _example(value, entry, examples))
+                if entry[0] in (Op, Tensor):
+                    _label(value, x)
+                    value.narrow = _autocast(x) if entry[0] is Op and entry[-2] else None
+    except Exception:  # the real steps will raise it, in their order
+        return values, False
+    return values, True
+
+
+def _label(value: Value, x: Tensor) -> None:
+    value.dtype, value.device, value.needs_grad = x.dtype, x.device, x.requires_grad
+    value.shape = tuple(x.shape)
+    long = (axis for axis in range(x.dim()) if x.shape[axis] > 1 and x.stride(axis))
+    value.axes = tuple(sorted(long, key=x.stride, reverse=True))
+
+
+def _autocast(x: Tensor) -> torch.dtype | None:
+    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype in FLOATS[:3]
+    return torch.get_autocast_dtype(x.device.type) if is_cast else None
+
+
+@torch.enable_grad()
+def _example(value: Value, entry: tuple[Any, ...], examples: list[Any]) -> Any:
+    if entry[0] is Tensor:
+        _, dtype, device, needs_grad, shape, strides, _ = entry
+        if device.type not in ("cpu", "cuda"):
+            raise NotImplementedError
+        x = torch.ones(torch.Size(shape).numel(), dtype=dtype, device=device)
+        return x.requires_grad_(needs_grad).clone().as_strided(shape, strides)
+    if value.op is None:  # numbers rise, as the bounds of hardtanh must
+        return entry[0](value.slot) if value.constant is ... else value.constant
+    args = [examples[x.slot] for x in value.args]
+    if value.name in CONVOLUTIONS:
+        return args[1].to(_autocast(args[0]) or args[0].dtype).clone()
+    saved: list[Tensor] = []
+    with saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda x: x):
+        result = value.run(args)
+    value.writes = result is args[0] and value.name not in (*CASTS, HALF.name)
+    known = [*zip((value, *value.args), (result, *args), strict=True)]
+    for x in saved:  # one that is neither the result nor an argument is a cast or a copy
+        same = (v for v, y in known if isinstance(y, Tensor) and y.data_ptr() == x.data_ptr())
+        if (found := next(same, None)) is None:
+            _label(found := Value(-1, args=value.args), x)
+        value.saved.append(found)
+    return result

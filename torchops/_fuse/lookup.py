@@ -1,0 +1,148 @@
+"""What a survey can know of a value without running any of the model's code."""
+
+import ast
+import contextlib
+import inspect
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CellType, FunctionType, MethodType, NoneType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops._fuse.deferred import Deferred
+from torchops._fuse.ops import CONVOLUTIONS, Op
+
+_MATRIX, _VECTOR, _CPU = torch.Size([256, 256]), torch.Size([256]), torch.device("cpu")
+
+
+@dataclass(eq=False)
+class Unknown:
+    """A value that only a call will show. It may be a tensor, so it describes itself as one."""
+
+    shape: torch.Size = _MATRIX
+    dtype: torch.dtype = torch.float32
+    device: torch.device = _CPU
+    requires_grad: bool = True
+
+    def stride(self) -> tuple[int, ...]:
+        return (256, 1)[-len(self.shape) :]
+
+
+# Unknown values that are no tensors: a dtype, and whatever is made of sizes and flags.
+DTYPE, NUMBER = object(), object()
+LOUD = object()  # stands for an attribute that code may compute
+_OF_TENSORS = {"dtype": DTYPE, **dict.fromkeys(("shape", "ndim", "device", "is_cuda"), NUMBER)}
+_OPERATORS: dict[type, Any] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Eq: operator.eq},
+    **{ast.Div: operator.truediv, ast.USub: operator.neg, ast.Not: operator.not_},
+    **{ast.Lt: operator.lt, ast.Gt: operator.gt, ast.LtE: operator.le, ast.GtE: operator.ge},
+    **{ast.NotEq: operator.ne, ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b},
+}
+
+
+def is_known(x: Any) -> bool:
+    return type(x) not in (Unknown, Deferred) and x is not DTYPE and x is not NUMBER
+
+
+def is_constant(x: Any) -> bool:
+    is_scalar = type(x) in (int, float, bool, str, NoneType, torch.dtype)
+    return is_scalar or (type(x) is tuple and all(map(is_constant, x)))
+
+
+def may_be_tensor(x: Any) -> bool:
+    return issubclass(type(x), (Tensor, Unknown, Deferred))
+
+
+def either(chosen: Any, others: Iterable[Any]) -> Any:
+    """A value after a fork. The chosen way's is kept, unless a later test would then be decided."""
+    if not is_constant(chosen) or all(x is chosen for x in others):
+        return chosen
+    return Unknown() if chosen is None else NUMBER
+
+
+def stand_ins(op: Op, args: list[Any]) -> list[Any]:
+    """A step's arguments, as a schedule takes them. A parameter is taken to broadcast."""
+    plain = {id(DTYPE): torch.bfloat16, id(NUMBER): 0.123}
+    args = [x.value or x if type(x) is Deferred else plain.get(id(x), x) for x in args]
+    args = [Unknown(_VECTOR) if issubclass(type(x), Tensor) else x for x in args]
+    if op.name in CONVOLUTIONS and args[1:]:
+        args[1] = Unknown()
+    mask = {"where": 0, "masked_fill": 1}.get(op.name, len(args))
+    if mask < len(args) and type(args[mask]) is Unknown:
+        args[mask] = Unknown(dtype=torch.bool, requires_grad=False)
+    return args
+
+
+def compute(op: Any, *args: Any) -> Any:
+    """The result of an operator of the syntax tree, or of a function of `math`."""
+    if isinstance(op, (ast.Is, ast.IsNot)) and all(map(is_known, args)):
+        return (args[0] is args[1]) == isinstance(op, ast.Is)
+    function = op if getattr(op, "__self__", None) is math else _OPERATORS.get(type(op))
+    if function and all(map(is_constant, args)):
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError):
+            return function(*args)
+    is_arithmetic = isinstance(op, (ast.operator, ast.Invert, ast.Eq, ast.NotEq))
+    return Unknown() if is_arithmetic and any(map(may_be_tensor, args)) else NUMBER
+
+
+def contents(cell: CellType) -> Any:
+    with contextlib.suppress(ValueError):
+        return cell.cell_contents
+    return Unknown()
+
+
+def variable(function: FunctionType, name: str) -> Any:
+    """One from outside the function."""
+    if name in (free := function.__code__.co_freevars) and function.__closure__:
+        return contents(function.__closure__[free.index(name)])
+    return function.__globals__.get(name, function.__builtins__.get(name, Unknown()))
+
+
+def attribute(owner: Any, name: str) -> Any:
+    if may_be_tensor(owner) or not is_known(owner):
+        return _OF_TENSORS.get(name, LOUD)
+    if type(owner) is super:
+        bases = owner.__self_class__.__mro__  # type: ignore[attr-defined]
+        later = bases[bases.index(owner.__thisclass__) + 1 :]  # type: ignore[attr-defined]
+        found = next((vars(base)[name] for base in later if name in vars(base)), None)
+        return MethodType(found, owner.__self__) if type(found) is FunctionType else LOUD  # type: ignore[attr-defined]
+    found = inspect.getattr_static(owner, name, LOUD)
+    if issubclass(type(owner), nn.Module) and (found is LOUD or name == "training"):
+        with contextlib.suppress(AttributeError):
+            return NUMBER if name == "training" else nn.Module.__getattr__(owner, name)
+    if not hasattr(type(found), "__get__"):
+        return found
+    is_on_class = found is inspect.getattr_static(type(owner), name, None)
+    if type(found) is staticmethod or (is_on_class and type(found) in (FunctionType, classmethod)):
+        return found.__get__(owner, type(owner))
+    return LOUD if is_on_class else found
+
+
+def items(container: Any) -> list[Any] | None:
+    """Those of a container of modules, or of a short sequence."""
+    loops = (nn.Sequential.__iter__, nn.ModuleList.__iter__)
+    is_short = type(container) in (tuple, list) and len(container) <= 64
+    return [*container] if is_short or getattr(type(container), "__iter__", None) in loops else None
+
+
+def item(container: Any, index: Any) -> Any:
+    kind = type(container)
+    if (
+        issubclass(kind, dict)
+        and is_constant(index)
+        and (found := dict.get(container, index)) is not None
+    ):
+        if kind is not dict and type(found) is type and issubclass(found, nn.Module):
+            nn.Module.__init__(found := object.__new__(found))  # a registry that makes its modules
+        return found
+    if kind is nn.ModuleDict and type(index) is str and index in container:
+        return container[index]
+    if (known := items(container)) and type(index) is int and -len(known) <= index < len(known):
+        return known[index]
+    if known and issubclass(type(known[0]), nn.Module):  # any of them is as good a guess
+        return (*known,) if type(index) is slice else known[0]
+    return container if container is NUMBER or issubclass(kind, Tensor) else Unknown()

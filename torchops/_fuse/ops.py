@@ -1,0 +1,124 @@
+"""The operations that a site may contain, under each of their spellings."""
+
+import ast
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torchops._ops import activation, drop_ins
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Its arguments travel as one sequence. The last of them are the keywords in `names`."""
+
+    name: str
+    function: Callable[..., Any]
+    parameters: tuple[str, ...] = ()  # the names of its positional arguments, where they matter
+    writes: bool = False  # to its first argument, always
+    method: str = ""
+
+    def __call__(self, args: Sequence[Any], names: tuple[str, ...]) -> Any:
+        if not names:
+            return self.function(*args)
+        keywords = dict(zip(names, args[-len(names) :], strict=True))
+        return self.function(*args[: -len(names)], **keywords)
+
+    def is_in_place(self, args: Sequence[Any], names: tuple[str, ...]) -> bool:
+        if "inplace" in names:
+            return bool(args[names.index("inplace") - len(names)])
+        return self.writes or (
+            "inplace" in self.parameters and bool(self.named(args, names).get("inplace"))
+        )
+
+    def named(self, args: Sequence[Any], names: tuple[str, ...]) -> dict[str, Any]:
+        positional = self.parameters[: len(args) - len(names)]
+        keywords = zip(reversed(names), reversed(args), strict=False)
+        return dict([*zip(positional, args, strict=False), *keywords])
+
+
+ACTIVATIONS = (
+    *("relu", "relu6", "leaky_relu", "hardtanh", "hardsigmoid", "hardswish", "elu", "gelu"),
+    *("silu", "mish", "softplus", "logsigmoid", "sigmoid", "tanh"),
+)
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+SPLITS = ("chunk", "split", "tensor_split", "getitem")
+CASTS = ("to", "float")
+_POINTWISE = (
+    *("add", "sub", "mul", "div", "pow", "neg", "abs", "square", "sqrt", "rsqrt", "reciprocal"),
+    *("exp", "expm1", "log", "log1p", "erf", "sin", "cos", "atan", "sinh", "cosh", "sign"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill"),
+    *("addcmul", "lerp", "relu", "sigmoid", "tanh"),
+)
+# Any other keyword, such as `out`, keeps a call out of every site.
+KEYWORDS = {"min", "max", "min_val", "max_val", "negative_slope", "alpha", "beta", "threshold"}
+KEYWORDS |= {"approximate", "inplace", "value", "dtype", "bias", "stride", "padding", "dilation"}
+KEYWORDS |= {"groups"}
+
+
+def _method(name: str) -> Op:
+    def call(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(receiver, name)(*args, **kwargs)
+
+    return Op(name.removesuffix("_"), call, writes=name.endswith("_"), method=name)
+
+
+def _function(name: str, function: Callable[..., Any]) -> Op:
+    parameters: tuple[str, ...] = ("input",)
+    if name in CONVOLUTIONS:
+        parameters = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+    elif inspect.isfunction(function):
+        parameters = tuple(inspect.signature(function).parameters)
+    return Op(name.removesuffix("_"), function, parameters, writes=name.endswith("_"))
+
+
+METHODS = {n: _method(n) for n in (*_POINTWISE, *SPLITS[:3], *CASTS, "add_", "mul_", "relu_")}
+# By `id`, since what a model calls may have no hash.
+FUNCTIONS = {
+    id(function): _function(name, function)
+    for home, names in (
+        (torch, (*_POINTWISE, *SPLITS[:3], "relu_")),
+        (F, (*ACTIVATIONS, *CONVOLUTIONS, "dropout")),
+        (drop_ins, ACTIVATIONS[1:]),
+        (activation, ("relu",)),
+    )
+    for name in names
+    if (function := getattr(home, name))
+}
+OPERATORS: dict[type[ast.AST], Op] = {
+    ast.Div: Op("div", operator.truediv),
+    ast.Subscript: Op("getitem", operator.getitem),
+    **{
+        kind: Op(name, getattr(operator, name))
+        for kind, name in zip(
+            (ast.Add, ast.Sub, ast.Mult, ast.Pow, ast.USub, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
+            ("add", "sub", "mul", "pow", "neg", "lt", "le", "gt", "ge"),
+            strict=True,
+        )
+    },
+}
+AUGMENTED: dict[type[ast.AST], Op] = {
+    ast.Add: Op("add", operator.iadd, writes=True),
+    ast.Mult: Op("mul", operator.imul, writes=True),
+}
+# One of the two halves of a tensor. Its arguments are the view that the model made, the whole
+# tensor, and (the axis, which half, whether the halves interleave).
+HALF = Op("half", lambda view, whole, place: view)
+
+
+def half_of(x: Any, view: Any) -> tuple[int, int, bool] | None:
+    """The place of a view of `x`, if it is one of its halves."""
+    if x.layout is not torch.strided or x.is_nested or view.dim() != x.dim():
+        return None
+    axes = [axis for axis in range(-x.dim(), 0) if view.shape[axis] != x.shape[axis]]
+    if len(axes) != 1 or 2 * (size := view.shape[axis := axes[0]]) != x.shape[axis]:
+        return None
+    stride, offset = x.stride(axis), view.storage_offset() - x.storage_offset()
+    places = {(0, 1): (0, False), (size, 1): (1, False), (0, 2): (0, True), (1, 2): (1, True)}
+    found = stride and places.get((offset / stride, view.stride(axis) / stride))
+    return (axis, *found) if found else None

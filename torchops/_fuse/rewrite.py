@@ -1,0 +1,210 @@
+"""Changes a function's syntax tree so that its marked steps go to a queue.
+
+`h = self.act(g) * self.up(x)` becomes, in effect:
+
+    h = queue.apply(steps[1], queue.call(steps[0], self.act, g), self.up(queue.hold(x)))
+
+Whatever is marked, two things hold. No other code is given a deferred value. And the queue is
+flushed before anything runs that is not known to be quiet, that is, free of side effects.
+"""
+
+import ast
+import copy
+import functools
+from types import CodeType
+from typing import Any, NamedTuple
+
+from torchops._fuse.liveness import COMPREHENSIONS, SCOPES, are_names, liveness_of
+from torchops._fuse.source import Definition, compile_like
+
+QUEUE, STEPS = "_torchops_queue", "_torchops_steps"  # the parameters that a function gains
+
+
+class Marks(NamedTuple):
+    steps: tuple[ast.AST, ...]
+    calls: frozenset[ast.AST]  # the steps whose callee is looked at when it is reached
+    quiet: frozenset[ast.AST]  # the calls and attributes that are quiet
+    holds: frozenset[ast.AST]  # the calls that a step may wait for
+    is_inlined: bool  # whether it takes and returns deferred values
+
+
+@functools.lru_cache(4096)
+def rewritten(code: CodeType, file: str, definition: Definition, marks: Marks) -> CodeType:
+    """`file` is the code's, which equality of code leaves out."""
+    rewriter, tree = _Rewriter(definition, marks), copy.copy(definition.tree)
+    body: Any = rewriter.block(rewriter.live.body)
+    tree.body = body[0].value if isinstance(tree, ast.Lambda) else body
+    tree.args = args = copy.copy(tree.args)
+    args.kwonlyargs = [*args.kwonlyargs, ast.arg(QUEUE), ast.arg(STEPS)]
+    args.kw_defaults = [*args.kw_defaults, None, None]
+    return compile_like(code, definition._replace(tree=tree), QUEUE)
+
+
+def _name(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def _item(sequence: ast.expr, index: int) -> ast.expr:
+    return ast.Subscript(sequence, ast.Constant(index), ast.Load())
+
+
+def _queue(method: str, *args: Any, keywords: Any = ()) -> ast.expr:
+    return ast.Call(ast.Attribute(_name(QUEUE), method, ast.Load()), [*args], [*keywords])
+
+
+def _changed(node: Any, **fields: Any) -> Any:
+    """The tree is shared, so it is copied and never edited."""
+    return ast.copy_location(type(node)(**{**dict(ast.iter_fields(node)), **fields}), node)
+
+
+class _Rewriter:
+    def __init__(self, definition: Definition, marks: Marks) -> None:
+        self.live, self._marks = liveness_of(definition.tree), marks
+        self._steps = {node: _item(_name(STEPS), i) for i, node in enumerate(marks.steps)}
+        # The variables that may hold a deferred value.
+        self._deferred = set(self.live.parameters if marks.is_inlined else ())
+        for node in ast.walk(definition.tree):
+            target = getattr(node, "targets", [getattr(node, "target", None)])[0]
+            if self.live.may_defer.get(target) and not self._steps.keys().isdisjoint(
+                ast.walk(node)
+            ):
+                self._deferred |= {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return [ast.copy_location(new, old) for old in statements for new in self._statement(old)]
+
+    def _statement(self, node: Any) -> list[ast.stmt]:
+        flush = ast.Expr(_queue("flush"))
+        match node:
+            case ast.Assign([target], value) if self.live.may_defer.get(target):
+                return [ast.Assign([target], self._assigned(target, value))]
+            case ast.AugAssign(ast.Name() as target) if node in self._steps:
+                step = self._step(node)
+                deferred = self.live.may_defer.get(target)
+                return [ast.Assign([target], step if deferred else _queue("value", step))]
+            case ast.AugAssign(ast.Name(name) as target) if name in self._deferred:
+                return [ast.Assign([target], _queue("value", _name(name))), self._parts(node)]
+            case ast.Return(value) if value and self._marks.is_inlined:
+                return [ast.Return(self._operand(value))]
+            case ast.Return(value) if value:
+                return [ast.Return(self._real(value))]
+            case ast.If(test, body, orelse):
+                return [ast.If(self._read(test), self.block(body), self.block(orelse))]
+            case ast.For(target, iterable) if are_names(target):
+                return [_changed(self._parts(node), iter=_queue("each", self._real(iterable)))]
+            case ast.Expr(value) if value in self._steps:
+                return [ast.Expr(_queue("drop", self._step(value)))]
+            case ast.Expr(ast.Constant()) | ast.Pass() | ast.Global() | ast.Nonlocal():
+                return [node]
+        return [flush, node if isinstance(node, SCOPES) else self._parts(node)]
+
+    def _parts(self, node: Any) -> Any:
+        """The node with real values for its expressions. Each of its blocks ends in a flush."""
+
+        def part(value: Any) -> Any:
+            if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
+                if isinstance(node, ast.For) and are_names(node.target):
+                    return self.block(value)
+                return [ast.Try(self.block(value), [], [], [ast.Expr(_queue("flush"))])]
+            if isinstance(value, list):
+                return [*map(part, value)]
+            if isinstance(value, ast.expr):
+                return self._real(value)
+            is_leaf = not isinstance(value, ast.AST) or isinstance(value, ast.pattern)
+            return value if is_leaf else self._parts(value)
+
+        return _changed(node, **{field: part(value) for field, value in ast.iter_fields(node)})
+
+    def _assigned(self, target: Any, value: Any) -> ast.expr:
+        if isinstance(target, ast.Name):
+            return self._real(value) if isinstance(value, ast.Name) else self._operand(value)
+        if value in self._steps:
+            return _queue("unpack", self._step(value))
+        if isinstance(value, ast.Tuple) and self._steps.keys() >= set(value.elts):
+            return _changed(value, elts=[*map(self._step, value.elts)])
+        return self._read(value)
+
+    def _step(self, node: Any) -> ast.expr:
+        method, keywords = "apply", [*getattr(node, "keywords", ())]
+        match node:
+            case ast.Call(callee, args) if node in self._marks.calls:
+                method, operands = "call", [callee, *args]
+            case ast.Call(ast.Attribute(receiver), args):
+                operands = [receiver, *args]
+            case ast.Subscript(whole, index):
+                index = ast.Subscript(_name(QUEUE), self._real(index), ast.Load())
+                return _queue(method, self._steps[node], self._operand(whole), index)
+            case _:
+                operands = [x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr)]
+        keywords = [
+            _changed(k, value=(self._operand if k.arg else self._read)(k.value)) for k in keywords
+        ]
+        call = _queue(method, self._steps[node], *map(self._operand, operands), keywords=keywords)
+        return ast.copy_location(call, node)
+
+    def _operand(self, node: Any) -> ast.expr:
+        """An expression whose value may be deferred."""
+        if node in self._steps:
+            return self._step(node)
+        match node:
+            case ast.IfExp(test, body, orelse):
+                return ast.IfExp(self._read(test), self._operand(body), self._operand(orelse))
+            case ast.Name(name) if self.live.is_last.get(node):
+                # The variable lets go of its tensor, which may then prove to be the queue's alone.
+                clear = ast.NamedExpr(ast.Name(name, ast.Store()), ast.Constant(None))
+                return _item(ast.Tuple([_name(name), clear], ast.Load()), 0)
+            case ast.Name(name):
+                return _queue("share", _name(name)) if name in self._deferred else _name(name)
+        return self._real(node)
+
+    def _read(self, node: Any, method: str = "read") -> Any:
+        """A real value that an operator or a test is about to look at."""
+        if isinstance(node, (ast.Starred, ast.keyword)):
+            return _changed(node, value=self._read(node.value, method))
+        if isinstance(node, (ast.Slice, ast.Tuple)) and method == "read":
+            return self._real(node)
+        is_constant = isinstance(node, ast.Constant) and method == "read"
+        return node if is_constant else _queue(method, self._real(node))
+
+    def _real(self, node: Any) -> Any:
+        """An expression whose value is never deferred."""
+        if node in self._steps:
+            return _queue("value", self._step(node))
+        if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return self._parts(node)
+        is_quiet = node in self._marks.quiet
+        match node:
+            case ast.Name(name):
+                return _queue("real", node) if name in self._deferred else node
+            case ast.Constant() | ast.Lambda():
+                return node
+            case ast.Attribute(owner):
+                owner = self._real(owner) if is_quiet else self._read(owner, "value")
+                return _changed(node, value=owner)
+            case ast.Call(callee, args, keywords):
+                barrier = "read" if is_quiet else "hold" if node in self._marks.holds else "value"
+                parts = [self._read(x, barrier) for x in (*args, *keywords)]
+                callee = self._real(callee) if parts or is_quiet else self._read(callee, barrier)
+                return _changed(
+                    node, func=callee, args=parts[: len(args)], keywords=parts[len(args) :]
+                )
+            case ast.Compare(_, [ast.Is() | ast.IsNot()]) | ast.Slice() | ast.Tuple() | ast.List():
+                return self._parts(node)
+            case (
+                ast.Starred()
+                | ast.UnaryOp()
+                | ast.BinOp()
+                | ast.BoolOp()
+                | ast.Compare()
+                | ast.IfExp()
+                | ast.Subscript()
+            ):
+                fields = {f: v for f, v in ast.iter_fields(node) if f not in ("op", "ops", "ctx")}
+                each = {
+                    f: [*map(self._read, v)] if isinstance(v, list) else self._read(v)
+                    for f, v in fields.items()
+                }
+                return _changed(node, **each)
+        new = self._parts(node)
+        is_fragment = not isinstance(node, (*COMPREHENSIONS, ast.Dict, ast.Set))
+        return new if is_fragment else ast.BoolOp(ast.Or(), [_queue("flush"), new])

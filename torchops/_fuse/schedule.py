@@ -1,0 +1,135 @@
+"""Divides queued steps into sites and stock ops. Calls that look alike share the answer."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchops._fuse import report
+from torchops._fuse.graph import Match, Value, probe, whole
+from torchops._fuse.sites import activation, convolution, formula, gate, residual
+from torchops._torch_private import is_any_autocast_enabled
+
+# Each round offers its matches for a last step. The longest wins, and of equals the first.
+_ROUNDS = (
+    (convolution.matches,),
+    (residual.matches, activation.matches, gate.matches, formula.matches),
+)
+# A formula on fewer elements is not worth a compilation.
+SMALL = 2**15
+
+
+@dataclass(slots=True)
+class Action:
+    """A site, or one stock op if there is no `kernel`. Its numbers are slots."""
+
+    steps: list[Value]
+    kernel: Callable[..., Tensor | None] | None
+    inputs: list[int]
+    pattern: str = ""
+    reason: str = ""  # why a stock op is no part of the `pattern` that ends in it
+    any_size: bool = True
+    may_narrow: bool = False  # whether autocast could make its result wider than a product needs
+    overwritten: tuple[int, ...] = ()  # the kernel skips a write to these, so none may see them
+    # The kernel saves these and the stock ops do not, so the model may yet write to them. Each
+    # comes with whether a step outside the site reads it.
+    exposed: tuple[tuple[int, bool], ...] = ()
+    keeps_inputs: bool = False  # for its backward, so that its result could be made again
+    frees: tuple[int, ...] = ()
+
+    def make(self, inputs: list[Any]) -> Any:
+        return self.kernel(*inputs) if self.kernel else self.steps[0].run(inputs)
+
+
+def schedule(entries: tuple[Any, ...]) -> list[Action]:
+    autocast = is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+    )
+    return _for_sizes(entries, (autocast, torch.get_default_dtype()))
+
+
+@functools.lru_cache(4096)
+def _for_sizes(entries: tuple[Any, ...], modes: object) -> list[Action]:
+    """Replaces sizes with small ones, which are equal, or 1, where the real ones are."""
+    seen: dict[int, list[int]] = {}  # by axis, from the last
+    tiny = []
+    for entry in entries:
+        if entry[0] is Tensor:
+            sizes, strides = [*entry[4]], [*entry[5]]
+            for axis in range(-len(sizes), 0):
+                known = seen.setdefault(axis, [1])
+                known += [sizes[axis]] * (sizes[axis] not in known)
+                sizes[axis] = 1 + known.index(sizes[axis])
+            count = 1
+            for axis in sorted(range(len(sizes)), key=entry[5].__getitem__):
+                strides[axis], count = count * bool(strides[axis]), count * sizes[axis]
+            entry = (*entry[:4], (*sizes,), (*strides,), entry[4].numel() >= SMALL)
+        tiny.append(entry)
+    return _schedule((*tiny,), modes)
+
+
+@functools.lru_cache(1024)
+def _schedule(entries: tuple[Any, ...], modes: object) -> list[Action]:
+    values, is_valid = probe(entries)
+    steps = [value for value in values if value.op]
+    actions = {step: _stock(step) for step in steps}
+    taken: set[Value] = set()
+    for kinds, last in ((kinds, last) for kinds in _ROUNDS * is_valid for last in steps[::-1]):
+        found = [] if last in taken else [m for matches in kinds for m in matches(last, taken)]
+        for match in sorted(found, key=lambda match: -len(match.steps)):
+            action = _site(match)
+            if not action.reason:
+                taken.update(match.steps)
+                actions = {s: a for s, a in actions.items() if s not in match.steps[:-1]}
+                actions[last] = action
+                break
+            if not actions[last].reason:
+                actions[last] = replace(actions[last], pattern=match.pattern, reason=action.reason)
+    last_use = {x: a for a in actions.values() for step in a.steps for x in step.args}
+    for x, action in last_use.items():
+        action.frees += (x.slot,) * (not x.is_live)
+    return list(actions.values())
+
+
+def _stock(step: Value) -> Action:
+    tensors = [x for x in step.args if x.dtype]
+    keeps = bool(step.saved) and all(x in step.saved for x in tensors) and not step.writes
+    return Action([step], None, [x.slot for x in step.args], step.name, keeps_inputs=keeps)
+
+
+def _site(match: Match) -> Action:
+    steps, last = match.steps, match.steps[-1]
+    stock = {whole(x) if x in steps else x for step in steps for x in step.saved}
+    exposed = [x for x in match.saves if x not in stock and last.needs_grad]
+    overwritten = [s.args[0] for s in steps if s.writes and s.args[0] not in steps]
+    overwritten = [] if match.writes else overwritten
+
+    def size(x: Value) -> int:
+        """In bytes for each element of the result. What broadcasts is next to nothing."""
+        halves = [half for half in x.users if half in steps and whole(half) is x]
+        return x.dtype.itemsize * (len(halves) or x.shape == last.shape) if x.dtype else 0
+
+    # The next layer is likely to save the result, so it does not count.
+    freed = [x for x in stock if x is not last and (x in steps or x.slot < 0)]
+    reason = match.reason
+    if sum(map(size, exposed)) > sum(map(size, freed)):
+        reason = reason or report.MEMORY
+    elif not (match.any_size or last.is_large):
+        reason = reason or report.TOO_SMALL
+    elif any(len(x.users) > 1 for x in overwritten):
+        reason = reason or report.VISIBLE
+    return Action(
+        steps,
+        match.kernel,
+        [x.slot for x in match.inputs],
+        match.pattern,
+        reason,
+        match.any_size,
+        bool(match.saves) or not match.any_size,
+        tuple(x.slot for x in overwritten),
+        tuple((x.slot, not x.is_inside(steps)) for x in exposed),
+        last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype),
+    )

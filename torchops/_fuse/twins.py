@@ -1,0 +1,78 @@
+"""A twin is a function with its steps marked. This is what a survey leaves for later calls."""
+
+import functools
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from torchops._fuse.ops import Op
+from torchops._fuse.report import Site
+from torchops._fuse.rewrite import QUEUE, STEPS
+
+OVERRIDES = "_torchops_overrides"  # on a fused class's method: (itself, the stock class, its name)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """An operator or a call in the model's code that may be part of a site."""
+
+    op: Op | None  # None for a call, whose callee decides
+    literals: frozenset[float]  # the numbers that are written out in its function
+    twins: dict[int, "Twin"] = field(default_factory=dict)  # of callees, by the id of their code
+    sites: dict[int, Site] = field(default_factory=dict)  # by the id of the child that is running
+    waits: bool = False  # whether it is deferred on small tensors too
+    any_size: bool = False  # whether it is worth a formula on small tensors too
+    is_product: bool = False  # whether it calls a Linear on a site's result
+    is_unpacked: bool = False  # whether it is the right side of `a, b = ...`
+
+
+@dataclass(eq=False, slots=True)
+class Twin:
+    function: FunctionType
+    code: CodeType  # the function's when it was surveyed
+    rewritten: CodeType | None = None
+    steps: tuple[Step, ...] = ()
+    is_inlined: bool = False  # whether it takes and returns deferred values
+    wrapper: FunctionType | None = None  # for a decorator's: a copy that wraps a twin
+
+    @property
+    def has_sites(self) -> bool:
+        return bool(self.steps or self.wrapper)
+
+    def bind(self, function: FunctionType, queue: object) -> FunctionType:
+        """What to call for `function`, which has the same code but may have another closure."""
+        if self.rewritten is None:
+            return self.wrapper if self.wrapper and function is self.function else function
+        defaults, closure = function.__defaults__, function.__closure__
+        twin = FunctionType(self.rewritten, function.__globals__, None, defaults, closure)
+        twin.__kwdefaults__ = {QUEUE: queue, STEPS: self.steps, **(function.__kwdefaults__ or {})}
+        twin.__qualname__ = function.__qualname__
+        return twin
+
+
+class Twins(dict[str, Twin]):
+    """Those of one module, by method. Its replicas share them, and a copy makes its own."""
+
+    def __init__(self, recompute: bool) -> None:
+        self.recompute = recompute
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Twins, (self.recompute,)
+
+
+def resolve(callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The stock function that a call comes down to, if no hook runs, and its arguments."""
+    if isinstance(callee, nn.Module):
+        callee = callee.forward
+    elif type(type(callee).__call__) is FunctionType:
+        callee, args = type(callee).__call__, (callee, *args)
+    if type(callee) is functools.partial:
+        callee, args, kwargs = callee.func, (*callee.args, *args), {**callee.keywords, **kwargs}
+    if type(callee) is MethodType:
+        callee, args = callee.__func__, (callee.__self__, *args)
+    if type(callee) is FunctionType and (override := getattr(callee, OVERRIDES, None)):
+        method, stock, name = override  # a decorator may have copied it from the method
+        callee = getattr(stock, name) if method is callee else callee
+    return callee, args, kwargs
