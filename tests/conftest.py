@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 import torch
 
+from torchops._fuse import sizes
+
 
 def pytest_addoption(parser):
     group = parser.getgroup("torchops")
@@ -60,7 +62,9 @@ def _seed():
 
 @pytest.fixture
 def every_site_runs(monkeypatch):
-    """For `fuse`: a CPU fuses convolutions as a GPU does, and a GPU computes in full precision."""
+    """For `fuse`: a CPU fuses convolutions, and a GPU fuses small tensors in full precision."""
+    monkeypatch.setattr("torchops._fuse.sizes.BUILT_IN", sizes.ANY_SIZE)
+    monkeypatch.setattr("torchops._fuse.sizes.FORMULA", sizes.Least(*[sizes.FORMULA.cpu] * 2))
     monkeypatch.setattr("torchops._fuse.sites.convolution.adds_bias_apart", torch.is_tensor)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield

@@ -45,12 +45,6 @@ def inner_codes(code: CodeType) -> list[CodeType]:
     return [c for c in code.co_consts if isinstance(c, CodeType) and c.co_name != "__annotate__"]
 
 
-def starts_of_instructions(code: CodeType) -> set[tuple[int | None, int | None]]:
-    """The line and column at which each one's source starts. Python 3.10 does not store them."""
-    positions = code.co_positions() if sys.version_info >= (3, 11) else ()
-    return {(line, column) for line, _, column, _ in positions}
-
-
 def instructions(code: CodeType) -> list[dis.Instruction]:
     """The instructions of `code`, less prefixes and any `is` that the user did not write.
 

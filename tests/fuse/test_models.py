@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -63,8 +64,8 @@ def test_autocast_is_about_as_accurate_as_stock(device, name, recompute):
 def test_sites_and_launches(device, name):
     model = build(name, device, torch.float32)
     report = torchops.fuse(model)
-    assert len(report.fused) == ZOO[name].sites, report
     assert architectures.launches(model, **architectures.inputs(name, model)) == ZOO[name].launches
+    assert [site.runs for site in report.fused if site.runs] == [1] * ZOO[name].sites, report
     backward = [
         n for op, n in architectures.launches(step, name, model).items() if op.endswith("backward")
     ]
@@ -79,7 +80,7 @@ def test_the_report_names_modules_and_gives_reasons(name, recompute):
     for site in (*report.fused, *report.skipped):
         model.get_submodule(site.module)
         assert site.pattern
-        assert site.module in str(report)
+        assert f"{Path(site.file).name}:{site.line}" in str(report)
     assert all(site.reason for site in report.skipped)
     assert bool(report.fused) == (
         architectures.classes(model) != architectures.classes(build(name))

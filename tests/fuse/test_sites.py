@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 import pickle
-import random
 
 import pytest
 import torch
@@ -12,32 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchops
-from torchops._fuse import classes
-from torchops._fuse.sites import convolution as kernels
+from tests.support.observing import ops_seen
+from tests.support.small_modules import assert_same, launched, module_of, patterns, with_linears
+from torchops._elementwise.trace import Input, trace
+from torchops._fuse import classes, ops
+from torchops._fuse.sites.convolution import adds_bias_apart
 
-
-def module_of(forward, **attributes):
-    module = type("Custom", (nn.Module,), {"forward": forward})()
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module
-
-
-def assert_same(model, stock, x):
-    def results(module):
-        torch.manual_seed(1)
-        random.seed(1)
-        leaf = x.clone().requires_grad_()
-        y = module(leaf.clone())
-        return y, torch.autograd.grad(
-            y.sin().sum(), [leaf, *module.parameters()], allow_unused=True
-        )
-
-    torch.testing.assert_close(results(model), results(stock))
-
-
-def patterns(sites):
-    return [site.pattern for site in sites]
+pytestmark = pytest.mark.usefixtures("every_site_runs")
 
 
 def cdf(x):
@@ -82,8 +62,6 @@ def test_a_near_miss_is_not_taken_for_a_builtin(forward):
         lambda self, x: x * x.sigmoid().detach(),
         lambda self, x: (x > 0) * 2,
         lambda self, x: x * 2 > 1,
-        lambda self, x: x * torch.rsqrt(x.square().mean(-1, keepdim=True)),
-        lambda self, x: x.mul_(2).add(1),
         lambda self, x: F.relu(x + 1),  # the stock ops save only the result
         lambda self, x: F.gelu(x),
     ],
@@ -95,22 +73,30 @@ def test_what_is_not_a_formula_or_gains_nothing_keeps_its_class(forward):
     assert type(model) is kind
 
 
-def test_each_op_of_a_formula_is_one_that_elementwise_takes():
-    from torchops._elementwise.trace import Input, trace
+POINTWISE = {
+    (op.name, op.method or op.function.__module__): op
+    for op in (*ops.FUNCTIONS.values(), *ops.METHODS.values(), *ops.OPERATORS.values())
+    if op.name not in (*ops.SPLITS, *ops.CONVOLUTIONS, "dropout")
+}
 
-    binary = {"add", "sub", "mul", "div", "truediv", "pow", "maximum", "minimum"}
-    numbers = {"clamp", "clip", "clamp_min", "clamp_max"}
-    for target, name in formulas._POINTWISE.items():
-        if name in (*formulas._COMPARISONS, "where"):
-            continue
 
-        def formula(x, target=target, name=name):
-            return target(x, *[x] * (name in binary), *[0.5] * (name in numbers))
+@pytest.mark.parametrize("op", POINTWISE.values(), ids=map(str, POINTWISE))
+def test_each_op_of_a_site_is_one_that_elementwise_takes(op):
+    def formula(x, y):
+        others = {"masked_fill": (y > 0, 0.5), "to": (torch.float16,)}
+        others |= dict.fromkeys(("addcmul", "lerp"), (y, y))
+        others |= dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), (0.5,))
+        binary = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "gt", "ge")
+        others |= dict.fromkeys(binary, (y,))
+        if op.name == "where":
+            return op((x, x > 0, y) if op.method else (x > 0, x, y), ())
+        return op((x * 2, *others.get(op.name, ())), ())
 
-        def call(tensors, scalars, formula=formula):
-            return formula(*tensors)
+    def call(tensors, scalars):
+        return formula(*tensors)
 
-        assert trace(name, formula, call, [Input(torch.float32, 1, True)], [], torch.device("cpu"))
+    inputs = [Input(torch.float32, 1, True)] * 2
+    assert trace(op.name, formula, call, inputs, [], torch.device("cpu"))
 
 
 def test_integers_take_the_stock_formula():
@@ -132,12 +118,6 @@ def gate(self, x):
     return F.silu(self.a(x)) * self.b(x)
 
 
-def gated_module(forward, device):
-    stock = module_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8)).to(device)
-    model = copy.deepcopy(stock)
-    return stock, model, torchops.fuse(model)
-
-
 @pytest.mark.parametrize(
     "forward",
     [
@@ -149,8 +129,8 @@ def gated_module(forward, device):
     ],
 )
 def test_what_is_known_only_at_run_time_is_decided_then(device, forward):
-    stock, model, report = gated_module(forward, device)
-    assert patterns(report.fused) == ["gate with silu"]
+    stock, model, report = with_linears(forward, device)
+    assert len(report.fused) == 1
     for rows, shift in ((2, 1), (2, -1), (5, 1), (5, -1)):
         x = torch.randn(rows, 8, device=device) + shift
         assert_same(model, stock, x)
@@ -164,7 +144,7 @@ def test_what_is_known_only_at_run_time_is_decided_then(device, forward):
 
 def test_globals_are_read_and_helpers_run_at_each_call(monkeypatch):
     CALLS.clear()
-    stock, model, report = gated_module(lambda self, x: logged(gate(self, x)) * SCALE, "cpu")
+    stock, model, report = with_linears(lambda self, x: logged(gate(self, x)) * SCALE, "cpu")
     assert report.fused
     assert not CALLS
     x = torch.randn(3, 8)
@@ -172,40 +152,6 @@ def test_globals_are_read_and_helpers_run_at_each_call(monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 5.0)
     assert_same(model, stock, x)
     assert len(CALLS) == 4
-
-
-def with_a_context(self, x):
-    with torch.no_grad():
-        return gate(self, x)
-
-
-def with_a_write(self, x):
-    self.last = x
-    return gate(self, x)
-
-
-def with_an_optional_result(self, x):
-    y = self.a(x)
-    return x if y is None else gate(self, y)
-
-
-@pytest.mark.parametrize(
-    ("forward", "reason"),
-    [
-        (with_a_context, "`with` block"),
-        (with_a_write, "sets the attribute last"),
-        (with_an_optional_result, "asks `is`"),
-        (lambda self, x: gate(self, x) * random.random(), "calls the method random"),
-    ],
-)
-def test_a_forward_that_cannot_be_followed_is_reported(forward, reason):
-    model = module_of(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8), act=nn.SiLU())
-    state = random.getstate()
-    report = torchops.fuse(model)
-    assert not report.fused
-    assert reason in report.skipped[0].reason
-    assert reason in str(report)
-    assert random.getstate() == state
 
 
 def tapped(self, x):
@@ -249,7 +195,7 @@ def test_what_an_inner_layer_stores_is_read_fresh():
     for forward in (outer, read_by_index):
         stock = module_of(forward, layers=nn.Sequential(module_of(inner, aux=0.0)))
         model = copy.deepcopy(stock)
-        assert torchops.fuse(model).skipped
+        assert torchops.fuse(model).fused
         assert_same(model, stock, torch.randn(2, 8))
 
 
@@ -257,7 +203,7 @@ def test_a_cached_property_is_not_evaluated():
     model = module_of(lambda self, x: x * self.noise + 1)
     type(model).noise = functools.cached_property(lambda self: torch.randn(3))
     type(model).noise.__set_name__(type(model), "noise")
-    assert not torchops.fuse(model).fused
+    assert torchops.fuse(model).fused
     assert "noise" not in vars(model)
 
 
@@ -267,7 +213,7 @@ def test_checks_at_the_start_of_a_forward_still_raise():
             raise ValueError(f"the width is {x.shape[-1]}")
         return gate(self, x)
 
-    stock, model, report = gated_module(forward, "cpu")
+    stock, model, report = with_linears(forward, "cpu")
     assert patterns(report.fused) == ["gate with silu"]
     assert_same(model, stock, torch.randn(2, 8))
     assert torchops.explain(model, torch.randn(2, 8))
@@ -276,8 +222,7 @@ def test_checks_at_the_start_of_a_forward_still_raise():
 
 
 @pytest.mark.parametrize("act", [nn.LeakyReLU(0.2), nn.ReLU6(), nn.ReLU6(True), nn.Hardtanh()])
-def test_an_output_that_the_stock_op_does_not_hold_may_be_written(device, act, monkeypatch):
-    monkeypatch.setattr(kernels, "adds_bias_apart", lambda x: True)
+def test_an_output_that_the_stock_op_does_not_hold_may_be_written(device, act):
     layers = nn.Conv2d(4, 4, 3), nn.Identity(), act, nn.Dropout(0.2, inplace=True)
     stock = nn.Sequential(*layers).to(device, torch.float64)
     model = copy.deepcopy(stock)
@@ -293,13 +238,13 @@ def adds_by_a_method(self, x):
 
 @pytest.mark.parametrize("forward", [adds_by_a_method, lambda s, x: F.relu(x + 0.1 * s.a(x))])
 def test_other_ways_to_write_a_residual(device, forward):
-    stock, model, report = gated_module(forward, device)
+    stock, model, report = with_linears(forward, device)
     assert patterns(report.fused) == ["residual + relu"]
     assert_same(model, stock, torch.randn(3, 8, device=device))
 
 
 def test_a_frozen_gate_holds_one_tensor():
-    _, model, _ = gated_module(gate, "cpu")
+    _, model, _ = with_linears(gate, "cpu")
     model.a.requires_grad_(False)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape), lambda x: x):
@@ -312,22 +257,24 @@ def test_recompute_through_a_functional_dropout(p, is_fused):
     def forward(self, x):
         return self.b(F.dropout(F.gelu(self.a(x)), p, self.training))
 
-    _, model, _ = gated_module(forward, "cpu")
+    _, model, _ = with_linears(forward, "cpu")
     assert bool(torchops.fuse(model, recompute=True).fused) == is_fused
 
 
 def test_a_graph_module_can_still_be_recompiled():
-    stock, _, _ = gated_module(gate, "cpu")
+    stock, _, _ = with_linears(gate, "cpu")
     model = torch.fx.symbolic_trace(copy.deepcopy(stock))
     assert not torchops.fuse(model).fused
     model.recompile()
     assert_same(model, stock, torch.randn(3, 8))
 
 
-def test_a_gate_that_broadcasts_gives_the_stock_result(device):
-    stock, model, report = gated_module(lambda s, x: F.silu(s.a(x[:1])) * s.b(x), device)
-    assert report.fused
-    assert_same(model, stock, torch.randn(3, 8, device=device))
+def test_a_gate_that_broadcasts(device):
+    stock, model, report = with_linears(lambda s, x: F.silu(s.a(x[:1])) * s.b(x), device)
+    x = torch.randn(3, 8, device=device)
+    assert launched(model, x) == ["elementwise(formula)"]
+    assert patterns(report.fused) == ["gate with silu"]
+    assert_same(model, stock, x)
 
 
 def test_a_sum_left_in_the_callers_tensor_stays_there():
@@ -343,40 +290,34 @@ def test_a_sum_left_in_the_callers_tensor_stays_there():
     assert torch.equal(x, -torch.ones(4))
 
 
-def test_a_number_that_keeps_changing_warns_and_stays_right():
-    stock, model = (module.double() for module in gated_module(gate, "cpu")[:2])
-    stock, model = (
-        module_of(lambda s, x: gate(s, x) * s.k, a=m.a, b=m.b, k=0) for m in (stock, model)
-    )
+def test_a_number_may_change_at_every_call():
+    model = module_of(lambda s, x: x * torch.sigmoid(s.k * x), k=0.0)
     torchops.fuse(model)
-
-    def run():
-        for stock.k in range(20):
-            model.k = stock.k
-            assert_same(model, stock, torch.randn(2, 8, dtype=torch.float64))
-
-    with pytest.warns(UserWarning, match="runs unfused"):
-        run()
+    x = torch.randn(2, 8)
+    for model.k in (*(i / 7 for i in range(40)), 1.702, 2.5):
+        assert len(launched(model, x)) == 1
+        torch.testing.assert_close(model(x), x * torch.sigmoid(model.k * x))
 
 
-def test_a_convolution_on_a_cpu_keeps_its_own_bias():
+def test_a_convolution_on_a_cpu_keeps_its_own_bias(monkeypatch):
+    monkeypatch.setattr("torchops._fuse.sites.convolution.adds_bias_apart", adds_bias_apart)
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU())
-    torchops.fuse(model)
-    x = torch.randn(1, 3, 4, 4)
-    assert not kernels.adds_bias_apart(x)
-    assert not torchops.explain(model, x)
+    report = torchops.fuse(model)
+    assert not launched(model, torch.randn(1, 3, 4, 4))
+    assert not report.fused
+    assert "adds its own bias" in report.skipped[0].reason
 
 
 def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
     model = nn.ModuleList(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU()) for _ in range(3))
-    become = classes.become
+    change = classes.change
 
-    def interrupted(module, kind):
+    def interrupted(module, kind, twins):
         if module is model[2] and kind is not nn.Sequential:
             raise KeyboardInterrupt
-        become(module, kind)
+        return change(module, kind, twins)
 
-    monkeypatch.setattr(classes, "become", interrupted)
+    monkeypatch.setattr(classes, "change", interrupted)
     with pytest.raises(KeyboardInterrupt):
         torchops.fuse(model)
     assert [type(block) for block in model] == [nn.Sequential] * 3
@@ -396,12 +337,10 @@ def test_the_stored_form_of_a_fused_class():
     torchops.fuse(model, recompute=True)
     assert type(pickle.loads(stored)) is type(model)
     model(torch.ones(2))
-    assert b"Programs" not in pickle.dumps(model)
+    assert b"Twin" not in pickle.dumps(model)
 
 
 def test_a_tuple_that_is_made_from_a_generator():
-    """Python 3.14 compiles it with an `is`, which a forward may otherwise not have."""
-
     class Gated(nn.Module):
         def __init__(self):
             super().__init__()
@@ -416,3 +355,64 @@ def test_a_tuple_that_is_made_from_a_generator():
     assert len(torchops.fuse(model).fused) == 1
     assert torchops.explain(model, x)
     torch.testing.assert_close(model(x), stock(x))
+
+
+def halves(self, x):
+    gate, up = self.wide(x).chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def halves_swapped(self, x):
+    up, gate = torch.chunk(self.wide(x), 2, -1)
+    return up * F.gelu(gate)
+
+
+def halves_by_split(self, x):
+    gate, up = self.wide(x).split([8, 8], dim=-1)
+    return up * F.silu(gate)
+
+
+def halves_by_slices(self, x):
+    both = self.wide(x)
+    width = both.shape[-1] // 2
+    return F.silu(both[..., :width]) * both[..., width:]
+
+
+def halves_of_rows(self, x):
+    gate, up = self.wide(x).chunk(2, 0)
+    return gate.sigmoid() * up
+
+
+def interleaved(self, x):
+    both = self.wide(x)
+    gate, up = both[..., ::2], both[..., 1::2]
+    return F.silu(gate) * up
+
+
+@pytest.mark.parametrize(
+    ("forward", "op"),
+    [
+        *((f, "gated(silu)") for f in (halves, halves_by_split, halves_by_slices)),
+        *((f, "elementwise(formula)") for f in (halves_swapped, halves_of_rows, interleaved)),
+    ],
+)
+def test_a_gate_on_two_halves_has_one_packed_gradient(device, forward, op):
+    stock, model, report = with_linears(forward, device, wide=nn.Linear(8, 16))
+    x = torch.randn(6, 8, device=device)
+    assert launched(model, x) == [op]
+    assert [site.pattern[:9] for site in report.fused] == ["gate with"]
+    assert not {"cat", "slice_backward"} & {*ops_seen(model(x).sum().backward)}
+    assert_same(model, stock, x)
+
+
+def test_a_half_that_is_read_again_gets_its_own_gradient(device):
+    def forward(self, x):
+        gate, up = self.wide(x).chunk(2, -1)
+        y = F.silu(gate) * up
+        up.register_hook(lambda grad: grad * 3)
+        return y
+
+    stock, model, _ = with_linears(forward, device, wide=nn.Linear(8, 16))
+    x = torch.randn(6, 8, device=device)
+    assert launched(model, x) == ["gated(silu)"]
+    assert_same(model, stock, x)

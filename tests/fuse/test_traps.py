@@ -267,7 +267,6 @@ def test_a_site_runs_fused_again_once_its_hook_is_removed(device, when):
         < 3
     )
     handles.pop().remove()
-    torchops.fuse(model)
     assert architectures.launches(model, **architectures.inputs("vgg", model)) == {
         architectures.RELU: 3
     }
@@ -407,7 +406,7 @@ def test_quantization_fuses_modules_after_unfuse():
     assert torch.equal(model(x), stock(x))
 
 
-def test_a_forward_that_cannot_be_traced_is_left_working(device):
+def test_fuse_runs_nothing_of_a_forward_with_effects(device):
     class Counts(nn.Module):
         def __init__(self):
             super().__init__()
@@ -422,8 +421,9 @@ def test_a_forward_that_cannot_be_traced_is_left_working(device):
             return x * x.sigmoid() if x.sum() > 0 else x
 
     module, random = Counts().to(device), torch.get_rng_state()
-    assert not torchops.fuse(module).fused
-    assert (type(module), module.calls.item(), module.seen, module.last) == (Counts, 0, [], None)
+    assert torchops.fuse(module).fused
+    assert (module.calls.item(), module.seen, module.last) == (0, [], None)
     assert torch.equal(torch.get_rng_state(), random)
     x = torch.ones(3, device=device)
-    assert torch.equal(module(x), x * x.sigmoid())
+    torch.testing.assert_close(module(x), x * x.sigmoid())
+    assert (module.calls.item(), module.seen, module.last) == (1, [x.shape], x)

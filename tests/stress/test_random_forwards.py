@@ -12,7 +12,7 @@ import torch
 import torchops
 from tests.support.random_forwards import WIDTH, draw_class
 from torchops._elementwise.op import OptionalOp
-from torchops._fuse.schedule import SMALL
+from torchops._fuse.sizes import FORMULA
 
 SHARD = 100
 SHORT, FULL = 400, 6000
@@ -92,7 +92,7 @@ def assert_same(found, expected):
 
 def check(seed, device):
     """Returns how many times a site ran."""
-    rows = 4 if seed % 5 == 1 else SMALL // WIDTH
+    rows = 4 if seed % 5 == 1 else FORMULA.cpu // WIDTH
     kind, text = draw_class(seed, rows)
     try:
         expected, stock_backwards, _ = run(kind, seed, device, rows, is_fused=False)

@@ -93,7 +93,7 @@ def vectors():
 
 @dataclass(frozen=True)
 class Entry:
-    """`sites` and `launches`, the forward's by op, are those of `fuse` without `recompute`."""
+    """The `sites` that run in a forward, and its `launches` by op, without `recompute`."""
 
     build: Callable[[], nn.Module]
     inputs: Callable[[], dict]
@@ -143,7 +143,9 @@ ZOO = {
     "timm-vit": Entry(timm_vit, images),
     "timm-resnet": Entry(timm_resnet, lambda: images(40), 4, {RELU: 4}, smooth=False),
     "timm-mlp": Entry(lambda: timm.layers.Mlp(WIDTH, HIDDEN), vectors),
-    "timm-glu": Entry(lambda: timm.layers.GluMlp(WIDTH, HIDDEN), vectors, 1, {"gated(sigmoid)": 1}),
+    "timm-glu": Entry(
+        lambda: timm.layers.GluMlp(WIDTH, HIDDEN), vectors, 1, {"elementwise(formula)": 1}
+    ),
     "timm-swiglu": Entry(lambda: timm.layers.SwiGLU(WIDTH, HIDDEN), vectors, 1, {SWIGLU: 1}),
 }
 

@@ -286,7 +286,7 @@ class OptionalOp(ElementwiseOp[..., Any]):
         super().__init__(fn, None)
         self._refused: set[object] = set()
 
-    def __call__(self, /, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, /, *args: Any) -> Any:
         if self._refused and _kinds(args) in self._refused:
             return None
         return super().__call__(*args)

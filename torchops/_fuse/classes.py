@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from torchops._fuse.findings import Findings
-from torchops._fuse.queue import Queue
+from torchops._fuse.queue import enter
 from torchops._fuse.source import nested_codes
 from torchops._fuse.survey import twin_of
 from torchops._fuse.twins import OVERRIDES, Twins
@@ -50,7 +50,7 @@ def _override(stock: type[nn.Module], name: str) -> Any:
         twin = twins.get(name)
         if twin is None or twin.code is not function.__code__:
             twin = twins[name] = twin_of(function, (self,), Findings("", self, twins))
-        return Queue(twins).enter(twin, function, (self, *args), kwargs)
+        return enter(twins, twin, function, (self, *args), kwargs)
 
     # Dynamo counts recompilations by code object, so each class has its own.
     cast(FunctionType, method).__code__ = cast(FunctionType, method).__code__.replace()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from torchops._fuse import sizes
 from torchops._fuse.ops import Op
 from torchops._fuse.rewrite import Marks, rewritten
 from torchops._fuse.source import Definition, nested_codes
@@ -40,8 +41,9 @@ class Draft:
         if self.is_forward:  # One that is elementwise from end to end gains at any size.
             is_quiet = all(quiet or node in marked for node, quiet in self.quiet.items())
             any_size = is_quiet and len(marked) > 1 and not self.holds
-        for step in marked.values():
-            step.any_size, step.waits = any_size, step.waits or any_size
+        for step in marked.values() if any_size else ():
+            step.any_size = True
+            step.allow(sizes.BUILT_IN if len(marked) < sizes.LONG else sizes.ANY_SIZE)
         for (node, key), callee in self.callees.items():
             if node in marked:
                 marked[node].twins[key] = callee.twin(any_size)

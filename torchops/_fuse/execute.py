@@ -19,7 +19,7 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
         slot = action.steps[-1].slot
         first, last = values[action.steps[0].slot], values[slot]
         inputs = _inputs(action, values, choose)
-        result = inputs and _make(action, inputs)
+        result = _make(action, inputs) if inputs else None
         reason = action.reason
         if result is None:
             reason = report.REFUSED if inputs else report.VISIBLE
@@ -29,7 +29,7 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
             values[slot] = result
             if last is again and action.keeps_inputs and inputs:
                 recipe = Recipe(action.make, inputs, result)
-        if site := last.step.sites.get(first.owner) or first.step.sites.get(first.owner):
+        if site := last.step.sites.get(first.owner) or first.step.site(first.owner):
             if action.kernel and not reason:
                 site.count(action.pattern)
             else:

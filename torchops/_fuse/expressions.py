@@ -2,6 +2,7 @@
 
 import abc
 import ast
+import inspect
 import math
 from typing import Any
 
@@ -107,8 +108,7 @@ class Expressions(abc.ABC):
             case ast.Tuple(parts) | ast.List(parts):
                 are_views = is_unpacked and all(map(_is_slice, parts))
                 found = (*map(self.operand if are_views else self.real, parts),)
-                is_fixed = isinstance(node, ast.Tuple) or (found and is_constant(found))
-                return found if is_fixed and ast.Starred not in map(type, parts) else Unknown()
+                return found if found and ast.Starred not in map(type, parts) else Unknown()
             case ast.Slice():
                 return slice(None)
             case ast.Subscript(whole, index):
@@ -151,6 +151,8 @@ class Expressions(abc.ABC):
         fits = all(is_constant(x) or may_be_tensor(x) or not lookup.is_known(x) for x in args)
         if op.name in CASTS:
             fits = all(x is DTYPE or type(x) is torch.dtype for x in args[1:])
+        elif op.name == "where":  # which with one argument gives indices
+            fits = fits and len(args) == 3
         elif op.name in CONVOLUTIONS:
             fits = fits and has_bias_pass(given)
         if not (fits and tensors and KEYWORDS.issuperset(names)) or op.name in ("dropout", *SPLITS):
@@ -187,11 +189,14 @@ class Expressions(abc.ABC):
             whole = self.findings.real(values[0])
             self.draft.step(node, op if name else None).is_unpacked = True
             return self._half(node, None, whole), self._half(node, None, whole)
-        is_math = type(callee) is type(len) and callee.__self__ is math
+        is_math = inspect.isbuiltin(callee) and callee.__self__ is math
         if name in _VIEWS | _LOOKS or id(callee) in _BUILTINS or is_math:
             self.set_quiet(node, True)
             result = lookup.compute(callee, *map(self.findings.real, values))
             return lookup.item(receiver, ...) if name in _VIEWS else result
+        if callee is zip or callee is enumerate:
+            self.set_quiet(node, False)
+            return lookup.paired(callee, args)
         kind = self.variable("__class__") if callee is super and not args else None
         if isinstance(kind, type) and isinstance(self._self, kind):
             self.set_quiet(node, True)

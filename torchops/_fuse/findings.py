@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torchops._fuse import report
+from torchops._fuse import report, sizes
 from torchops._fuse.deferred import Deferred, Pending
 from torchops._fuse.drafts import Path, common, mark
 from torchops._fuse.lookup import Unknown, stand_ins
@@ -71,10 +71,12 @@ class Findings(Pending):
             if action.kernel and is_own:
                 run[-1].step.sites[run[0].owner] = site = self._report(run, action.pattern)
                 # On small tensors, a formula with an activation may still leave a gate.
-                waits = action.any_size or any(node.op.name in ACTIVATIONS for node in run)
+                is_built_in = action.any_size or any(node.op.name in ACTIVATIONS for node in run)
                 for node in run:
-                    node.step.sites.setdefault(node.owner, site)
-                    node.step.waits |= waits
+                    for call in self._paths[node]:
+                        if call.module is not None or call is self._paths[node][-1]:
+                            call.draft.step(call.node).sites.setdefault(node.owner, site)
+                    node.step.allow(sizes.BUILT_IN if is_built_in else sizes.FORMULA)
             elif not (action.kernel or run[-1].is_used or is_fed):
                 if action.reason and is_own:
                     self._report(run, action.pattern, action.reason)
@@ -88,16 +90,17 @@ class Findings(Pending):
 
     def _feed(self, action: Action, run: list[Deferred], product: Path, reason: str) -> bool:
         """Whether the product's call must be a step: to recompute, or to be given 16 bits."""
-        draft, node, module = product[-1]
+        draft, call, module = product[-1]
         recomputes = self.twins.recompute and action.keeps_inputs
         if recomputes:
             site = self._report(run, f"{action.pattern}, recomputed", reason, product)
         if reason or not (recomputes or (action.kernel and action.may_narrow)):
             return False
-        step = draft.step(node)
+        step = draft.step(call)
         step.is_product = True
         if recomputes:
-            run[0].step.waits = True
+            for node in run:
+                node.step.allow(sizes.ANY_SIZE)
             step.sites[id(module or torch.nn.functional.linear)] = site
         return True
 

@@ -1,6 +1,7 @@
 """What a survey can know of a value without running any of the model's code."""
 
 import ast
+import builtins
 import contextlib
 import inspect
 import math
@@ -71,7 +72,7 @@ def stand_ins(op: Op, args: list[Any]) -> list[Any]:
     args = [Unknown(_VECTOR) if issubclass(type(x), Tensor) else x for x in args]
     if op.name in CONVOLUTIONS and args[1:]:
         args[1] = Unknown()
-    mask = {"where": 0, "masked_fill": 1}.get(op.name, len(args))
+    mask = {"where": int(bool(op.method)), "masked_fill": 1}.get(op.name, len(args))
     if mask < len(args) and type(args[mask]) is Unknown:
         args[mask] = Unknown(dtype=torch.bool, requires_grad=False)
     return args
@@ -99,7 +100,7 @@ def variable(function: FunctionType, name: str) -> Any:
     """One from outside the function."""
     if name in (free := function.__code__.co_freevars) and function.__closure__:
         return contents(function.__closure__[free.index(name)])
-    return function.__globals__.get(name, function.__builtins__.get(name, Unknown()))
+    return function.__globals__.get(name, vars(builtins).get(name, Unknown()))
 
 
 def attribute(owner: Any, name: str) -> Any:
@@ -127,6 +128,14 @@ def items(container: Any) -> list[Any] | None:
     loops = (nn.Sequential.__iter__, nn.ModuleList.__iter__)
     is_short = type(container) in (tuple, list) and len(container) <= 64
     return [*container] if is_short or getattr(type(container), "__iter__", None) in loops else None
+
+
+def paired(callee: Any, args: list[Any]) -> Any:
+    """What `zip` or `enumerate` would give."""
+    lists = [items(x) or [Unknown()] * 64 for x in args]
+    if callee is enumerate:
+        lists = [[NUMBER] * 64, *lists[:1]]
+    return (*zip(*lists, strict=False),) if any(map(items, args)) else Unknown()
 
 
 def item(container: Any, index: Any) -> Any:

@@ -32,9 +32,8 @@ class Op:
     def is_in_place(self, args: Sequence[Any], names: tuple[str, ...]) -> bool:
         if "inplace" in names:
             return bool(args[names.index("inplace") - len(names)])
-        return self.writes or (
-            "inplace" in self.parameters and bool(self.named(args, names).get("inplace"))
-        )
+        is_given = "inplace" in self.parameters[: len(args) - len(names)]
+        return self.writes or (is_given and bool(args[self.parameters.index("inplace")]))
 
     def named(self, args: Sequence[Any], names: tuple[str, ...]) -> dict[str, Any]:
         positional = self.parameters[: len(args) - len(names)]
@@ -113,7 +112,7 @@ HALF = Op("half", lambda view, whole, place: view)
 
 def half_of(x: Any, view: Any) -> tuple[int, int, bool] | None:
     """The place of a view of `x`, if it is one of its halves."""
-    if x.layout is not torch.strided or x.is_nested or view.dim() != x.dim():
+    if view.dim() != x.dim():
         return None
     axes = [axis for axis in range(-x.dim(), 0) if view.shape[axis] != x.shape[axis]]
     if len(axes) != 1 or 2 * (size := view.shape[axis := axes[0]]) != x.shape[axis]:

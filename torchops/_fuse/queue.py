@@ -1,17 +1,17 @@
 """What a twin calls at its steps. Each looks at its callee and its tensors when it is reached."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import EllipsisType, FunctionType, NoneType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from torchops._fuse import execute, report
 from torchops._fuse.deferred import Deferred, Pending, is_pending
 from torchops._fuse.ops import CASTS, CONVOLUTIONS, FUNCTIONS, HALF, KEYWORDS, SPLITS, Op, half_of
 from torchops._fuse.recompute import Recipe, is_product
-from torchops._fuse.schedule import SMALL
 from torchops._fuse.sites import convolution
 from torchops._fuse.twins import Step, Twin, Twins, resolve
 from torchops._torch_private import (
@@ -26,31 +26,47 @@ _TENSORS = (Tensor, nn.Parameter)
 _CONSTANTS = frozenset((int, float, bool, str, NoneType, torch.dtype))
 # Operators, tests and loops on these run none of the model's code.
 _PLAIN = _CONSTANTS | {*_TENSORS, tuple, list, dict, slice, EllipsisType, torch.Size, torch.device}
+_USUAL = ("", report.TOO_SMALL)
+_SPECIAL = {*CASTS, *CONVOLUTIONS, *SPLITS, "dropout"}
 _LOOPS = (nn.Sequential.__iter__, nn.ModuleList.__iter__, list.__iter__, tuple.__iter__)
+
+
+def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: Any) -> Any:
+    """Calls the twin of `function`, on real values."""
+    # Each choice that could differ when a checkpointed region runs again goes through this.
+    choose = choices_of_checkpoint()
+    sizes: list[int] = []
+    for x in (*args, *kwargs.values()):
+        if type(x) is Tensor:
+            sizes += x.numel(), x.is_cuda
+    if choose(sizes == twin.idle):
+        return function(*args, **kwargs)
+    queue = Queue(twins, choose)
+    try:
+        result = twin.bind(function, queue)(*args, **kwargs)
+    finally:  # after an error too, since the steps before it would have run
+        queue.flush()
+    if sizes and queue.outcomes == {report.TOO_SMALL}:
+        twin.idle = sizes
+    return result
 
 
 class Queue(Pending):
     """That of one call of a module."""
 
-    def __init__(self, twins: Twins) -> None:
-        self.queued, self._twins = [], twins
-        # Each choice that could differ when a checkpointed region runs again goes through this.
-        self._choose = choices_of_checkpoint()
+    def __init__(self, twins: Twins, choose: Callable[[bool], bool]) -> None:
+        self.queued, self._twins, self._choose = [], twins, choose
+        self.outcomes: set[str] = set()  # why steps were declined, and "" if any was deferred
 
     def __getitem__(self, index: object) -> object:
         """Lets a twin spell an index, as in `queue[..., ::2]`."""
         return index
 
-    def enter(self, twin: Twin, function: FunctionType, args: Any, kwargs: Any) -> Any:
-        try:
-            return twin.bind(function, self)(*args, **kwargs)
-        finally:  # after an error too, since the steps before it would have run
-            self.flush()
-
     def flush(self, fed: Deferred | None = None, narrows: bool = False) -> Recipe | None:
         """Returns how to make `fed` again, if there is a way that holds no more memory."""
         if not (nodes := self.queued):
             return None
+        self.outcomes.add("")
         values, entries = self.take(fed if narrows else None)
         for node in nodes:
             node.args.clear()  # so that `values` may be all that holds a tensor
@@ -90,6 +106,8 @@ class Queue(Pending):
             if self._choose(is_product(callee, with_adapters=self._twins.recompute)):
                 return self._feed(step, callee, args, kwargs)
             self._decline(step, report.NO_PRODUCT, id(callee))
+        if callee is checkpoint and args:
+            return self._now(callee, (self._region(step, args[0]), *args[1:]), kwargs)
         function, given, keywords = resolve(callee, args, kwargs)
         op, is_module = FUNCTIONS.get(id(function)), isinstance(callee, nn.Module)
         twin = step.twins.get(id(function.__code__)) if type(function) is FunctionType else None
@@ -110,6 +128,17 @@ class Queue(Pending):
             return self._now(twin.bind(function, self), given, keywords)
         return self._now(callee, args, kwargs)
 
+    def _region(self, step: Step, callee: Any) -> Any:
+        """What to checkpoint in the place of a function or a method."""
+        function, bound, keywords = resolve(callee, (), {})
+        twin = type(function) is FunctionType and step.twins.get(id(function.__code__))
+        if not twin or isinstance(callee, nn.Module):
+            return callee
+        twins = self._twins
+        return lambda *args, **kwargs: enter(
+            twins, twin, function, (*bound, *args), keywords | kwargs
+        )
+
     def apply(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
         assert step.op
         return self._apply(step, step.op, args, kwargs)
@@ -119,66 +148,61 @@ class Queue(Pending):
         return callee(*map(self.real, args), **{name: self.real(x) for name, x in kwargs.items()})
 
     def _decline(self, step: Step, reason: str, owner: int) -> None:
-        if site := step.sites.get(owner):
+        self.outcomes.add(reason)
+        if site := step.site(owner):
             site.decline(reason)
 
     def _apply(self, step: Step, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-        given, names = (*args, *kwargs.values()), (*kwargs,)
-        values = [x if type(x) is not Deferred or x.value is None else x.value for x in given]
-        if op.name in SPLITS:
-            return self._split(step, op, [*map(self.read, values)], names)
-        if op.name == "dropout":
-            rate = op.named(values, names).get("p")
-            is_idle = type(rate) in (int, float) and not rate and not has_function_mode()
-            return values[0] if self._choose(is_idle) else self._now(op.function, args, kwargs)
-        if not (reason := self._obstacle(step, op, values, names)):
-            # A cast that changes nothing gives the tensor itself, which a later step may write to.
-            is_cast = op.name in CASTS and type(values[0]) in _TENSORS
-            if is_cast and (*values, torch.float32)[1] is values[0].dtype:
-                return op(values, names)
+        values, names = [*args, *kwargs.values()], (*kwargs,)
+        reason = self._look(step, op, values)
+        if names and op.name not in SPLITS and not KEYWORDS.issuperset(names):
+            reason = report.UNUSUAL
+        if reason in _USUAL and op.name in _SPECIAL:
+            if op.name in SPLITS:
+                return self._split(step, op, [*map(self.read, values)], names, not reason)
+            if _is_idle(op, values, names):
+                return values[0]
+            if op.name in CONVOLUTIONS:
+                values = [*map(self.value, values)]
+                reason = convolution.obstacle(op.named(values, names), step.least)
+            elif op.name == "dropout":
+                reason = report.DROPOUT
+        if not reason:
             return self.add(step, op, values, names)
         self._decline(step, reason, self.owner)
         if reason is report.TOO_SMALL and not (self.writes or op.is_in_place(values, names)):
-            return op(values, names)  # which the other steps need not run before
+            return op(values, names)  # which the queued steps need not run before
         return self._now(op.function, args, kwargs)
 
-    def _obstacle(self, step: Step, op: Op, values: list[Any], names: tuple[str, ...]) -> str:
-        """Why a step must run at once, if it must."""
-        is_convolution, is_large = op.name in CONVOLUTIONS, False
-        for x in values:
-            if type(x) is Deferred:
-                is_large = True
-            elif type(x) in _TENSORS and x.layout is torch.strided and not x.is_nested:
-                is_large = is_large or step.waits or x.numel() >= SMALL
-            elif type(x) not in _CONSTANTS and not (is_convolution and type(x) is tuple):
-                return report.UNUSUAL
-        if names and not KEYWORDS.issuperset(names):
-            return report.UNUSUAL
-        if not is_large:
-            return report.TOO_SMALL
-        if not self._choose(not has_function_mode()):
+    def _look(self, step: Step, op: Op, values: list[Any]) -> str:
+        """Why a step must run at once, if it must. Makes real each value that is ready."""
+        # A mode does not come or go while steps are queued.
+        if not (self.queued or self._choose(not has_function_mode())):
             return report.MODE
-        if is_convolution:
-            has_pass = convolution.has_bias_pass(op.named(values, names))
-            values[:] = map(self.value, values)
-            if not (has_pass and convolution.adds_bias_apart(values[0])):
-                return report.NO_CUDNN
-        return ""
+        is_large = False
+        for i, x in enumerate(values):
+            if type(x) is Deferred:
+                if x.value is None:
+                    is_large = True
+                    continue
+                values[i] = x = x.value
+            if type(x) in _TENSORS and x.layout is torch.strided and not x.is_nested:
+                is_large = is_large or x.numel() >= step.least[x.is_cuda]
+            elif type(x) not in _CONSTANTS and not _are_sizes(op, x):
+                return report.UNUSUAL
+        return "" if is_large else report.TOO_SMALL
 
-    def _split(self, step: Step, op: Op, values: list[Any], names: tuple[str, ...]) -> Any:
+    def _split(self, step: Step, op: Op, values: list[Any], names: Any, is_large: bool) -> Any:
         """Makes the views now. Where one is half of the tensor, a site may read the whole."""
-        views = op(values, names)
-        x = values[0] if values else None
-        if not self._choose(type(x) in _TENSORS and not has_function_mode()):
-            return views
 
         def defer(view: Tensor) -> Any:
-            place = half_of(x, view)
-            return self.add(step, HALF, [view, x, place], ()) if place else view
+            place = is_large and type(values[0]) in _TENSORS and half_of(values[0], view)
+            return self.add(step, HALF, [view, values[0], place], ()) if place else view
 
-        if type(views) is tuple:
-            return (*map(defer, views),) if step.is_unpacked else views
-        return defer(views)
+        views = op(values, names)
+        if type(views) is tuple and step.is_unpacked:
+            return (*map(defer, views),)
+        return defer(views) if type(views) is Tensor else views
 
     def _feed(self, step: Step, product: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a Linear on a result that nothing else will read."""
@@ -189,9 +213,25 @@ class Queue(Pending):
         if recipe and can_add_saved_tensors_hooks():
             with recipe:
                 result = self._now(product, args, kwargs)
-            if recipe.uses and (site := step.sites.get(id(product))):
+            if recipe.uses and (site := step.site(id(product))):
                 site.count(site.pattern)
         else:
             result = self._now(product, args, kwargs)
         self._decline(step, report.NOT_SAVED, id(product))
         return result
+
+
+def _are_sizes(op: Op, x: Any) -> bool:
+    """Whether it tells where to split, or is a convolution's strides or the like."""
+    if op.name in SPLITS:
+        return type(x) in (tuple, list, slice)
+    return op.name in CONVOLUTIONS and type(x) is tuple and {*map(type, x)} == {int}
+
+
+def _is_idle(op: Op, values: list[Any], names: tuple[str, ...]) -> bool:
+    """Whether it is a cast or a dropout that gives its tensor back, for a later step to write."""
+    if op.name == "dropout":
+        rate = op.named(values, names).get("p")
+        return type(rate) in (int, float) and not rate
+    is_cast = op.name in CASTS and type(values[0]) in _TENSORS
+    return is_cast and (*values, torch.float32)[1] is values[0].dtype

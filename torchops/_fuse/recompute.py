@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchops._elementwise.trace import autocast_like_now
-from torchops._torch_private import children_of, runs_only_forward, version_of
+from torchops._torch_private import runs_only_forward, version_of
 
 # Forwards that are a matrix product and nothing else, and those that add only LoRA's to it.
 _PRODUCTS = {("torch.nn.modules.linear", "Linear"), ("transformers.pytorch_utils", "Conv1D")}
@@ -23,11 +23,11 @@ def is_product(callee: Any, with_adapters: bool) -> bool:
     kind = type(callee).forward
     home = getattr(kind, "__module__", ""), getattr(kind, "__qualname__", "").partition(".")[0]
     if with_adapters and home in _ADAPTERS:
-        inner = [m for m in callee.modules() if not children_of(m) and m is not callee]
-        known = (m for m in inner if not type(m).__module__.startswith("torch.nn."))
-        return all(map(runs_only_forward, callee.modules())) and all(
-            is_product(m, False) for m in known
+        inner = [m for m in callee.modules() if not isinstance(m, nn.ParameterDict)]
+        plain = (
+            type(m).__module__.startswith("torch.nn.") or is_product(m, False) for m in inner[1:]
         )
+        return all(map(runs_only_forward, inner)) and all(plain)
     return home in _PRODUCTS and runs_only_forward(callee)
 
 

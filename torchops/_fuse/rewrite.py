@@ -37,7 +37,7 @@ def rewritten(code: CodeType, file: str, definition: Definition, marks: Marks) -
     tree.args = args = copy.copy(tree.args)
     args.kwonlyargs = [*args.kwonlyargs, ast.arg(QUEUE), ast.arg(STEPS)]
     args.kw_defaults = [*args.kw_defaults, None, None]
-    return compile_like(code, definition._replace(tree=tree), QUEUE)
+    return compile_like(code, definition._replace(tree=tree))
 
 
 def _name(name: str) -> ast.Name:
@@ -96,10 +96,12 @@ class _Rewriter:
                 return [ast.Expr(_queue("drop", self._step(value)))]
             case ast.Expr(ast.Constant()) | ast.Pass() | ast.Global() | ast.Nonlocal():
                 return [node]
-        return [flush, node if isinstance(node, SCOPES) else self._parts(node)]
+        return [flush, self._parts(node)]
 
     def _parts(self, node: Any) -> Any:
         """The node with real values for its expressions. Each of its blocks ends in a flush."""
+        if isinstance(node, SCOPES):
+            return node
 
         def part(value: Any) -> Any:
             if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
@@ -115,7 +117,7 @@ class _Rewriter:
 
         return _changed(node, **{field: part(value) for field, value in ast.iter_fields(node)})
 
-    def _assigned(self, target: Any, value: Any) -> ast.expr:
+    def _assigned(self, target: Any, value: Any) -> Any:
         if isinstance(target, ast.Name):
             return self._real(value) if isinstance(value, ast.Name) else self._operand(value)
         if value in self._steps:
@@ -142,7 +144,7 @@ class _Rewriter:
         call = _queue(method, self._steps[node], *map(self._operand, operands), keywords=keywords)
         return ast.copy_location(call, node)
 
-    def _operand(self, node: Any) -> ast.expr:
+    def _operand(self, node: Any) -> Any:
         """An expression whose value may be deferred."""
         if node in self._steps:
             return self._step(node)
@@ -176,8 +178,6 @@ class _Rewriter:
         match node:
             case ast.Name(name):
                 return _queue("real", node) if name in self._deferred else node
-            case ast.Constant() | ast.Lambda():
-                return node
             case ast.Attribute(owner):
                 owner = self._real(owner) if is_quiet else self._read(owner, "value")
                 return _changed(node, value=owner)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchops._fuse import report
 from torchops._fuse.graph import Match, Value, probe, whole
 from torchops._fuse.sites import activation, convolution, formula, gate, residual
+from torchops._fuse.sizes import FORMULA
 from torchops._torch_private import is_any_autocast_enabled
 
 # Each round offers its matches for a last step. The longest wins, and of equals the first.
@@ -18,8 +19,6 @@ _ROUNDS = (
     (convolution.matches,),
     (residual.matches, activation.matches, gate.matches, formula.matches),
 )
-# A formula on fewer elements is not worth a compilation.
-SMALL = 2**15
 
 
 @dataclass(slots=True)
@@ -66,7 +65,7 @@ def _for_sizes(entries: tuple[Any, ...], modes: object) -> list[Action]:
             count = 1
             for axis in sorted(range(len(sizes)), key=entry[5].__getitem__):
                 strides[axis], count = count * bool(strides[axis]), count * sizes[axis]
-            entry = (*entry[:4], (*sizes,), (*strides,), entry[4].numel() >= SMALL)
+            entry = (*entry[:4], (*sizes,), (*strides,), entry[4].numel() >= FORMULA.cpu)
         tiny.append(entry)
     return _schedule((*tiny,), modes)
 
@@ -128,7 +127,7 @@ def _site(match: Match) -> Action:
         match.pattern,
         reason,
         match.any_size,
-        bool(match.saves) or not match.any_size,
+        len(steps) > 2 or not match.any_size,
         tuple(x.slot for x in overwritten),
         tuple((x.slot, not x.is_inside(steps)) for x in exposed),
         last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype),

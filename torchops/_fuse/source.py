@@ -3,14 +3,17 @@
 import __future__
 
 import ast
+import contextlib
 import functools
+import inspect
+import itertools
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from torchops._python import inner_codes, starts_of_instructions
+from torchops._python import inner_codes
 
 Function = ast.FunctionDef | ast.Lambda
 
@@ -21,60 +24,71 @@ class Definition(NamedTuple):
 
 
 def definition_of(function: FunctionType) -> Definition | None:
-    """None unless the source compiles back to the very code that is running."""
+    """None unless the source compiles back to the code that is running."""
     code = function.__code__
     linecache.checkcache(code.co_filename)
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    return _definition(code, text)
+    lines = linecache.getlines(code.co_filename, function.__globals__)
+    return _definition(code, (*lines,))
 
 
 @functools.lru_cache(4096)
-def _definition(code: CodeType, text: str) -> Definition | None:
+def _definition(code: CodeType, lines: tuple[str, ...]) -> Definition | None:
     try:
-        tree, functions = _parse(text)
-        found = functions.get((code.co_name, code.co_firstlineno), [])
-        if len(found) > 1:  # lambdas on one line
-            found = [each for each in found if _has_start(each.tree, code)]
-        # A notebook compiles each statement of a cell alone, which gives other code for imports.
-        units = (tree, *(s for s in tree.body if s.lineno <= code.co_firstlineno + 64))
-        is_same = len(found) == 1 and any(code in _codes(unit, _flags(code)) for unit in units)
+        tree, functions, codes = _parse(lines, _flags(code))
     except (SyntaxError, ValueError):
         return None
-    return found[0] if is_same else None
+    named = functions.get(code.co_name, [])
+    here = [each for line, each in named if line == code.co_firstlineno]
+    if "super" in code.co_names and "__class__" not in code.co_freevars:
+        return None  # In a class, as its twin would be, it would need another closure.
+    if len(here) == 1 and code in codes:
+        return here[0]
+    # Lambdas may share a line. A notebook compiles a function apart from the imports above it, and
+    # %autoreload prints it out first. So each candidate is compiled alone, in each of these ways.
+    imports = [each for each in tree.body if isinstance(each, (ast.Import, ast.ImportFrom))]
+    for found in here + [each for _, each in named] * (code.co_name != "<lambda>"):
+        printed: Any = ast.parse(ast.unparse(found.tree)).body[0]
+        trees = found, found._replace(tree=getattr(printed, "value", printed))
+        for each, before in itertools.product(trees, ([], imports)):
+            with contextlib.suppress(SyntaxError):  # as for a `nonlocal` that `code` does not have
+                if _meaning(compile_like(code, each, before)) == _meaning(code):
+                    return found
+    return None
 
 
-def _has_start(tree: Any, code: CodeType) -> bool:
-    return (tree.body.lineno, tree.body.col_offset) in starts_of_instructions(code)
+def _meaning(code: CodeType) -> tuple[object, ...]:
+    """All of it but its place in a file."""
+    constants = [_meaning(x) if isinstance(x, CodeType) else repr(x) for x in code.co_consts]
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_flags | inspect.CO_NESTED
+    return code.co_code, constants, names, counts, getattr(code, "co_exceptiontable", None)
 
 
 @functools.lru_cache(64)
-def _parse(text: str) -> tuple[ast.Module, dict[tuple[str, int], list[Definition]]]:
-    """The file's tree, and its functions by name and first line."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python gave them when the file was imported
-        tree = ast.parse(text)
-    functions: dict[tuple[str, int], list[Definition]] = {}
+def _parse(lines: tuple[str, ...], flags: int) -> tuple[Any, dict[str, list[Any]], list[CodeType]]:
+    """The file's tree, its functions by name with their first lines, and all of its code."""
+    tree = _compile("".join(lines), "", ast.PyCF_ONLY_AST)
+    functions: dict[str, list[tuple[int, Definition]]] = {}
     pending: list[tuple[Any, str]] = [(tree, "_")]
     for node, class_name in pending:
         if isinstance(node, Function):
-            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-            key = getattr(node, "name", "<lambda>"), first
-            functions.setdefault(key, []).append(Definition(node, class_name))
+            line = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            name = getattr(node, "name", "<lambda>")
+            functions.setdefault(name, []).append((line, Definition(node, class_name)))
         inner = node.name if isinstance(node, ast.ClassDef) else class_name
         pending += [(child, inner) for child in ast.iter_child_nodes(node)]
-    return tree, functions
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return tree, functions, [*nested_codes(_compile(tree, "", flags))]
 
 
 def _flags(code: CodeType) -> int:
     return code.co_flags & __future__.annotations.compiler_flag
 
 
-@functools.lru_cache(256)
-def _codes(unit: ast.Module | ast.stmt, flags: int, file: str = "") -> list[CodeType]:
-    module = unit if isinstance(unit, ast.Module) else ast.Module([unit], [])
+def _compile(source: Any, file: str, flags: int) -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return list(nested_codes(compile(module, file, "exec", flags, dont_inherit=True)))
+        warnings.simplefilter("ignore")  # Python gave them when the file was imported
+        return compile(source, file, "exec", flags, dont_inherit=True)
 
 
 def nested_codes(code: CodeType) -> Iterator[CodeType]:
@@ -83,12 +97,15 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
         yield from nested_codes(inner)
 
 
-def compile_like(code: CodeType, changed: Definition, parameter: str) -> CodeType:
-    """Code for `changed` that takes the closure of `code`. Only it has this `parameter`."""
-    free, name = [n for n in code.co_freevars if n != "__class__"], changed.class_name
+def compile_like(code: CodeType, new: Definition, before: Sequence[ast.stmt] = ()) -> CodeType:
+    """Code for `new` that takes the closure of `code`."""
+    free, name = [n for n in code.co_freevars if n != "__class__"], new.class_name
     declared = "pass" if name in free else f"global {name}"
-    scope: Any = ast.parse(f"def scope({', '.join(free)}):\n {declared}\n class {name}: pass")
-    tree = changed.tree
-    scope.body[0].body[1].body = [ast.Expr(tree) if isinstance(tree, ast.Lambda) else tree]
-    codes = _codes(ast.fix_missing_locations(scope), _flags(code), code.co_filename)
-    return next(each for each in codes if parameter in each.co_varnames)
+    module: Any = ast.parse(f"def scope({', '.join(free)}):\n {declared}\n class {name}: pass")
+    tree = new.tree
+    module.body[0].body[1].body = [ast.Expr(tree) if isinstance(tree, ast.Lambda) else tree]
+    module.body[:0] = before
+    found = _compile(ast.fix_missing_locations(module), code.co_filename, _flags(code))
+    for _ in range(3):  # into the scope, the class and the function
+        found = inner_codes(found)[-1]
+    return next(each for each in nested_codes(found) if each.co_name == code.co_name)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from torchops._fuse import lookup, report
 from torchops._fuse.deferred import is_pending
@@ -24,10 +25,10 @@ from torchops._fuse.findings import Findings, State, queue_length
 from torchops._fuse.liveness import SCOPES, liveness_of
 from torchops._fuse.lookup import NUMBER, Unknown, may_be_tensor
 from torchops._fuse.ops import AUGMENTED
-from torchops._fuse.queue import Queue
+from torchops._fuse.queue import enter
 from torchops._fuse.recompute import is_product
 from torchops._fuse.source import definition_of, nested_codes
-from torchops._fuse.twins import Twin
+from torchops._fuse.twins import Twin, resolve
 from torchops._torch_private import children_of
 
 _DEEPEST = 6  # calls within calls
@@ -87,7 +88,7 @@ def _wrapped(wrapper: FunctionType, inner: FunctionType, twin: Twin, findings: F
     @functools.wraps(inner)
     def entry(*args: Any, **kwargs: Any) -> Any:
         if inner.__code__ is twin.code:
-            return Queue(twins).enter(twin, inner, args, kwargs)
+            return enter(twins, twin, inner, args, kwargs)
         twins.clear()
         return inner(*args, **kwargs)
 
@@ -184,7 +185,7 @@ class Survey(Expressions):
         if isinstance(target, ast.Name):
             self.variables[target.id] = value
         for i, part in enumerate(getattr(target, "elts", ())):
-            self._bind(part, lookup.item(value, i))
+            self._bind(part, lookup.item(self.findings.real(value), i))
 
     def _local_function(self, node: ast.FunctionDef) -> Any:
         function = self.draft.function
@@ -214,7 +215,7 @@ class Survey(Expressions):
     def enter(self, node: ast.Call, callee: Any, values: list[Any], call: Any) -> Any:
         function, args, kwargs = call
         findings, path = self.findings, self.here(node, callee)
-        module, first = path[-1].module, next(iter(values), None)
+        module, first = path[-1].module, values[0] if values else Unknown()
         if is_pending(first) and first.holders == 1 and is_product(callee, with_adapters=True):
             inner = module.modules() if module is not None else ()
             drops = any(isinstance(m, nn.Dropout) and m.p for m in inner)
@@ -229,13 +230,15 @@ class Survey(Expressions):
             return Unknown()
         if type(callee) is Unknown and self.path and ast.Starred in map(type, node.args):
             self.draft.relays.append(node)  # as a dispatcher's wrapper passes its arguments on
+        if callee is checkpoint and lookup.is_known(first) and not isinstance(first, nn.Module):
+            function, args, _ = resolve(first, values[1:], {})
         # A child with children has a survey of its own.
         is_leaf = module is None or not children_of(module)
         if is_leaf and len(path) <= _DEEPEST and any(map(may_be_tensor, values)):
-            if not _decorated(function):
+            if not (_decorated(function) or callee is checkpoint):
                 if draft := self._draft_for(node, function, module is not None):
                     return self._follow(draft, path, args, kwargs)
-            elif module is None:
+            elif module is None and type(function) is FunctionType:
                 findings.flush()
                 twin = twin_of(function, [*map(findings.real, args)], findings)
                 if twin.has_sites:

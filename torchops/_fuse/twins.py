@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from torchops._fuse import sizes
 from torchops._fuse.ops import Op
 from torchops._fuse.report import Site
 from torchops._fuse.rewrite import QUEUE, STEPS
@@ -22,10 +23,17 @@ class Step:
     literals: frozenset[float]  # the numbers that are written out in its function
     twins: dict[int, "Twin"] = field(default_factory=dict)  # of callees, by the id of their code
     sites: dict[int, Site] = field(default_factory=dict)  # by the id of the child that is running
-    waits: bool = False  # whether it is deferred on small tensors too
+    least: sizes.Least = field(default_factory=lambda: sizes.FORMULA)
     any_size: bool = False  # whether it is worth a formula on small tensors too
     is_product: bool = False  # whether it calls a Linear on a site's result
     is_unpacked: bool = False  # whether it is the right side of `a, b = ...`
+
+    def site(self, owner: int) -> Site | None:
+        """Only in a loop over children can a step have several."""
+        return next(iter(self.sites.values())) if len(self.sites) == 1 else self.sites.get(owner)
+
+    def allow(self, least: sizes.Least) -> None:
+        self.least = sizes.Least(*map(min, self.least, least))
 
 
 @dataclass(eq=False, slots=True)
@@ -36,12 +44,14 @@ class Twin:
     steps: tuple[Step, ...] = ()
     is_inlined: bool = False  # whether it takes and returns deferred values
     wrapper: FunctionType | None = None  # for a decorator's: a copy that wraps a twin
+    # The arguments' sizes in the last call whose tensors were too small for every step.
+    idle: list[Any] | None = None
 
     @property
     def has_sites(self) -> bool:
         return bool(self.steps or self.wrapper)
 
-    def bind(self, function: FunctionType, queue: object) -> FunctionType:
+    def bind(self, function: FunctionType, queue: object) -> Any:
         """What to call for `function`, which has the same code but may have another closure."""
         if self.rewritten is None:
             return self.wrapper if self.wrapper and function is self.function else function

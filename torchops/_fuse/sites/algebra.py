@@ -47,9 +47,10 @@ def function(name: str, x: Sum) -> Sum:
 
 def expand(steps: list[Value], x: Value) -> Sum | None:
     """The form of the last step, if the steps are of the few kinds that built-ins are made of."""
-    forms, exponents = {x: X}, []
+    forms = {x: X}
+    exponents: list[Sum] = []
 
-    def apply(name: str, a: Sum, b: Any = None) -> Sum:
+    def apply(name: str, a: Sum, b: Any = None) -> Any:
         # 1 + exp(p) turns a division into a sigmoid, and a logarithm into a softplus.
         for p in exponents:
             if name == "div" and b == function("exp", p) + 1:
@@ -58,7 +59,7 @@ def expand(steps: list[Value], x: Value) -> Sum | None:
                 return function("softplus", p)
         match name, b and [*b.terms.items()]:
             case (("add" | "mul"), _):
-                return getattr(operator, name)(a, b)  # type: ignore[no-any-return]
+                return getattr(operator, name)(a, b)
             case (("sub" | "neg"), _):
                 return a + b * -1 if b else a * -1
             case "div", [((), k)]:

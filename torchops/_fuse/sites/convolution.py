@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._fuse import report
 from torchops._fuse.graph import Match, Value
 from torchops._fuse.ops import CONVOLUTIONS
 from torchops._fuse.sites.activation import SMOOTH, TWO_SLOPES, ending_in
+from torchops._fuse.sizes import Least
 from torchops._ops.activation import BIAS_ACT
 from torchops._torch_private import is_cudnn_enabled
 
@@ -25,6 +27,17 @@ def has_bias_pass(given: dict[str, Any]) -> bool:
     """Given a convolution's arguments. A depthwise one adds its bias as it computes."""
     shape, groups = getattr(given.get("weight"), "shape", ()), given.get("groups", 1)
     return given.get("bias") is not None and not (groups != 1 and shape[1:2] == (1,))
+
+
+def obstacle(given: dict[str, Any], least: Least) -> str:
+    """Why a call of a convolution cannot start a site, if it cannot."""
+    x, weight = given.get("input"), given.get("weight")
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and weight.dim() > 2):
+        return report.UNUSUAL
+    if not (has_bias_pass(given) and adds_bias_apart(x)):
+        return report.OWN_BIAS
+    outputs, inputs = weight.shape[:2]  # channels, by which the result is larger or smaller
+    return "" if x.numel() * outputs >= least[x.is_cuda] * inputs else report.TOO_SMALL
 
 
 def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
