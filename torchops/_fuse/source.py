@@ -37,7 +37,7 @@ def _definition(code: CodeType, lines: tuple[str, ...]) -> Definition | None:
         tree, functions, codes = _parse(lines, _flags(code))
     except (SyntaxError, ValueError):
         return None
-    named = functions.get(code.co_name, [])
+    named: list[tuple[int, Definition]] = functions.get(code.co_name, [])
     here = [each for line, each in named if line == code.co_firstlineno]
     if "super" in code.co_names and "__class__" not in code.co_freevars:
         return None  # In a class, as its twin would be, it would need another closure.

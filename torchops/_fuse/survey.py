@@ -215,7 +215,8 @@ class Survey(Expressions):
     def enter(self, node: ast.Call, callee: Any, values: list[Any], call: Any) -> Any:
         function, args, kwargs = call
         findings, path = self.findings, self.here(node, callee)
-        module, first = path[-1].module, values[0] if values else Unknown()
+        module = path[-1].module
+        first: Any = values[0] if values else Unknown()
         if is_pending(first) and first.holders == 1 and is_product(callee, with_adapters=True):
             inner = module.modules() if module is not None else ()
             drops = any(isinstance(m, nn.Dropout) and m.p for m in inner)
