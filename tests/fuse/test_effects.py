@@ -1,6 +1,7 @@
 """Whatever a model does between its steps, or around them, it sees what it would without `fuse`."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import weakref
@@ -9,7 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
@@ -208,3 +213,59 @@ def test_neither_a_model_nor_its_class_is_kept():
     gc.collect()
     gc.collect()
     assert (kind(), weight()) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda s, x: s.b(F.relu(s.a(x) + x).sigmoid() * x), lambda s, x: s.b(F.relu(s.conv(x)))],
+)
+def test_selective_checkpointing_that_saves_every_op(device, forward):
+    def gradients(model):
+        policy = lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE  # noqa: E731
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        loss = checkpoint(model, x, use_reentrant=False, context_fn=contexts).sin().sum()
+        return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+
+    stock, model, report = with_linears(forward, device, conv=nn.Conv1d(3, 3, 1))
+    x = torch.randn(3, 8, device=device)
+    torch.testing.assert_close(gradients(model), gradients(stock))
+    assert all(site.runs for site in report.fused)
+
+
+@pytest.mark.parametrize("has_autocast", [False, True])
+def test_a_parametrized_weight_is_computed_once(device, has_autocast):
+    _, model, _ = with_linears(lambda s, x: s.b(F.silu(s.a(x)) * x), device, recompute=True)
+    calls = []
+    nn.utils.parametrize.register_parametrization(model.b, "weight", nn.Identity())
+    model.b.parametrizations.weight[0].register_forward_hook(lambda *_: calls.append(1))
+    with torch.autocast(device, enabled=has_autocast):
+        assert launched(model, torch.randn(3, 8, device=device))
+    assert len(calls) == 1
+
+
+def test_a_buffer_is_read_after_the_write_to_it(device):
+    def forward(self, x):
+        y = self.state.detach()
+        y += x.detach()
+        return F.relu(y) * self.state.sigmoid() * x
+
+    stock, model, _ = with_linears(forward, device, state=nn.Buffer(torch.zeros(3, 8)))
+    assert_same(model, stock, torch.randn(3, 8, device=device))
+
+
+def test_one_channel_is_not_taken_to_come_last(device):
+    stock, model, _ = with_linears(lambda s, x: F.relu(x + x.flip(0)), device)
+    x = torch.randn(2, 4, 4, 1, device=device).permute(0, 3, 1, 2)
+    assert model(x).stride() == stock(x).stride()
+
+
+def test_a_counter_on_the_class():
+    def forward(self, x):
+        type(self).calls += 1
+        return F.relu(self.a(x) + x)
+
+    stock, model, _ = with_linears(forward)
+    type(stock).calls = 0
+    torchops.fuse(model)
+    model(torch.randn(3, 8))
+    assert stock.calls == 1

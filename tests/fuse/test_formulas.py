@@ -179,3 +179,15 @@ def test_autocast_lets_a_formula_write_what_a_linear_takes(device):
         assert launched(model, x) == [FORMULA]
         torch.testing.assert_close(model(x), stock(x), rtol=0.02, atol=0.02)
     assert patterns(report.fused) == ["formula of 3 ops"]
+
+
+def test_autocast_does_not_narrow_a_value_with_another_reader(device):
+    def forward(self, x):
+        y = x * 2 + x.sin()
+        skip = y * 0.5
+        return self.a(y), skip
+
+    stock, model, _ = with_linears(forward, device)
+    x = torch.randn(SHAPE, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(model(x)[1], stock(x)[1])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import linecache
 import random
 import traceback
@@ -239,3 +240,61 @@ def test_a_long_sequential_and_many_modules():
     report = torchops.fuse(model)
     assert len(launched(model, torch.ones(1, 1, 2))) == len(report.fused) == 1500
     assert len(str(report).splitlines()) == 3
+
+
+def test_a_decorator_sees_the_signature_of_the_function():
+    def with_names(function):
+        @functools.wraps(function)
+        def wrapper(*args):
+            seen.append((inspect.getfullargspec(function).args, function.__code__.co_name))
+            return function(*args)
+
+        return wrapper
+
+    seen = []
+    _, model, _ = with_linears(with_names(gate))
+    assert launched(model, torch.randn(3, 8)) == ["gated(silu)"]
+    assert seen == [(["self", "x"], "gate")]
+
+
+@doubled
+def recursive(x, depth):
+    return recursive(x, depth - 1) if depth else x
+
+
+def with_a_pattern(self, x):
+    y = F.silu(self.a(x)) * self.b(x)
+    match x.dtype:
+        case y.dtype:
+            return recursive(y, x.dim())
+
+
+def test_a_pattern_and_a_helper_that_calls_itself():
+    stock, model, report = with_linears(with_a_pattern)
+    assert_same(model, stock, torch.randn(3, 8))
+    assert [site.runs for site in report.sites] == [1]
+
+
+def test_slots_and_a_metaclass_that_registers_its_classes():
+    class Registry(type):
+        def __init__(cls, name, *args):
+            names.append(name)
+
+    names = []
+
+    class Block(nn.Module, metaclass=Registry):
+        __slots__ = ("extra",)
+        forward = gate
+
+    model = Block()
+    model.a, model.b = nn.Linear(8, 8), nn.Linear(8, 8)
+    torchops.fuse(model)
+    assert launched(model, torch.randn(3, 8)) == ["gated(silu)"]
+    assert names == ["Block"]
+
+
+def test_a_fault_in_the_survey_skips_the_module(monkeypatch):
+    monkeypatch.setattr("torchops._fuse.lookup.attribute", None)
+    stock, model, report = with_linears(gate)
+    assert "could not follow it (TypeError" in report.skipped[0].reason
+    assert_same(model, stock, torch.randn(3, 8))

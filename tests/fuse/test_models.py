@@ -81,7 +81,7 @@ def test_the_report_names_modules_and_gives_reasons(name, recompute):
         model.get_submodule(site.module)
         assert site.pattern
         assert f"{Path(site.file).name}:{site.line}" in str(report)
-    assert all(site.reason for site in report.skipped)
+    assert not any("could not follow" in site.reason for site in report.skipped)
     assert bool(report.fused) == (
         architectures.classes(model) != architectures.classes(build(name))
     )

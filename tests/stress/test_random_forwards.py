@@ -51,6 +51,7 @@ def run(kind, seed, device, rows, is_fused):
     torch.manual_seed(seed)
     model, recompute = kind().to(device, torch.float64), rng.random() < 0.5
     sites = torchops.fuse(model, recompute=recompute).sites if is_fused else []
+    assert not any("could not follow" in site.reason for site in sites), sites
     add_hooks(model, rng)
     seen, errors = [], []
     for _ in range(2):

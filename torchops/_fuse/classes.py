@@ -1,5 +1,6 @@
 """The class that a fused module has: its stock class, with methods that call their twins."""
 
+import abc
 import dis
 import functools
 import inspect
@@ -73,8 +74,11 @@ def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {name: _override(stock, name) for name in methods_of(stock)}
     members |= {"__reduce_ex__": __reduce_ex__, _STOCK: stock}
-    fused: type[nn.Module] = cast(Any, type(stock))(stock.__name__, (nn.Module,), members)
-    fused.__bases__ = (stock,)  # only now, so that its `__init_subclass__` does not run
+    # Neither a metaclass nor an `__init_subclass__` is run, since they may register the class.
+    make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
+    is_watched = any("__init_subclass__" in vars(base) for base in stock.__mro__[:-1])
+    fused = make(type(stock), stock.__name__, (nn.Module if is_watched else stock,), members)
+    fused.__bases__ = (stock,)
     return _classes.setdefault(stock, fused)
 
 
@@ -101,15 +105,22 @@ def obstacle(module: nn.Module) -> str:
         return "its class is made by a parametrization or by fully_shard: fuse before those"
     if isinstance(module, (torch.fx.GraphModule, nn.modules.lazy.LazyModuleMixin)):
         return "PyTorch changes the class of a graph module or a lazy one"
-    if "super" in classes_named_in(kind):
+    names = classes_named_in(kind)
+    if "super" in names:
         return "it calls super(type(self), self), which a subclass would repeat forever"
+    if any(name.endswith("=") and hasattr(kind, name[:-1]) for name in names):
+        return "it sets an attribute of its class, which a subclass would get in its place"
+    try:
+        fused_class(kind)
+    except TypeError:
+        return "its class cannot be given a subclass"
     return ""
 
 
 def classes_named_in(kind: type) -> set[str]:
     """The names in those of its methods that look at an object's exact class.
 
-    "super" is among them only if it is given such a class.
+    "super" is among them only if it is given such a class. An attribute that is set ends in "=".
     """
     bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
     members = (m for base in bases for name, m in vars(base).items() if name != "__init__")
@@ -123,7 +134,7 @@ def classes_named_in(kind: type) -> set[str]:
 @functools.lru_cache(4096)
 def _names_in(code: CodeType) -> set[str]:
     loads = [i for i in dis.get_instructions(code) if i.opcode in dis.hasname]
-    names = ["", *(i.argval for i in loads), ""]
+    names = ["", *(i.argval + "=" * (i.opname == "STORE_ATTR") for i in loads), ""]
     asks = [
         at
         for at, i in enumerate(loads, 1)

@@ -31,6 +31,11 @@ def is_pending(x: Any) -> bool:
     return type(x) is Deferred and x.value is None
 
 
+def is_unshared(x: Any) -> bool:
+    """Whether it is a pending step that only one operand reads."""
+    return is_pending(x) and x.holders == 1 and not x.is_used
+
+
 class Pending(abc.ABC):
     """What a real call and a survey share, so that they group steps alike."""
 
@@ -84,15 +89,14 @@ class Pending(abc.ABC):
 
     def _can_follow(self, op: Op, args: list[Any], writes: bool) -> bool:
         queued, first = self.queued, args[0]
-        is_unshared = type(first) is Deferred and first.holders == 1 and not first.is_used
         # Only a write to a new tensor that nothing else reads may be reordered. After any other
         # write, the steps must form one chain.
-        if writes and not (is_unshared and first.op.name not in (*CASTS, HALF.name)):
+        if writes and not (is_unshared(first) and first.op.name not in (*CASTS, HALF.name)):
             return False
         if self.writes and id(queued[-1]) not in map(id, args):
             return False
         if queued[0].op.name in CONVOLUTIONS:  # whose shape is unknown, so no tensor may join it
-            ends_site = len(queued) == 1 and is_unshared and op.name not in ACTIVATIONS
+            ends_site = len(queued) == 1 and is_unshared(first) and op.name not in ACTIVATIONS
             if ends_site or any(hasattr(x, "shape") for x in args):
                 return False
         return op.name not in CONVOLUTIONS and len(queued) < _LONGEST

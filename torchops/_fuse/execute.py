@@ -47,7 +47,9 @@ def _inputs(action: Action, values: list[Any], choose: Choose) -> list[Any] | No
     for i in action.overwritten:
         if not choose(is_private(values, i)):
             return None
-    copies = [i for i, is_shared in action.exposed if is_shared or not is_private(values, i)]
+    copies = [
+        i for i, is_shared in action.exposed if is_shared or not choose(is_private(values, i))
+    ]
     return [values[i].clone() if i in copies else values[i] for i in action.inputs]
 
 

@@ -184,7 +184,7 @@ class Expressions(abc.ABC):
         op = METHODS.get(name) or FUNCTIONS.get(id(function))
         if op and ast.Starred not in starts[:-1]:
             values = [*[receiver] * bool(name), *given, *keywords.values()]
-            if not (op.name in SPLITS and is_unpacked and values):
+            if not (op.name in SPLITS and is_unpacked and values and may_be_tensor(values[0])):
                 return self.apply(node, op, values, (*keywords,), callee)
             whole = self.findings.real(values[0])
             self.draft.step(node, op if name else None).is_unpacked = True

@@ -37,6 +37,7 @@ class Findings(Pending):
         self.covered: set[int] = set()  # the children whose own rows these sites replace
         self.asked: set[int] = set()  # the modules whose exact class the code looks at
         self.passed: list[Path] = []  # the calls that the queued steps have waited through
+        self.entered: list[object] = []  # the functions whose twins are being made
         self._paths: dict[Deferred, Path] = {}
         self._members = set(map(id, module.modules()))
 

@@ -31,7 +31,7 @@ class Value:
     dtype: torch.dtype | None = None
     device: torch.device | None = None
     shape: tuple[int, ...] = ()
-    axes: tuple[int, ...] = ()  # those longer than 1, from the outermost in memory
+    layout: tuple[int, ...] = ()  # the order of its axes in memory
     needs_grad: bool = False
     saved: list["Value"] = field(default_factory=list)  # by the stock op, for its backward
 
@@ -49,7 +49,7 @@ class Value:
 
     def is_like(self, other: "Value") -> bool:
         """Whether a built-in op that takes its layout from this tensor can give `other`."""
-        alike = (self.shape, self.axes, self.device) == (other.shape, other.axes, other.device)
+        alike = (self.shape, self.layout, self.device) == (other.shape, other.layout, other.device)
         return alike and self.dtype in FLOATS and self.dtype in (other.dtype, other.narrow)
 
 
@@ -120,7 +120,8 @@ def _label(value: Value, x: Tensor) -> None:
     value.dtype, value.device, value.needs_grad = x.dtype, x.device, x.requires_grad
     value.shape = tuple(x.shape)
     long = (axis for axis in range(x.dim()) if x.shape[axis] > 1 and x.stride(axis))
-    value.axes = tuple(sorted(long, key=x.stride, reverse=True))
+    # A convolution looks at the strides of axes of size 1 too, to see if channels come last.
+    value.layout = (*sorted(long, key=x.stride), x.dim() > 3 and x.stride(1) < x.stride(-2))
 
 
 def _autocast(x: Tensor) -> torch.dtype | None:

@@ -29,7 +29,9 @@ class Liveness:
         body: list[Any] = tree.body if isinstance(tree.body, list) else [ast.Return(tree.body)]
         nodes = [node for statement in body for node in ast.walk(statement)]
         given = [a.arg for a in (*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs)]
-        shared = _names(*(n for n in nodes if isinstance(n, (*SCOPES, *COMPREHENSIONS)))).union(
+        shared = _names(
+            *(n for n in nodes if isinstance(n, (*SCOPES, *COMPREHENSIONS, ast.pattern)))
+        ).union(
             *(n.names for n in nodes if isinstance(n, (ast.Global, ast.Nonlocal))),
             given[: "super" in _names(*body)],  # super() reads the first argument
         )

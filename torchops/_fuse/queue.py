@@ -1,7 +1,8 @@
 """What a twin calls at its steps. Each looks at its callee and its tensors when it is reached."""
 
+import functools
 from collections.abc import Callable, Iterator
-from types import EllipsisType, FunctionType, NoneType
+from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torchops._fuse import execute, report
-from torchops._fuse.deferred import Deferred, Pending, is_pending
+from torchops._fuse.deferred import Deferred, Pending, is_unshared
 from torchops._fuse.ops import CASTS, CONVOLUTIONS, FUNCTIONS, HALF, KEYWORDS, SPLITS, Op, half_of
 from torchops._fuse.recompute import Recipe, is_product
 from torchops._fuse.sites import convolution
@@ -19,13 +20,14 @@ from torchops._torch_private import (
     choices_of_checkpoint,
     has_function_mode,
     has_no_hooks,
+    is_any_autocast_enabled,
     is_private,
 )
 
 _TENSORS = (Tensor, nn.Parameter)
 _CONSTANTS = frozenset((int, float, bool, str, NoneType, torch.dtype))
 # Operators, tests and loops on these run none of the model's code.
-_PLAIN = _CONSTANTS | {*_TENSORS, tuple, list, dict, slice, EllipsisType, torch.Size, torch.device}
+_PLAIN = _CONSTANTS | {*_TENSORS, tuple, list, dict, slice, torch.Size, torch.device, ModuleType}
 _USUAL = ("", report.TOO_SMALL)
 _SPECIAL = {*CASTS, *CONVOLUTIONS, *SPLITS, "dropout"}
 _LOOPS = (nn.Sequential.__iter__, nn.ModuleList.__iter__, list.__iter__, tuple.__iter__)
@@ -35,7 +37,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
     """Calls the twin of `function`, on real values."""
     # Each choice that could differ when a checkpointed region runs again goes through this.
     choose = choices_of_checkpoint()
-    sizes: list[int] = []
+    sizes: list[int] = [torch.is_grad_enabled()]
     for x in (*args, *kwargs.values()):
         if type(x) is Tensor:
             sizes += x.numel(), x.is_cuda
@@ -46,7 +48,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
         result = twin.bind(function, queue)(*args, **kwargs)
     finally:  # after an error too, since the steps before it would have run
         queue.flush()
-    if sizes and queue.outcomes == {report.TOO_SMALL}:
+    if sizes[1:] and queue.outcomes == {report.TOO_SMALL}:
         twin.idle = sizes
     return result
 
@@ -56,7 +58,7 @@ class Queue(Pending):
 
     def __init__(self, twins: Twins, choose: Callable[[bool], bool]) -> None:
         self.queued, self._twins, self._choose = [], twins, choose
-        self.outcomes: set[str] = set()  # why steps were declined, and "" if any was deferred
+        self.outcomes: set[str] = set()  # why steps were declined, and "" if any may have run
 
     def __getitem__(self, index: object) -> object:
         """Lets a twin spell an index, as in `queue[..., ::2]`."""
@@ -102,7 +104,7 @@ class Queue(Pending):
         callee = self.real(callee)
         if op := FUNCTIONS.get(id(callee)):
             return self._apply(step, op, args, kwargs)
-        if step.is_product and args and is_pending(args[0]) and args[0].holders == 1:
+        if step.is_product and args and is_unshared(args[0]):
             if self._choose(is_product(callee, with_adapters=self._twins.recompute)):
                 return self._feed(step, callee, args, kwargs)
             self._decline(step, report.NO_PRODUCT, id(callee))
@@ -125,6 +127,7 @@ class Queue(Pending):
             finally:
                 self.owner = owner
         elif twin:
+            self.outcomes.update([""] * bool(twin.wrapper))  # whose steps go to another queue
             return self._now(twin.bind(function, self), given, keywords)
         return self._now(callee, args, kwargs)
 
@@ -134,10 +137,9 @@ class Queue(Pending):
         twin = type(function) is FunctionType and step.twins.get(id(function.__code__))
         if not twin or isinstance(callee, nn.Module):
             return callee
-        twins = self._twins
-        return lambda *args, **kwargs: enter(
-            twins, twin, function, (*bound, *args), keywords | kwargs
-        )
+        self.outcomes.add("")
+        region = functools.partial(enter, self._twins, twin, function)
+        return lambda *args, **kwargs: region((*bound, *args), keywords | kwargs)
 
     def apply(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
         assert step.op
@@ -206,9 +208,11 @@ class Queue(Pending):
 
     def _feed(self, step: Step, product: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a Linear on a result that nothing else will read."""
-        weight = args[1] if args[1:] else getattr(product, "weight", None)
-        is_plain = type(weight) in _TENSORS and is_product(product, with_adapters=False)
-        recipe = self.flush(args[0], narrows=self._choose(is_plain))
+        narrows = is_any_autocast_enabled() and is_product(product, with_adapters=False)
+        if narrows:  # A tensor subclass might not cast its input.
+            weights = product.parameters() if isinstance(product, nn.Module) else args[1:2]
+            narrows = all(type(weight) in _TENSORS for weight in weights)
+        recipe = self.flush(args[0], self._choose(narrows))
         # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
         if recipe and can_add_saved_tensors_hooks():
             with recipe:

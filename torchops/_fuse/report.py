@@ -11,6 +11,7 @@ from torchops._inspection import as_table
 ALONE = "alone, it is one pass already"
 APART = "other code runs between its steps, or its tensors do not fit together"
 DROPOUT = "the Linear saves the output of a dropout"
+FAILED = "fuse could not follow it ({})"
 HOOKED = "one of its layers has a hook"
 INTROSPECTS = "it uses locals(), vars(), eval or exec"
 LAYOUT = "its tensors are laid out in different ways"

@@ -184,7 +184,10 @@ class _Rewriter:
             case ast.Call(callee, args, keywords):
                 barrier = "read" if is_quiet else "hold" if node in self._marks.holds else "value"
                 parts = [self._read(x, barrier) for x in (*args, *keywords)]
-                callee = self._real(callee) if parts or is_quiet else self._read(callee, barrier)
+                if is_quiet and isinstance(callee, ast.Attribute):  # a method reads its tensor too
+                    callee = _changed(callee, value=self._read(callee.value))
+                else:
+                    callee = self._real(callee) if parts else self._read(callee, barrier)
                 return _changed(
                     node, func=callee, args=parts[: len(args)], keywords=parts[len(args) :]
                 )

@@ -52,22 +52,27 @@ def schedule(entries: tuple[Any, ...]) -> list[Action]:
 
 @functools.lru_cache(4096)
 def _for_sizes(entries: tuple[Any, ...], modes: object) -> list[Action]:
-    """Replaces sizes with small ones, which are equal, or 1, where the real ones are."""
-    seen: dict[int, list[int]] = {}  # by axis, from the last
-    tiny = []
-    for entry in entries:
-        if entry[0] is Tensor:
-            sizes, strides = [*entry[4]], [*entry[5]]
-            for axis in range(-len(sizes), 0):
-                known = seen.setdefault(axis, [1])
-                known += [sizes[axis]] * (sizes[axis] not in known)
-                sizes[axis] = 1 + known.index(sizes[axis])
-            count = 1
-            for axis in sorted(range(len(sizes)), key=entry[5].__getitem__):
-                strides[axis], count = count * bool(strides[axis]), count * sizes[axis]
-            entry = (*entry[:4], (*sizes,), (*strides,), entry[4].numel() >= FORMULA.cpu)
-        tiny.append(entry)
-    return _schedule((*tiny,), modes)
+    seen: dict[int, list[int]] = {}
+    return _schedule(tuple(_tiny(e, seen) if e[0] is Tensor else e for e in entries), modes)
+
+
+def _tiny(entry: tuple[Any, ...], seen: dict[int, list[int]]) -> tuple[Any, ...]:
+    """A tensor's entry with small sizes, which are equal, or 1, where the real ones are.
+
+    `seen` has the real sizes so far along each axis, counted from the last.
+    """
+    *rest, shape, strides = entry
+    sizes, steps, count = [], [0] * len(shape), 1
+    for axis, size in enumerate(shape, -len(shape)):
+        known = seen.setdefault(axis, [1])
+        known += [size] * (size not in known)
+        sizes.append(1 + known.index(size))
+    long = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis])):
+        # Axes that overlap have no order, like one that is expanded.
+        is_ordered = strides[axis] and (shape[axis] == 1 or long.count(strides[axis]) < 2)
+        steps[axis], count = count if is_ordered else 0, count * sizes[axis]
+    return *rest, (*sizes,), (*steps,), shape.numel() >= FORMULA.cpu
 
 
 @functools.lru_cache(1024)

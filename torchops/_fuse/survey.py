@@ -5,7 +5,6 @@ what to mark. If it is wrong or out of date, a site is missed, and the result is
 """
 
 import ast
-import functools
 import inspect
 import itertools
 import sys
@@ -18,16 +17,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torchops._fuse import lookup, report
-from torchops._fuse.deferred import is_pending
+from torchops._fuse.decorators import decorated, wrapped
+from torchops._fuse.deferred import is_pending, is_unshared
 from torchops._fuse.drafts import Draft, mark
 from torchops._fuse.expressions import Expressions
 from torchops._fuse.findings import Findings, State, queue_length
 from torchops._fuse.liveness import SCOPES, liveness_of
 from torchops._fuse.lookup import NUMBER, Unknown, may_be_tensor
 from torchops._fuse.ops import AUGMENTED
-from torchops._fuse.queue import enter
 from torchops._fuse.recompute import is_product
-from torchops._fuse.source import definition_of, nested_codes
+from torchops._fuse.source import Definition, definition_of, nested_codes
 from torchops._fuse.twins import Twin, resolve
 from torchops._torch_private import children_of
 
@@ -42,23 +41,35 @@ _INTROSPECTION = {"locals", "vars", "eval", "exec", "currentframe"}
 
 def twin_of(function: FunctionType, args: Any, findings: Findings) -> Twin:
     """For a call that starts with `args`. It takes and returns real values."""
-    code = function.__code__
-    if inner := _decorated(function):
-        return _wrapped(function, inner, twin_of(inner, args, findings), findings)
-    if not _is_worth_reading(function):
+    code, twin, reason = function.__code__, None, ""
+    if findings.entered.count(function):  # it calls itself
         return Twin(function, code)
+    findings.entered.append(function)
+    try:
+        if inner := decorated(function):
+            twin = wrapped(function, twin_of(inner, args, findings), findings.twins)
+        elif _is_worth_reading(function):
+            definition, reason = _source_of(function)
+            if definition:
+                draft = Draft(function, definition, is_inlined=False, is_forward=True)
+                Survey(findings, draft, ()).result(args, {})
+                findings.flush()
+                twin = draft.twin() if draft.marked else None
+    except Exception as error:  # A model that works must go on working.
+        findings.queued, reason = [], report.FAILED.format(repr(error))
+    findings.entered.pop()
+    if reason:
+        place = code.co_filename, code.co_firstlineno
+        findings.sites[code] = report.Site(findings.name, code.co_name, *place, reason)
+    return twin or Twin(function, code)
+
+
+def _source_of(function: FunctionType) -> tuple[Definition | None, str]:
+    """Or else why it cannot be used."""
+    if not _INTROSPECTION.isdisjoint(function.__code__.co_names):
+        return None, report.INTROSPECTS
     definition = definition_of(function)
-    if not (definition and _INTROSPECTION.isdisjoint(code.co_names)):
-        reason = report.INTROSPECTS if definition else report.NO_SOURCE
-        site = report.Site(
-            findings.name, code.co_name, code.co_filename, code.co_firstlineno, reason
-        )
-        findings.sites[code] = site
-        return Twin(function, code)
-    draft = Draft(function, definition, is_inlined=False, is_forward=True)
-    Survey(findings, draft, ()).result(args, {})
-    findings.flush()
-    return draft.twin() if draft.marked else Twin(function, code)
+    return definition, "" if definition else report.NO_SOURCE
 
 
 def _is_worth_reading(function: Any) -> bool:
@@ -68,36 +79,6 @@ def _is_worth_reading(function: Any) -> bool:
     home = function.__module__ or ""
     is_foreign = home.partition(".")[0] in _FOREIGN
     return not is_foreign or home in _LAYERS or function is nn.Identity.forward
-
-
-def _decorated(function: Any) -> FunctionType | None:
-    """The function that a decorator's wrapper has in its closure."""
-    if type(function) is not FunctionType:
-        return None
-    held = (f for f in map(lookup.contents, function.__closure__ or ()) if type(f) is FunctionType)
-    wrapped = getattr(function, "__wrapped__", None)
-    return next(
-        (f for f in held if f is wrapped or f.__name__ == "forward" != function.__name__), None
-    )
-
-
-def _wrapped(wrapper: FunctionType, inner: FunctionType, twin: Twin, findings: Findings) -> Twin:
-    """The twin of a decorator's wrapper: the same code, with `twin` in the place of `inner`."""
-    twins, code = findings.twins, wrapper.__code__
-
-    @functools.wraps(inner)
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        if inner.__code__ is twin.code:
-            return enter(twins, twin, inner, args, kwargs)
-        twins.clear()
-        return inner(*args, **kwargs)
-
-    cells = [
-        CellType(entry) if lookup.contents(c) is inner else c for c in wrapper.__closure__ or ()
-    ]
-    copy = FunctionType(code, wrapper.__globals__, None, wrapper.__defaults__, (*cells,))
-    copy.__kwdefaults__ = wrapper.__kwdefaults__
-    return Twin(wrapper, code, wrapper=copy if twin.has_sites else None)
 
 
 class Survey(Expressions):
@@ -217,7 +198,7 @@ class Survey(Expressions):
         findings, path = self.findings, self.here(node, callee)
         module = path[-1].module
         first: Any = values[0] if values else Unknown()
-        if is_pending(first) and first.holders == 1 and is_product(callee, with_adapters=True):
+        if is_unshared(first) and is_product(callee, with_adapters=True):
             inner = module.modules() if module is not None else ()
             drops = any(isinstance(m, nn.Dropout) and m.p for m in inner)
             findings.flush(first, path, report.DROPOUT * drops)
@@ -236,8 +217,10 @@ class Survey(Expressions):
         # A child with children has a survey of its own.
         is_leaf = module is None or not children_of(module)
         if is_leaf and len(path) <= _DEEPEST and any(map(may_be_tensor, values)):
-            if not (_decorated(function) or callee is checkpoint):
-                if draft := self._draft_for(node, function, module is not None):
+            if not (decorated(function) or callee is checkpoint):
+                if draft := self._draft_for(
+                    node, function, module is not None and args[0] is module
+                ):
                     return self._follow(draft, path, args, kwargs)
             elif module is None and type(function) is FunctionType:
                 findings.flush()
@@ -249,8 +232,7 @@ class Survey(Expressions):
         return Unknown()
 
     def _draft_for(self, node: ast.Call, function: Any, is_forward: bool) -> Draft | None:
-        definition = _is_worth_reading(function) and definition_of(function)
-        if not (definition and _INTROSPECTION.isdisjoint(function.__code__.co_names)):
+        if not (definition := _is_worth_reading(function) and _source_of(function)[0]):
             return None
         live, signature = liveness_of(definition.tree), definition.tree.args
         # A deferred value may go only to a variable that no other code reads.

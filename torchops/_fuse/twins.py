@@ -75,9 +75,10 @@ class Twins(dict[str, Twin]):
 def resolve(callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The stock function that a call comes down to, if no hook runs, and its arguments."""
     if isinstance(callee, nn.Module):
-        callee = callee.forward
+        is_plain = type(type(callee).forward) is FunctionType  # and not a property
+        callee = callee.forward if is_plain else None
     elif type(type(callee).__call__) is FunctionType:
-        callee, args = type(callee).__call__, (callee, *args)
+        callee = callee.__call__
     if type(callee) is functools.partial:
         callee, args, kwargs = callee.func, (*callee.args, *args), {**callee.keywords, **kwargs}
     if type(callee) is MethodType:

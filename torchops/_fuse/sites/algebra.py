@@ -73,7 +73,7 @@ def expand(steps: list[Value], x: Value) -> Sum | None:
 
     try:
         for step in steps:
-            args = [a for a in step.args if a.constant is not False]  # as in inplace=False
+            args = step.args[:1] if step.name == "relu" else step.args  # less `inplace`
             forms[step] = apply(step.name, *(forms.get(a) or _sum(float(a.constant)) for a in args))
     except (TypeError, ValueError):
         return None

@@ -48,7 +48,7 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
     given = op.named(conv.args, conv.names)
     at, name, keep = conv.args.index(given["bias"]), act.name, act.keep
     # In place, a function that saves its input would have to copy it.
-    bias_act = BIAS_ACT.in_place if name in TWO_SLOPES else BIAS_ACT.new
+    bias_act = BIAS_ACT.in_place if last.writes and name in TWO_SLOPES else BIAS_ACT.new
 
     def kernel(*inputs: Any) -> Tensor:
         y, bias = op((*inputs[:at], None, *inputs[at + 1 : count]), conv.names), inputs[at]

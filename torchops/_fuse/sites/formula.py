@@ -45,7 +45,7 @@ def _match(steps: list[Value]) -> Match | None:
     if len(passes) < 2 and not (summed and [step.name for step in passes] == ["mul"]):
         return None
     # A formula's result has the layout of its first full-size argument.
-    leaders = [x for x in full if x.axes == last.axes]
+    leaders = [x for x in full if x.layout == last.layout]
     inputs.sort(key=lambda x: x not in leaders)
     reason = report.SUMS * (len(summed - {ones}) > 1)
     if not leaders or (leaders != full and any(step.op is HALF for step in steps)):
