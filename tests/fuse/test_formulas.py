@@ -191,3 +191,18 @@ def test_autocast_does_not_narrow_a_value_with_another_reader(device):
     x = torch.randn(SHAPE, device=device)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(model(x)[1], stock(x)[1])
+
+
+def test_a_small_call_does_not_hide_large_tensors_in_a_list():
+    _, model, _ = with_linears(lambda s, t, xs: s.a(xs[0]) * 0.5 + xs[0])
+    large, t = torch.randn(SHAPE), torch.ones(1)
+    assert [launched(model, t, [x]) for x in (large[:1], large)] == [[], [FORMULA]]
+
+
+def test_a_gate_that_a_sequential_makes(device):
+    excite = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
+    forward = lambda s, x: x * s.excite(x.mean(1)).unsqueeze(1)  # noqa: E731
+    stock, model, _ = with_linears(forward, device, excite=excite)
+    x = torch.randn(SHAPE, device=device, dtype=torch.float64)
+    assert launched(model.double(), x) == [FORMULA]
+    assert_same(model, stock.double(), x)

@@ -76,6 +76,12 @@ def with_a_match(self, x):
             return gate(self, x)
 
 
+def with_annotations_and_pairs(self, x):
+    gate: torch.Tensor = self.a(x)
+    gate, up = F.silu(gate), torch.einsum("bi,oi->bo", x, self.b.weight)
+    return gate * up
+
+
 class Processor:
     def __call__(self, owner, x, **kwargs):
         return gate(owner, x)
@@ -95,6 +101,8 @@ FORWARDS = {
     "partial": lambda self, x: self.partial(self.a(x)) * self.b(x),
     "drop-in": lambda self, x: self.drop_in(self.a(x)) * self.b(x),
     "functional": lambda s, x: F.silu(F.linear(x, s.a.weight)) * F.linear(x, s.b.weight),
+    "operators": lambda s, x: F.silu(x @ s.a.weight.T) * torch.cat([x @ s.b.weight.t()]),
+    "getattr": lambda s, x: getattr(F, "silu")(s.a(x)) * s.b(x),  # noqa: B009
     "checkpointed method": lambda s, x: checkpoint(s.gate, x, use_reentrant=False),
     **{
         name: f
@@ -298,3 +306,11 @@ def test_a_fault_in_the_survey_skips_the_module(monkeypatch):
     stock, model, report = with_linears(gate)
     assert "could not follow it (TypeError" in report.skipped[0].reason
     assert_same(model, stock, torch.randn(3, 8))
+
+
+def test_a_lazy_layer_does_not_hide_the_sites_beside_it():
+    _, model, report = with_linears(
+        lambda s, x: gate(s, F.relu(s.lazy(x))), lazy=nn.LazyConv1d(3, 1)
+    )
+    assert launched(model, torch.randn(2, 8)) == ["gated(silu)"]
+    assert [site.pattern for site in report.skipped] == ["relu"]

@@ -83,7 +83,7 @@ POINTWISE = {
 @pytest.mark.parametrize("op", POINTWISE.values(), ids=map(str, POINTWISE))
 def test_each_op_of_a_site_is_one_that_elementwise_takes(op):
     def formula(x, y):
-        others = {"masked_fill": (y > 0, 0.5), "to": (torch.float16,)}
+        others = {"masked_fill": (y > 0, 0.5), "to": (torch.float16,), "type_as": (y,)}
         others |= dict.fromkeys(("addcmul", "lerp"), (y, y))
         others |= dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), (0.5,))
         binary = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "gt", "ge")

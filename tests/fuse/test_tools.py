@@ -129,9 +129,16 @@ def test_the_report_has_lines_and_tells_what_ran():
     assert rows(report) == ["fused", "fused", "2 fused, 0 skipped"]
     with model.act.register_forward_hook(lambda *_: None):
         model(torch.randn(3, 8))
-    assert rows(report) == ["fused", "skipped: one of its layers has a hook", "1 fused, 1 skipped"]
+    assert rows(report) == [
+        "not reached",
+        "skipped: one of its layers has a hook",
+        "0 ran, 1 not reached, 1 skipped",
+    ]
     model(torch.randn(3, 8))
-    assert sorted(rows(report)) == ["2 fused, 0 skipped; 1 ran", "not reached", "ran"]
+    assert sorted(rows(report)) == ["1 ran, 1 not reached, 0 skipped", "not reached", "ran"]
+    model.act.register_forward_hook(lambda *_: None)
+    model(torch.randn(3, 8))
+    assert "ran, but was last skipped: one of its layers has a hook" in rows(report)
 
 
 def test_the_report_groups_like_rows():
@@ -150,3 +157,13 @@ def test_the_report_knows_that_loras_dropout_prevents_recomputing(dropout, is_fu
         report = torchops.fuse(model, recompute=True)
     (site,) = (site for site in report.sites if "recomputed" in site.pattern)
     assert (site in report.fused) == (not dropout)
+
+
+def test_recompute_returns_once_a_hook_on_the_linear_is_gone():
+    _, model, _ = with_linears(mlp, act=nn.SiLU(), c=nn.Linear(8, 8))
+    with model.c.register_forward_hook(lambda *_: None):
+        report = torchops.fuse(model, recompute=True)
+        model(torch.randn(3, 8))
+    assert "hook" in report.skipped[0].reason
+    model(torch.randn(3, 8))
+    assert not report.skipped

@@ -41,7 +41,7 @@ def add_hooks(model, rng):
 def outcome(work):
     try:
         return work(), None
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         return None, (type(error), str(error))
 
 

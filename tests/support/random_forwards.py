@@ -95,6 +95,8 @@ EXPRESSIONS = [
     *("scale_in_place({e}, 0.5)", "{e}.add_({v})", "{e}.view_as({v})", "{e}.detach()"),
     *("{e}.t().contiguous().t()", "sum([{e} * 2 + z for z in ({v}, {v})])", "{e}.sin()"),
     *("self.relu(self.conv({e}))", "self.quick(self.conv({e}))", "(lambda: {v})()"),
+    *("({f} * ({v} @ self.fc.weight.T))", "({f} * torch.cat([{v}]))", "({f} * self.drop({v}))"),
+    *("{e}.type_as({v})", "({f} * scale_in_place({v}, 0.5))", "({f} * {v}.mul_(0.5))"),
 ]
 FAILURES = ["({e} + {v}[:, :3])", "({e} * extra)", "self.fc({e}[:, :3])", "{e}[0].add_({v})"]
 # {t} is a variable that stays the same within the statement.
@@ -114,6 +116,10 @@ STATEMENTS = [
     *("self.kept.append({v})", "self.log.append({v}.detach().clone())", "self.k *= 0.9"),
     *("self.flag = not self.flag", "{v}.detach().mul_(0.5)", "assert {v}.shape == {v}.shape"),
     "if {t}.requires_grad:\n    {t}.register_hook(lambda grad: grad * 2)",
+    *("z: int = {f}\n{v} = z * self.up({v})", "z, w = {f}, self.up({v})\n{v} = z * w"),
+    "z = {v} if self.flag else {v}\n{v} = z.flip(0) * {e}",
+    "z = {f}\nassert {v}.sum() > -1e3, self.k\n{v} = z * {v}",
+    "z = {f}\nmode = torch.set_grad_enabled(False)\nz.sum()\nmode.__exit__(0, 0, 0)\n{v} = z * {v}",
     "if {v}.mean() > 0.3:\n    return {e}, {v}",
 ]
 BLOCKS = [

@@ -4,6 +4,7 @@ import abc
 import dis
 import functools
 import inspect
+import itertools
 import sys
 import weakref
 from types import CodeType, FunctionType, MethodType
@@ -120,7 +121,8 @@ def obstacle(module: nn.Module) -> str:
 def classes_named_in(kind: type) -> set[str]:
     """The names in those of its methods that look at an object's exact class.
 
-    "super" is among them only if it is given such a class. An attribute that is set ends in "=".
+    "super" is among them only if it is given such a class. An attribute that is set on such a
+    class is among them with "=" after it.
     """
     bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
     members = (m for base in bases for name, m in vars(base).items() if name != "__init__")
@@ -133,15 +135,19 @@ def classes_named_in(kind: type) -> set[str]:
 
 @functools.lru_cache(4096)
 def _names_in(code: CodeType) -> set[str]:
-    loads = [i for i in dis.get_instructions(code) if i.opcode in dis.hasname]
-    names = ["", *(i.argval + "=" * (i.opname == "STORE_ATTR") for i in loads), ""]
-    asks = [
-        at
-        for at, i in enumerate(loads, 1)
-        if (i.argval == "__class__" or (i.argval, i.opname) == ("type", "LOAD_GLOBAL"))
-        and names[at + 1] != "__name__"
+    """Read from the globals and attributes that the bytecode names, in their order."""
+    ops = [i for i in dis.get_instructions(code) if i.opcode in dis.hasname]
+    names = [i.argval for i in ops]
+    is_type = [
+        i.argval == "__class__" or (i.argval, i.opname) == ("type", "LOAD_GLOBAL") for i in ops
     ]
-    return {*names} - {"super"} | {names[at - 1] for at in asks} if asks else set()
+    if sum(is_type) <= names.count("__name__"):  # It only names classes, as in a message.
+        return set()
+    found = {*names} - {"super"}
+    for at in itertools.compress(range(len(ops)), is_type):
+        found |= {"super"} & {names[at - 1]}
+        found |= {f"{i.argval}=" for i in ops[at + 1 : at + 3] if i.opname == "STORE_ATTR"}
+    return found
 
 
 def _bound_forwards(module: nn.Module) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, Op
-from torchops._fuse.sites.convolution import ACTIVATIONS
+from torchops._fuse.sites.convolution import FOLLOWERS
 from torchops._fuse.twins import Step
 
 _LONGEST = 32  # steps in a queue
@@ -96,7 +96,7 @@ class Pending(abc.ABC):
         if self.writes and id(queued[-1]) not in map(id, args):
             return False
         if queued[0].op.name in CONVOLUTIONS:  # whose shape is unknown, so no tensor may join it
-            ends_site = len(queued) == 1 and is_unshared(first) and op.name not in ACTIVATIONS
+            ends_site = len(queued) == 1 and is_unshared(first) and op.name not in FOLLOWERS
             if ends_site or any(hasattr(x, "shape") for x in args):
                 return False
         return op.name not in CONVOLUTIONS and len(queued) < _LONGEST
@@ -104,7 +104,12 @@ class Pending(abc.ABC):
     def take(self, fed: Deferred | None = None) -> tuple[list[Any], tuple[Any, ...]]:
         """Empties the queue into slots. Returns their values, and the entries that describe them.
 
-        A step's slot has its `Deferred`. `fed` is a step whose result only a product reads.
+        A step's slot has its `Deferred`. `fed` is a step whose result only a product reads. Every
+        call makes entries, so they are plain tuples:
+
+        - a tensor: (Tensor, dtype, device, whether it needs a gradient, shape, strides);
+        - a constant: (its type, its value), or (its type,) for a number that may change;
+        - a step: (Op, its op, its arguments' slots, its keywords, is_live, is_fed, any_size).
         """
         values: list[Any] = []
         entries: list[Any] = []

@@ -40,7 +40,7 @@ class Draft:
         marked.update((node, self.step(node)) for node in self.relays)
         if self.is_forward:  # One that is elementwise from end to end gains at any size.
             is_quiet = all(quiet or node in marked for node, quiet in self.quiet.items())
-            any_size = is_quiet and len(marked) > 1 and not self.holds
+            any_size = is_quiet and len(marked) > 1
         for step in marked.values() if any_size else ():
             step.any_size = True
             step.allow(sizes.BUILT_IN if len(marked) < sizes.LONG else sizes.ANY_SIZE)

@@ -14,7 +14,7 @@ Choose = Callable[[bool], bool]
 
 def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None) -> Recipe | None:
     """Gives each step that the model still holds its value. Returns the recipe for `again`."""
-    recipe = None
+    recipe = counted = None
     for action in schedule(entries):
         slot = action.steps[-1].slot
         first, last = values[action.steps[0].slot], values[slot]
@@ -28,12 +28,12 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
         else:
             values[slot] = result
             if last is again and action.keeps_inputs and inputs:
-                recipe = Recipe(action.make, inputs, result)
+                recipe = Recipe(action.pattern, action.make, inputs, result)
         if site := last.step.sites.get(first.owner) or first.step.site(first.owner):
             if action.kernel and not reason:
-                site.count(action.pattern)
-            else:
-                site.decline(reason or site.reason or report.APART)
+                (counted := site).count(action.pattern)
+            elif site is not counted:
+                site.reason = reason or site.reason or report.APART
         if last.holders:
             last.value = values[slot]
         inputs = result = None

@@ -31,6 +31,7 @@ from torchops._fuse.twins import resolve
 
 # Methods of a tensor, and built-ins, that have no effect.
 _VIEWS = {"view", "view_as", "reshape", "unsqueeze", "expand", "expand_as", "permute", "transpose"}
+_VIEWS |= {"t", "squeeze", "flatten", "contiguous"}
 _LOOKS = {"size", "dim", "numel"}
 _BUILTINS = {*map(id, (len, isinstance, int, float, range))}
 
@@ -48,7 +49,7 @@ class Expressions(abc.ABC):
         """Follows something that may have any effect, for the sites within it."""
 
     @abc.abstractmethod
-    def enter(self, node: ast.Call, callee: Any, values: list[Any], call: Any) -> Any:
+    def follow(self, node: ast.Call, callee: Any, values: list[Any], call: Any) -> Any:
         """Follows a call that is no step. `call` is what `resolve` makes of it."""
 
     def merge(self, ends: list[tuple[Any, State]]) -> Any:
@@ -75,6 +76,10 @@ class Expressions(abc.ABC):
     def real(self, node: Any) -> Any:
         x = self.variable(node.id) if isinstance(node, ast.Name) else self.operand(node)
         return self.findings.real(x)
+
+    def assigned(self, node: Any, is_unpacked: bool = False) -> Any:
+        """The value for a variable. An alias gets a real one."""
+        return self.real(node) if isinstance(node, ast.Name) else self.operand(node, is_unpacked)
 
     def operand(self, node: Any, is_unpacked: bool = False) -> Any:
         """The value of an expression, which may be deferred."""
@@ -106,8 +111,7 @@ class Expressions(abc.ABC):
                     ends.append((self.operand(part), self.findings.state()))
                 return self.merge(ends)
             case ast.Tuple(parts) | ast.List(parts):
-                are_views = is_unpacked and all(map(_is_slice, parts))
-                found = (*map(self.operand if are_views else self.real, parts),)
+                found = (*map(self.assigned if is_unpacked else self.real, parts),)
                 return found if found and ast.Starred not in map(type, parts) else Unknown()
             case ast.Slice():
                 return slice(None)
@@ -150,7 +154,9 @@ class Expressions(abc.ABC):
             self.findings.flush(args[0], self.here(node), report.DROPOUT)
         fits = all(is_constant(x) or may_be_tensor(x) or not lookup.is_known(x) for x in args)
         if op.name in CASTS:
-            fits = all(x is DTYPE or type(x) is torch.dtype for x in args[1:])
+            fits = op.name == "type_as" or all(
+                x is DTYPE or type(x) is torch.dtype for x in args[1:]
+            )
         elif op.name == "where":  # which with one argument gives indices
             fits = fits and len(args) == 3
         elif op.name in CONVOLUTIONS:
@@ -183,7 +189,7 @@ class Expressions(abc.ABC):
         )
         op = METHODS.get(name) or FUNCTIONS.get(id(function))
         if op and ast.Starred not in starts[:-1]:
-            values = [*[receiver] * bool(name), *given, *keywords.values()]
+            values = [receiver, *values] if name else [*given, *keywords.values()]
             if not (op.name in SPLITS and is_unpacked and values and may_be_tensor(values[0])):
                 return self.apply(node, op, values, (*keywords,), callee)
             whole = self.findings.real(values[0])
@@ -193,7 +199,10 @@ class Expressions(abc.ABC):
         if name in _VIEWS | _LOOKS or id(callee) in _BUILTINS or is_math:
             self.set_quiet(node, True)
             result = lookup.compute(callee, *map(self.findings.real, values))
-            return lookup.item(receiver, ...) if name in _VIEWS else result
+            return lookup.item(self.findings.real(receiver), ...) if name in _VIEWS else result
+        if callee is getattr and len(args) > 1 and type(args[1]) is str:
+            self.set_quiet(node, (found := lookup.attribute(*args[:2])) is not LOUD)
+            return Unknown() if found is LOUD else found
         if callee is zip or callee is enumerate:
             self.set_quiet(node, False)
             return lookup.paired(callee, args)
@@ -202,7 +211,7 @@ class Expressions(abc.ABC):
             self.set_quiet(node, True)
             return super(kind, self._self)
         self._ask(args and args[0], callee is type)
-        return self.enter(node, callee, values, call)
+        return self.follow(node, callee, values, call)
 
 
 def _is_slice(node: ast.AST) -> bool:

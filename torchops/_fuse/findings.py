@@ -1,14 +1,14 @@
 """Schedules the steps that a survey meets. Where they form a site, it marks and reports them."""
 
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from torchops._fuse import report, sizes
+from torchops._fuse import lookup, report, sizes
 from torchops._fuse.deferred import Deferred, Pending
 from torchops._fuse.drafts import Path, common, mark
-from torchops._fuse.lookup import Unknown, stand_ins
 from torchops._fuse.ops import ACTIVATIONS, Op
 from torchops._fuse.report import Site
 from torchops._fuse.schedule import Action, schedule
@@ -28,22 +28,37 @@ def queue_length(end: tuple[Any, State]) -> int:
     return len(end[1].queued)
 
 
+class Row(NamedTuple):
+    site: Site
+    children: list[nn.Module]  # those that it runs through, whose own rows it replaces
+    within: Path  # the calls down to the child that has all of it, if one has
+
+
 class Findings(Pending):
     """Those for one module."""
 
     def __init__(self, name: str, module: nn.Module, twins: Twins) -> None:
         self.queued, self.name, self.twins = [], name, twins
-        self.sites: dict[object, Site] = {}
-        self.covered: set[int] = set()  # the children whose own rows these sites replace
         self.asked: set[int] = set()  # the modules whose exact class the code looks at
         self.passed: list[Path] = []  # the calls that the queued steps have waited through
         self.entered: list[object] = []  # the functions whose twins are being made
+        self._rows: dict[object, Row] = {}
         self._paths: dict[Deferred, Path] = {}
-        self._members = set(map(id, module.modules()))
+        self._names = {id(child): path for path, child in module.named_modules(prefix=name)}
+
+    def rows(self) -> list[Row]:
+        """A child that no site of this module runs through is called, and has its own rows."""
+        rows = self._rows.values()
+        return [row for row in rows if all(c.node in c.draft.marked for c in row.within)]
+
+    def skip(self, function: FunctionType, reason: str) -> None:
+        code = function.__code__
+        site = Site(self.name, code.co_name, code.co_filename, code.co_firstlineno, reason)
+        self._rows[code] = Row(site, [], ())
 
     def meet(self, path: Path, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
         draft, node, _ = path[-1]
-        result = self.add(draft.steps[node], op, stand_ins(op, args), names)
+        result = self.add(draft.steps[node], op, lookup.stand_ins(op, args), names)
         self._paths[result] = path
         return result
 
@@ -63,57 +78,70 @@ class Findings(Pending):
             return
         with torch.enable_grad():
             values, entries = self.take()
-        found = [(a, [values[step.slot] for step in a.steps]) for a in schedule(entries)]
+        runs = [(a, [values[step.slot] for step in a.steps]) for a in schedule(entries)]
         paths = [self._paths[node] for node in nodes]
-        is_fed = any(self._feed(a, run, product, reason) for a, run in found if run[-1] is fed)
-        # Steps that are all in one child are left to that child.
-        is_own = is_fed or all(id(c.module) not in self._members for c in common(paths)[:-1])
-        for action, run in found:
-            if action.kernel and is_own:
-                run[-1].step.sites[run[0].owner] = site = self._report(run, action.pattern)
-                # On small tensors, a formula with an activation may still leave a gate.
-                is_built_in = action.any_size or any(node.op.name in ACTIVATIONS for node in run)
-                for node in run:
-                    for call in self._paths[node]:
-                        if call.module is not None or call is self._paths[node][-1]:
-                            call.draft.step(call.node).sites.setdefault(node.owner, site)
-                    node.step.allow(sizes.BUILT_IN if is_built_in else sizes.FORMULA)
-            elif not (action.kernel or run[-1].is_used or is_fed):
-                if action.reason and is_own:
-                    self._report(run, action.pattern, action.reason)
-                elif action.pattern in ACTIVATIONS:
-                    self._report(run, action.pattern, report.ALONE)
-        if is_fed or (is_own and any(action.kernel for action, _ in found)):
-            for path in (*paths, *passed, *[product] * is_fed):
-                mark(path)
+        is_fed = any(
+            self._note_product(a, run, product, reason) for a, run in runs if run[-1] is fed
+        )
+        if is_fed:
+            paths.append(product)
+        # Steps that are all in one child give no reason to follow that child's call.
+        within = common(paths)[:-1]
+        while within and id(within[-1].module) not in self._names:
+            within = within[:-1]
+        for action, run in runs:
+            self._note(action, run, within, is_read=run[-1].is_used or is_fed)
+        if is_fed or any(action.kernel for action, _ in runs):
+            for path in (*paths, *passed):
+                mark(path[len(within) :] if path[: len(within)] == within else ())
         for node in nodes:
-            node.value = Unknown()
+            node.value = lookup.result_of(node.op.name)
 
-    def _feed(self, action: Action, run: list[Deferred], product: Path, reason: str) -> bool:
-        """Whether the product's call must be a step: to recompute, or to be given 16 bits."""
-        draft, call, module = product[-1]
-        recomputes = self.twins.recompute and action.keeps_inputs
-        if recomputes:
-            site = self._report(run, f"{action.pattern}, recomputed", reason, product)
-        if reason or not (recomputes or (action.kernel and action.may_narrow)):
-            return False
-        step = draft.step(call)
-        step.is_product = True
-        if recomputes:
+    def _note(self, action: Action, run: list[Deferred], within: Path, is_read: bool) -> None:
+        if action.kernel:
+            site = self._add_row(run, action.pattern, within=within)
+            run[-1].step.sites[run[0].owner] = site
+            # On small tensors, a formula with an activation may still leave a gate.
+            is_built_in = action.any_size or any(node.op.name in ACTIVATIONS for node in run)
             for node in run:
-                node.step.allow(sizes.ANY_SIZE)
-            step.sites[id(module or torch.nn.functional.linear)] = site
-        return True
+                node.step.allow(sizes.BUILT_IN if is_built_in else sizes.FORMULA)
+                *calls, own = self._paths[node]
+                for call in (own, *(call for call in calls if call.module is not None)):
+                    call.draft.step(call.node).sites.setdefault(node.owner, site)
+        elif action.reason and not is_read:
+            self._add_row(run, action.pattern, action.reason, within=within)
+        elif action.pattern in ACTIVATIONS and not is_read:
+            self._add_row(run, action.pattern, report.ALONE)
 
-    def _report(self, run: list[Deferred], pattern: str, reason: str = "", at: Path = ()) -> Site:
+    def _note_product(self, action: Action, run: list[Deferred], at: Path, reason: str) -> bool:
+        """Whether the product's call must be a step: to recompute, or to be given 16 bits."""
+        draft, call, module = at[-1]
+        if self.twins.recompute and action.keeps_inputs:
+            site = self._add_row(run, f"{action.pattern}, recomputed", reason, at=at)
+            if not reason:
+                draft.step(call).sites[id(module)] = site
+                for node in run:
+                    node.step.allow(sizes.ANY_SIZE)
+        elif not (action.kernel and action.may_narrow):
+            return False
+        draft.step(call).is_product = not reason
+        return not reason
+
+    def _add_row(
+        self, run: list[Deferred], pattern: str, reason: str = "", at: Path = (), within: Path = ()
+    ) -> Site:
         paths = [self._paths[node] for node in run]
-        modules = [call.module for path in paths for call in path if call.module is not None]
-        self.covered.update(map(id, modules))
-        # The innermost place that has all of it, but not within a layer of PyTorch's.
+        children = [call.module for path in paths for call in path if call.module is not None]
+        # Its line is the innermost that has all of it, but not one within a layer of PyTorch's.
         outer, *inner = at or common(paths)
         own = [c for c in inner if not (c.draft.function.__module__ or "").startswith("torch.")]
-        draft, node, _ = (outer, *own)[-1]
+        function, node = (call := (outer, *own)[-1]).draft.function, call.node
+        name = self.name
+        if function is nn.Sequential.forward:  # whose line says nothing
+            name = self._names.get(id(paths[0][0].module), name)
+        # A way through the code that meets the same steps again finds the same row.
         key = run[-1].step, run[0].owner, bool(at), bool(reason)
-        reason = reason or report.HOOKED * (not all(map(has_no_hooks, modules)))
-        site = Site(self.name, pattern, draft.function.__code__.co_filename, node.lineno, reason)
-        return self.sites.setdefault(key, site)
+        if not all(map(has_no_hooks, children)):
+            reason = reason or report.HOOKED
+        site = Site(name, pattern, function.__code__.co_filename, node.lineno, reason)
+        return self._rows.setdefault(key, Row(site, children, within)).site

@@ -52,7 +52,11 @@ class Liveness:
 
     def _statement(self, node: ast.stmt, live: Names) -> Names:
         match node:
-            case ast.Assign([target], value) | ast.AugAssign(target, _, value) if are_names(target):
+            case (
+                ast.Assign([target], value)
+                | ast.AugAssign(target, _, value)
+                | ast.AnnAssign(target, _, value)
+            ) if value and are_names(target):
                 self.may_defer[target] = _names(target) <= self.private - self._after_error
                 live = self._expression(value, live - _names(target))
                 return self._expression(target, live) if isinstance(node, ast.AugAssign) else live

@@ -8,16 +8,17 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import CellType, FunctionType, MethodType, NoneType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchops._fuse.deferred import Deferred
-from torchops._fuse.ops import CONVOLUTIONS, Op
+from torchops._fuse.ops import CONSTANTS, CONVOLUTIONS, PLAIN_LOOPS, Op
 
-_MATRIX, _VECTOR, _CPU = torch.Size([256, 256]), torch.Size([256]), torch.device("cpu")
+_MATRIX, _ROW, _COLUMN = map(torch.Size, ([256, 256], [1, 256], [256, 1]))
+_CPU = torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -28,9 +29,10 @@ class Unknown:
     dtype: torch.dtype = torch.float32
     device: torch.device = _CPU
     requires_grad: bool = True
+    is_gate: bool = False  # whether it is a sigmoid, which a product is likely to broadcast
 
     def stride(self) -> tuple[int, ...]:
-        return (256, 1)[-len(self.shape) :]
+        return self.shape[1], 1
 
 
 # Unknown values that are no tensors: a dtype, and whatever is made of sizes and flags.
@@ -50,8 +52,7 @@ def is_known(x: Any) -> bool:
 
 
 def is_constant(x: Any) -> bool:
-    is_scalar = type(x) in (int, float, bool, str, NoneType, torch.dtype)
-    return is_scalar or (type(x) is tuple and all(map(is_constant, x)))
+    return type(x) in CONSTANTS or (type(x) is tuple and all(map(is_constant, x)))
 
 
 def may_be_tensor(x: Any) -> bool:
@@ -69,13 +70,21 @@ def stand_ins(op: Op, args: list[Any]) -> list[Any]:
     """A step's arguments, as a schedule takes them. A parameter is taken to broadcast."""
     plain = {id(DTYPE): torch.bfloat16, id(NUMBER): 0.123}
     args = [x.value or x if type(x) is Deferred else plain.get(id(x), x) for x in args]
-    args = [Unknown(_VECTOR) if issubclass(type(x), Tensor) else x for x in args]
+    args = [Unknown(_ROW) if issubclass(type(x), Tensor) else x for x in args]
+    args = [Unknown(_COLUMN) if type(x) is Unknown and x.is_gate else x for x in args]
     if op.name in CONVOLUTIONS and args[1:]:
         args[1] = Unknown()
     mask = {"where": int(bool(op.method)), "masked_fill": 1}.get(op.name, len(args))
     if mask < len(args) and type(args[mask]) is Unknown:
         args[mask] = Unknown(dtype=torch.bool, requires_grad=False)
     return args
+
+
+def result_of(made_by: object) -> Unknown:
+    """That of an op with this name, or of a layer that is not followed."""
+    last = (items(made_by) or [None])[-1]
+    is_gate = isinstance(last, (nn.Sigmoid, nn.Hardsigmoid))
+    return Unknown(is_gate=is_gate or (type(made_by) is str and made_by.endswith("sigmoid")))
 
 
 def compute(op: Any, *args: Any) -> Any:
@@ -105,7 +114,7 @@ def variable(function: FunctionType, name: str) -> Any:
 
 def attribute(owner: Any, name: str) -> Any:
     if may_be_tensor(owner) or not is_known(owner):
-        return _OF_TENSORS.get(name, LOUD)
+        return item(owner, ...) if name in ("T", "mT") else _OF_TENSORS.get(name, LOUD)
     if type(owner) is super:
         bases = owner.__self_class__.__mro__  # type: ignore[attr-defined]
         later = bases[bases.index(owner.__thisclass__) + 1 :]  # type: ignore[attr-defined]
@@ -125,9 +134,9 @@ def attribute(owner: Any, name: str) -> Any:
 
 def items(container: Any) -> list[Any] | None:
     """Those of a container of modules, or of a short sequence."""
-    loops = (nn.Sequential.__iter__, nn.ModuleList.__iter__)
-    is_short = type(container) in (tuple, list) and len(container) <= 64
-    return [*container] if is_short or getattr(type(container), "__iter__", None) in loops else None
+    if getattr(type(container), "__iter__", None) not in PLAIN_LOOPS:
+        return None
+    return [*container] if isinstance(container, nn.Module) or len(container) <= 64 else None
 
 
 def paired(callee: Any, args: list[Any]) -> Any:
@@ -154,4 +163,5 @@ def item(container: Any, index: Any) -> Any:
         return known[index]
     if known and issubclass(type(known[0]), nn.Module):  # any of them is as good a guess
         return (*known,) if type(index) is slice else known[0]
-    return container if container is NUMBER or issubclass(kind, Tensor) else Unknown()
+    is_kept = container is NUMBER or issubclass(kind, Tensor)  # A view of a parameter is like it.
+    return container if is_kept else Unknown(is_gate=kind is Unknown and container.is_gate)

@@ -22,7 +22,7 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
             if children_of(module) or not (function.__module__ or "").startswith("torch."):
                 findings.twins[method] = twin_of(function, (module,), findings)
         surveys.append((module, findings))
-    covered = set().union(*(findings.covered for _, findings in surveys))
+    covered = {id(m) for _, findings in surveys for row in findings.rows() for m in row.children}
     # Code that looks at a class may compare a module that it looks up, or any of a class it names.
     asked = set().union(*(findings.asked for _, findings in surveys))
     named = set().union(*map(classes.classes_named_in, {type(module) for module, _ in surveys}))
@@ -40,11 +40,11 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
         if is_fused and not classes.is_built_on_fused(module):
             kind = classes.fused_class(kind)
         changes.append((module, kind, findings.twins if is_fused else None))
-        for site in findings.sites.values() if id(module) not in covered else ():
+        for site, *_ in findings.rows() if id(module) not in covered else ():
             site.reason = site.reason or obstacle
             sites.append(site)
     _change(changes)
-    return Report(sites)
+    return Report(sites, [findings.twins for _, findings in surveys])
 
 
 def unfuse_modules(model: nn.Module) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from torchops._ops import activation, drop_ins
 
@@ -47,13 +48,17 @@ ACTIVATIONS = (
 )
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 SPLITS = ("chunk", "split", "tensor_split", "getitem")
-CASTS = ("to", "float")
+CASTS = ("to", "float", "type_as")
 _POINTWISE = (
     *("add", "sub", "mul", "div", "pow", "neg", "abs", "square", "sqrt", "rsqrt", "reciprocal"),
     *("exp", "expm1", "log", "log1p", "erf", "sin", "cos", "atan", "sinh", "cosh", "sign"),
     *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill"),
     *("addcmul", "lerp", "relu", "sigmoid", "tanh"),
 )
+# What a step may be given beside tensors.
+CONSTANTS = frozenset((int, float, bool, str, type(None), torch.dtype))
+# Loops over these run none of the model's code.
+PLAIN_LOOPS = (nn.Sequential.__iter__, nn.ModuleList.__iter__, list.__iter__, tuple.__iter__)
 # Any other keyword, such as `out`, keeps a call out of every site.
 KEYWORDS = {"min", "max", "min_val", "max_val", "negative_slope", "alpha", "beta", "threshold"}
 KEYWORDS |= {"approximate", "inplace", "value", "dtype", "bias", "stride", "padding", "dilation"}

@@ -1,8 +1,9 @@
 """What a twin calls at its steps. Each looks at its callee and its tensors when it is reached."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType, NoneType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -11,8 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 from torchops._fuse import execute, report
 from torchops._fuse.deferred import Deferred, Pending, is_unshared
-from torchops._fuse.ops import CASTS, CONVOLUTIONS, FUNCTIONS, HALF, KEYWORDS, SPLITS, Op, half_of
-from torchops._fuse.recompute import Recipe, is_product
+from torchops._fuse.ops import (
+    CASTS,
+    CONSTANTS,
+    CONVOLUTIONS,
+    FUNCTIONS,
+    HALF,
+    KEYWORDS,
+    PLAIN_LOOPS,
+    SPLITS,
+    Op,
+    half_of,
+)
+from torchops._fuse.recompute import Recipe, is_product, is_unhooked
 from torchops._fuse.sites import convolution
 from torchops._fuse.twins import Step, Twin, Twins, resolve
 from torchops._torch_private import (
@@ -25,32 +37,41 @@ from torchops._torch_private import (
 )
 
 _TENSORS = (Tensor, nn.Parameter)
-_CONSTANTS = frozenset((int, float, bool, str, NoneType, torch.dtype))
-# Operators, tests and loops on these run none of the model's code.
-_PLAIN = _CONSTANTS | {*_TENSORS, tuple, list, dict, slice, torch.Size, torch.device, ModuleType}
-_USUAL = ("", report.TOO_SMALL)
+# Operators and tests on these run none of the model's code.
+_PLAIN = CONSTANTS | {*_TENSORS, tuple, list, dict, slice, torch.Size, torch.device, ModuleType}
 _SPECIAL = {*CASTS, *CONVOLUTIONS, *SPLITS, "dropout"}
-_LOOPS = (nn.Sequential.__iter__, nn.ModuleList.__iter__, list.__iter__, tuple.__iter__)
 
 
 def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: Any) -> Any:
     """Calls the twin of `function`, on real values."""
     # Each choice that could differ when a checkpointed region runs again goes through this.
     choose = choices_of_checkpoint()
-    sizes: list[int] = [torch.is_grad_enabled()]
-    for x in (*args, *kwargs.values()):
-        if type(x) is Tensor:
-            sizes += x.numel(), x.is_cuda
-    if choose(sizes == twin.idle):
+    sizes = _sizes([torch.is_grad_enabled(), *args, *kwargs.values()])
+    if choose(sizes == twin.too_small):
         return function(*args, **kwargs)
-    queue = Queue(twins, choose)
+    queue, twins.is_called = Queue(twins, choose), True
     try:
         result = twin.bind(function, queue)(*args, **kwargs)
     finally:  # after an error too, since the steps before it would have run
         queue.flush()
-    if sizes[1:] and queue.outcomes == {report.TOO_SMALL}:
-        twin.idle = sizes
+    if queue.outcomes == {report.TOO_SMALL}:
+        twin.too_small = sizes
     return result
+
+
+def _sizes(args: list[Any]) -> list[Any]:
+    """What arguments tell of the sizes of a call's tensors. An unknown object equals nothing."""
+    found: list[Any] = []
+    for x in args:
+        if (kind := type(x)) is Tensor or kind is nn.Parameter:
+            found += x.numel(), x.is_cuda
+        elif kind in CONSTANTS:
+            found.append(x)
+        elif (kind is tuple or kind is list or kind is dict) and len(args) < 64:
+            args += itertools.islice(x.values() if kind is dict else x, 64)
+        elif not isinstance(x, nn.Module):
+            found.append(object())
+    return found
 
 
 class Queue(Pending):
@@ -82,7 +103,11 @@ class Queue(Pending):
         return x if type(x) is tuple else self.value(x)
 
     def each(self, items: Any) -> Any:
-        return items if getattr(type(items), "__iter__", None) in _LOOPS else self._flushing(items)
+        return (
+            items
+            if getattr(type(items), "__iter__", None) in PLAIN_LOOPS
+            else self._flushing(items)
+        )
 
     def _flushing(self, items: Any) -> Iterator[Any]:
         for item in self.value(items):
@@ -105,7 +130,7 @@ class Queue(Pending):
         if op := FUNCTIONS.get(id(callee)):
             return self._apply(step, op, args, kwargs)
         if step.is_product and args and is_unshared(args[0]):
-            if self._choose(is_product(callee, with_adapters=self._twins.recompute)):
+            if self._choose(is_product(callee, self._twins.recompute) and is_unhooked(callee)):
                 return self._feed(step, callee, args, kwargs)
             self._decline(step, report.NO_PRODUCT, id(callee))
         if callee is checkpoint and args:
@@ -127,7 +152,8 @@ class Queue(Pending):
             finally:
                 self.owner = owner
         elif twin:
-            self.outcomes.update([""] * bool(twin.wrapper))  # whose steps go to another queue
+            if twin.wrapper:  # whose steps go to another queue
+                self.outcomes.add("")
             return self._now(twin.bind(function, self), given, keywords)
         return self._now(callee, args, kwargs)
 
@@ -152,17 +178,17 @@ class Queue(Pending):
     def _decline(self, step: Step, reason: str, owner: int) -> None:
         self.outcomes.add(reason)
         if site := step.site(owner):
-            site.decline(reason)
+            site.reason = reason
 
     def _apply(self, step: Step, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         values, names = [*args, *kwargs.values()], (*kwargs,)
         reason = self._look(step, op, values)
         if names and op.name not in SPLITS and not KEYWORDS.issuperset(names):
             reason = report.UNUSUAL
-        if reason in _USUAL and op.name in _SPECIAL:
+        if op.name in _SPECIAL and reason in ("", report.TOO_SMALL):
             if op.name in SPLITS:
                 return self._split(step, op, [*map(self.read, values)], names, not reason)
-            if _is_idle(op, values, names):
+            if _changes_nothing(op, values, names):
                 return values[0]
             if op.name in CONVOLUTIONS:
                 values = [*map(self.value, values)]
@@ -190,7 +216,7 @@ class Queue(Pending):
                 values[i] = x = x.value
             if type(x) in _TENSORS and x.layout is torch.strided and not x.is_nested:
                 is_large = is_large or x.numel() >= step.least[x.is_cuda]
-            elif type(x) not in _CONSTANTS and not _are_sizes(op, x):
+            elif type(x) not in CONSTANTS and not _are_sizes(op, x):
                 return report.UNUSUAL
         return "" if is_large else report.TOO_SMALL
 
@@ -214,14 +240,15 @@ class Queue(Pending):
             narrows = all(type(weight) in _TENSORS for weight in weights)
         recipe = self.flush(args[0], self._choose(narrows))
         # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
-        if recipe and can_add_saved_tensors_hooks():
-            with recipe:
-                result = self._now(product, args, kwargs)
-            if recipe.uses and (site := step.site(id(product))):
-                site.count(site.pattern)
-        else:
+        if not (recipe and can_add_saved_tensors_hooks()):
+            self._decline(step, report.NO_RECIPE, id(product))
+            return self._now(product, args, kwargs)
+        with recipe:
             result = self._now(product, args, kwargs)
-        self._decline(step, report.NOT_SAVED, id(product))
+        if not recipe.uses:
+            self._decline(step, report.NOT_SAVED, id(product))
+        elif site := step.site(id(product)):
+            site.count(recipe.pattern)
         return result
 
 
@@ -232,7 +259,7 @@ def _are_sizes(op: Op, x: Any) -> bool:
     return op.name in CONVOLUTIONS and type(x) is tuple and {*map(type, x)} == {int}
 
 
-def _is_idle(op: Op, values: list[Any], names: tuple[str, ...]) -> bool:
+def _changes_nothing(op: Op, values: list[Any], names: tuple[str, ...]) -> bool:
     """Whether it is a cast or a dropout that gives its tensor back, for a later step to write."""
     if op.name == "dropout":
         rate = op.named(values, names).get("p")

@@ -12,23 +12,28 @@ from torchops._elementwise.trace import autocast_like_now
 from torchops._torch_private import runs_only_forward, version_of
 
 # Forwards that are a matrix product and nothing else, and those that add only LoRA's to it.
-_PRODUCTS = {("torch.nn.modules.linear", "Linear"), ("transformers.pytorch_utils", "Conv1D")}
-_ADAPTERS = {("peft.tuners.lora.layer", "Linear")}
+_PRODUCTS = {
+    ("torch.nn.modules.linear", "Linear.forward"),
+    ("transformers.pytorch_utils", "Conv1D.forward"),
+}
+_ADAPTERS = {("peft.tuners.lora.layer", "Linear.forward")}
 
 
 def is_product(callee: Any, with_adapters: bool) -> bool:
-    """Whether a call only multiplies its input. Other code might write to it, or keep it."""
+    """Whether its forward only multiplies its input. Other code might write to it, or keep it."""
     if not isinstance(callee, nn.Module):
         return callee is F.linear
-    kind = type(callee).forward
-    home = getattr(kind, "__module__", ""), getattr(kind, "__qualname__", "").partition(".")[0]
+    forward: Any = type(callee).forward
+    home = getattr(forward, "__module__", ""), getattr(forward, "__qualname__", "")
     if with_adapters and home in _ADAPTERS:
-        inner = [m for m in callee.modules() if not isinstance(m, nn.ParameterDict)]
-        plain = (
-            type(m).__module__.startswith("torch.nn.") or is_product(m, False) for m in inner[1:]
-        )
-        return all(map(runs_only_forward, inner)) and all(plain)
-    return home in _PRODUCTS and runs_only_forward(callee)
+        inner = [m for m in callee.modules() if not type(m).__module__.startswith("torch.nn.")]
+        return all(is_product(m, with_adapters=False) for m in inner[1:])
+    return home in _PRODUCTS
+
+
+def is_unhooked(callee: Any) -> bool:
+    layers = callee.modules() if isinstance(callee, nn.Module) else ()
+    return all(runs_only_forward(m) or isinstance(m, nn.ParameterDict) for m in layers)
 
 
 def _checked(x: Any) -> Callable[[], Any]:
@@ -52,9 +57,8 @@ def _checked(x: Any) -> Callable[[], Any]:
 class Recipe(torch.autograd.graph.saved_tensors_hooks):
     """Saves `make(inputs)` in place of `output`. The backward of `make` holds the inputs anyway."""
 
-    def __init__(
-        self, make: Callable[[list[Any]], Any], inputs: Sequence[Any], output: Tensor
-    ) -> None:
+    def __init__(self, pattern: str, make: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        self.pattern = f"{pattern}, recomputed"
         held, autocast = [*map(_checked, inputs)], autocast_like_now(output.device)
         storage, version = weakref.ref(output.untyped_storage()), version_of(output)
         uses: list[object] = []

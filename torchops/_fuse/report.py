@@ -2,24 +2,27 @@
 
 import collections
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torchops._inspection import as_table
 
 # Why a site is skipped.
-ALONE = "alone, it is one pass already"
-APART = "other code runs between its steps, or its tensors do not fit together"
-DROPOUT = "the Linear saves the output of a dropout"
+ALONE = "no op beside it can share its pass"
+APART = "its tensors do not fit together, or a layer has been replaced since fuse"
+DROPOUT = "in training, the Linear saves the output of a dropout"
 FAILED = "fuse could not follow it ({})"
 HOOKED = "one of its layers has a hook"
-INTROSPECTS = "it uses locals(), vars(), eval or exec"
+INTROSPECTS = "it is a generator, or uses locals(), vars(), eval or exec"
 LAYOUT = "its tensors are laid out in different ways"
 MEMORY = "it would hold more memory for the backward"
 MODE = "a TorchFunctionMode is active"
 NO_PRODUCT = "the Linear has a hook, or code of its own"
 NO_SOURCE = "its source cannot be found, or is not the code that is running"
-NOT_SAVED = "the Linear saves no input, or checkpointing or offloading is active"
+NO_RECIPE = "it needs no gradient, or checkpointing or offloading is active"
+NOT_SAVED = "the Linear saves another tensor, such as a dropout's output, or none"
 OWN_BIAS = "the convolution adds its own bias, as all do but cuDNN's"
 REACHABLE = "the layer between its steps could write to its input"
 REFUSED = "its kernel does not take these arguments, or could not be compiled"
@@ -37,7 +40,7 @@ class Site:
     pattern: str
     file: str
     line: int
-    reason: str = ""  # why it has not run
+    reason: str = ""  # why it did not run when it was last reached, or will not
     runs: int = 0
 
     def count(self, pattern: str) -> None:
@@ -46,8 +49,10 @@ class Site:
             self.pattern = f"{self.pattern}; {pattern}" if self.runs else pattern
         self.reason, self.runs = "", self.runs + 1
 
-    def decline(self, reason: str) -> None:
-        self.reason = "" if self.runs else reason
+    def outcome(self, is_after_call: bool) -> str:
+        if self.reason:
+            return f"{'ran, but was last ' if self.runs else ''}skipped: {self.reason}"
+        return "ran" if self.runs else "not reached" if is_after_call else "fused"
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,28 +60,27 @@ class Report:
     """Prints as a table, with one row for sites that are alike."""
 
     sites: list[Site]
+    _twins: Sequence[Any]  # of each module. They know whether it has been called.
 
     @property
     def fused(self) -> list[Site]:
-        return [site for site in self.sites if not site.reason]
+        return [site for site in self.sites if site.runs or not site.reason]
 
     @property
     def skipped(self) -> list[Site]:
-        return [site for site in self.sites if site.reason]
+        return [site for site in self.sites if site.reason and not site.runs]
 
     def __repr__(self) -> str:
-        ran = sum(site.runs > 0 for site in self.sites)
+        is_after_call = any(twins.is_called for twins in self._twins)
         rows = collections.defaultdict(list)
         for site in (*self.fused, *self.skipped):
-            outcome = "ran" if site.runs else "not reached" if ran else "fused"
-            outcome = f"skipped: {site.reason}" if site.reason else outcome
-            where = f"{Path(site.file).name}:{site.line}"
-            alike = re.sub(r"(?<![^.])\d+(?![^.])", "*", site.module)
-            rows[alike, site.pattern, where, outcome].append(site.module)
+            alike, where = re.sub(r"\d+", "*", site.module), f"{Path(site.file).name}:{site.line}"
+            rows[alike, site.pattern, where, site.outcome(is_after_call)].append(site.module)
         lines = [
             ((names[0] if len(set(names)) == 1 else alike) or "(the model)", str(len(names)), *row)
             for (alike, *row), names in rows.items()
         ]
         table = as_table([("module", "sites", "pattern", "line", "outcome"), *lines])
-        summary = f"{len(self.fused)} fused, {len(self.skipped)} skipped"
-        return f"{table}\n{summary}" + f"; {ran} ran" * bool(ran)
+        ran, fused = sum(site.runs > 0 for site in self.sites), len(self.fused)
+        summary = f"{ran} ran, {fused - ran} not reached" if is_after_call else f"{fused} fused"
+        return f"{table}\n{summary}, {len(self.skipped)} skipped"

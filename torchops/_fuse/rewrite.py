@@ -63,12 +63,8 @@ class _Rewriter:
         self._steps = {node: _item(_name(STEPS), i) for i, node in enumerate(marks.steps)}
         # The variables that may hold a deferred value.
         self._deferred = set(self.live.parameters if marks.is_inlined else ())
-        for node in ast.walk(definition.tree):
-            target = getattr(node, "targets", [getattr(node, "target", None)])[0]
-            if self.live.may_defer.get(target) and not self._steps.keys().isdisjoint(
-                ast.walk(node)
-            ):
-                self._deferred |= {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
+        for target in filter(self.live.may_defer.get, self.live.may_defer):
+            self._deferred |= {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [ast.copy_location(new, old) for old in statements for new in self._statement(old)]
@@ -76,7 +72,9 @@ class _Rewriter:
     def _statement(self, node: Any) -> list[ast.stmt]:
         flush = ast.Expr(_queue("flush"))
         match node:
-            case ast.Assign([target], value) if self.live.may_defer.get(target):
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if (
+                self.live.may_defer.get(target)
+            ):
                 return [ast.Assign([target], self._assigned(target, value))]
             case ast.AugAssign(ast.Name() as target) if node in self._steps:
                 step = self._step(node)
@@ -92,6 +90,8 @@ class _Rewriter:
                 return [ast.If(self._read(test), self.block(body), self.block(orelse))]
             case ast.For(target, iterable) if are_names(target):
                 return [_changed(self._parts(node), iter=_queue("each", self._real(iterable)))]
+            case ast.Assert(test, message):
+                return [ast.Assert(self._read(test), message and self._read(message, "value"))]
             case ast.Expr(value) if value in self._steps:
                 return [ast.Expr(_queue("drop", self._step(value)))]
             case ast.Expr(ast.Constant()) | ast.Pass() | ast.Global() | ast.Nonlocal():
@@ -122,8 +122,8 @@ class _Rewriter:
             return self._real(value) if isinstance(value, ast.Name) else self._operand(value)
         if value in self._steps:
             return _queue("unpack", self._step(value))
-        if isinstance(value, ast.Tuple) and self._steps.keys() >= set(value.elts):
-            return _changed(value, elts=[*map(self._step, value.elts)])
+        if isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts) == 2:
+            return _changed(value, elts=[*map(self._assigned, target.elts, value.elts)])
         return self._read(value)
 
     def _step(self, node: Any) -> ast.expr:

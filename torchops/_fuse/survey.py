@@ -12,19 +12,19 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.checkpoint import checkpoint
 
 from torchops._fuse import lookup, report
 from torchops._fuse.decorators import decorated, wrapped
 from torchops._fuse.deferred import is_pending, is_unshared
-from torchops._fuse.drafts import Draft, mark
+from torchops._fuse.drafts import Draft, Path, mark
 from torchops._fuse.expressions import Expressions
 from torchops._fuse.findings import Findings, State, queue_length
 from torchops._fuse.liveness import SCOPES, liveness_of
 from torchops._fuse.lookup import NUMBER, Unknown, may_be_tensor
-from torchops._fuse.ops import AUGMENTED
+from torchops._fuse.ops import ACTIVATIONS, AUGMENTED
 from torchops._fuse.recompute import is_product
 from torchops._fuse.source import Definition, definition_of, nested_codes
 from torchops._fuse.twins import Twin, resolve
@@ -37,48 +37,43 @@ _LAYERS = {f"torch.nn.modules.{name}" for name in ("activation", "container", "c
 _LAYERS |= {"torch.nn.modules.transformer", "torchops.nn._drop_ins"}
 # With these, a function would see its variables as the twin has them.
 _INTROSPECTION = {"locals", "vars", "eval", "exec", "currentframe"}
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def twin_of(function: FunctionType, args: Any, findings: Findings) -> Twin:
     """For a call that starts with `args`. It takes and returns real values."""
-    code, twin, reason = function.__code__, None, ""
-    if findings.entered.count(function):  # it calls itself
-        return Twin(function, code)
-    findings.entered.append(function)
-    try:
-        if inner := decorated(function):
-            twin = wrapped(function, twin_of(inner, args, findings), findings.twins)
-        elif _is_worth_reading(function):
-            definition, reason = _source_of(function)
-            if definition:
+    twin = None
+    if function not in findings.entered:  # or it calls itself
+        findings.entered.append(function)
+        try:
+            if inner := decorated(function):
+                twin = wrapped(function, twin_of(inner, args, findings), findings.twins)
+            elif definition := _source_of(function, findings):
                 draft = Draft(function, definition, is_inlined=False, is_forward=True)
                 Survey(findings, draft, ()).result(args, {})
                 findings.flush()
                 twin = draft.twin() if draft.marked else None
-    except Exception as error:  # A model that works must go on working.
-        findings.queued, reason = [], report.FAILED.format(repr(error))
-    findings.entered.pop()
-    if reason:
-        place = code.co_filename, code.co_firstlineno
-        findings.sites[code] = report.Site(findings.name, code.co_name, *place, reason)
-    return twin or Twin(function, code)
+        except Exception as error:  # A model that works must go on working.
+            findings.queued = []
+            findings.skip(function, report.FAILED.format(repr(error)))
+        findings.entered.pop()
+    return twin or Twin(function, function.__code__)
 
 
-def _source_of(function: FunctionType) -> tuple[Definition | None, str]:
-    """Or else why it cannot be used."""
-    if not _INTROSPECTION.isdisjoint(function.__code__.co_names):
-        return None, report.INTROSPECTS
-    definition = definition_of(function)
-    return definition, "" if definition else report.NO_SOURCE
-
-
-def _is_worth_reading(function: Any) -> bool:
-    is_lazy = inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function)
-    if type(function) is not FunctionType or is_lazy:
-        return False
-    home = function.__module__ or ""
-    is_foreign = home.partition(".")[0] in _FOREIGN
-    return not is_foreign or home in _LAYERS or function is nn.Identity.forward
+def _source_of(function: FunctionType, findings: Findings) -> Definition | None:
+    """None if it is not worth reading, or cannot be. That is reported where it may matter."""
+    code, home = function.__code__, function.__module__ or ""
+    if home.partition(".")[0] in _FOREIGN and home not in _LAYERS:
+        return definition_of(function) if function is nn.Identity.forward else None
+    if code.co_flags & _RESUMABLE or not _INTROSPECTION.isdisjoint(code.co_names):
+        reason = report.INTROSPECTS
+    elif definition := definition_of(function):
+        return definition
+    else:
+        reason = report.NO_SOURCE
+    if function is findings.entered[-1] or {*code.co_names} & {*ACTIVATIONS}:
+        findings.skip(function, reason)
+    return None
 
 
 class Survey(Expressions):
@@ -102,9 +97,9 @@ class Survey(Expressions):
     def _statement(self, node: ast.stmt, following: list[ast.stmt]) -> bool:
         findings = self.findings
         match node:
-            case ast.Assign([target], value):
-                if self.live.may_defer.get(target) and not isinstance(value, ast.Name):
-                    self._bind(target, self.operand(value, len(getattr(target, "elts", ())) == 2))
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if value:
+                if self.live.may_defer.get(target):
+                    self._bind(target, self.assigned(value, len(getattr(target, "elts", ())) == 2))
                 else:
                     self._bind(target, self.real(value))
             case ast.AugAssign(ast.Name() as target, op, value) if type(op) in AUGMENTED:
@@ -127,6 +122,8 @@ class Survey(Expressions):
                 self.variables[name] = self._local_function(node)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "add_")) as value):
                 findings.drop(self.operand(value))
+            case ast.Assert(test):
+                self.real(test)
             case ast.Expr(ast.Constant()) | ast.Pass():
                 pass
             case _:
@@ -134,7 +131,11 @@ class Survey(Expressions):
         return not isinstance(node, (ast.Return, ast.Raise, ast.Break, ast.Continue))
 
     def _branch(self, test: Any, body: Any, orelse: Any, then: list[ast.stmt]) -> bool:
-        """Only one way is followed to the end. On the other, a site may still end in `then`."""
+        """Follows both ways of an `if`, and goes on from the one with more steps queued.
+
+        A site that starts on the other way may end soon after the `if`. So that way is given the
+        next few statements, `then`, before its steps are flushed.
+        """
         if lookup.is_constant(test):
             return self._block(body if test else orelse)
         before, state, ends = self.variables, self.findings.state(), []
@@ -193,63 +194,82 @@ class Survey(Expressions):
                             (self.real if isinstance(part, ast.expr) else self.other)(part)
         return Unknown()
 
-    def enter(self, node: ast.Call, callee: Any, values: list[Any], call: Any) -> Any:
+    def follow(self, node: ast.Call, callee: Any, values: list[Any], call: Any) -> Any:
         function, args, kwargs = call
         findings, path = self.findings, self.here(node, callee)
         module = path[-1].module
-        first: Any = values[0] if values else Unknown()
-        if is_unshared(first) and is_product(callee, with_adapters=True):
-            inner = module.modules() if module is not None else ()
-            drops = any(isinstance(m, nn.Dropout) and m.p for m in inner)
-            findings.flush(first, path, report.DROPOUT * drops)
-        tensors = {id(x) for step in findings.queued for x in step.args if type(x) is Unknown}
-        is_layer = callee is F.linear or (
-            module is not None and any(True for _ in module.parameters())
-        )
-        if len(tensors) == 1 and is_layer and not any(map(is_pending, values)):
-            self.draft.holds.add(node)
-            findings.passed.append(self.path)
-            return Unknown()
+        if values and is_unshared(values[0]):
+            self._offer_to_product(values[0], callee, path)
         if type(callee) is Unknown and self.path and ast.Starred in map(type, node.args):
             self.draft.relays.append(node)  # as a dispatcher's wrapper passes its arguments on
-        if callee is checkpoint and lookup.is_known(first) and not isinstance(first, nn.Module):
-            function, args, _ = resolve(first, values[1:], {})
-        # A child with children has a survey of its own.
-        is_leaf = module is None or not children_of(module)
-        if is_leaf and len(path) <= _DEEPEST and any(map(may_be_tensor, values)):
-            if not (decorated(function) or callee is checkpoint):
-                if draft := self._draft_for(
-                    node, function, module is not None and args[0] is module
-                ):
-                    return self._follow(draft, path, args, kwargs)
-            elif module is None and type(function) is FunctionType:
-                findings.flush()
-                twin = twin_of(function, [*map(findings.real, args)], findings)
-                if twin.has_sites:
-                    self.draft.step(node).twins[id(twin.code)] = twin
-                    mark(path)
-        self.set_quiet(node, False)
+        if callee is checkpoint and values and not isinstance(values[0], nn.Module):
+            function, args, _ = resolve(values[0], values[1:], {})
+        # A call that is given no tensor has no site, and may well switch a mode.
+        parts = (part for x in values for part in (x if type(x) is tuple else [x]))
+        computes = any(map(may_be_tensor, parts)) and not isinstance(callee, type)
+        # An activation of one tensor may wait for the other branch of its gate.
+        tensors = {id(x) for step in findings.queued for x in step.args if type(x) is Unknown}
+        may_wait = computes and len(tensors) == 1 and not any(map(is_pending, values))
+        self.draft.quiet[node] = False
+        if computes and len(path) <= _DEEPEST and _is_worth_following(function, module, may_wait):
+            if decorated(function) or callee is checkpoint:
+                return self._follow_apart(function, args, path)
+            if definition := _source_of(function, findings):
+                return self._follow_within(function, definition, args, kwargs, path)
+        if may_wait:
+            self.draft.holds.add(node)
+            findings.passed.append(self.path)
+        else:
+            findings.flush()
+        return lookup.result_of(module)
+
+    def _offer_to_product(self, x: Any, callee: Any, path: Path) -> None:
+        if is_product(callee, with_adapters=True):
+            inner = callee.modules() if isinstance(callee, nn.Module) else ()
+            drops = any(isinstance(m, nn.Dropout) and m.p for m in inner)
+            self.findings.flush(x, path, report.DROPOUT if drops else "")
+        elif isinstance(callee, nn.Linear):
+            self.findings.flush(x, path, report.NO_PRODUCT)
+
+    def _follow_apart(self, function: FunctionType, args: Any, path: Path) -> Unknown:
+        """For a function that other code calls, a decorator's or `checkpoint`."""
+        self.findings.flush()
+        twin = twin_of(function, [*map(self.findings.real, args)], self.findings)
+        if twin.has_sites:
+            self.draft.step(path[-1].node).twins[id(twin.code)] = twin
+            mark(path)
         return Unknown()
 
-    def _draft_for(self, node: ast.Call, function: Any, is_forward: bool) -> Draft | None:
-        if not (definition := _is_worth_reading(function) and _source_of(function)[0]):
-            return None
-        live, signature = liveness_of(definition.tree), definition.tree.args
+    def _follow_within(
+        self, function: Any, source: Definition, args: Any, kwargs: Any, path: Path
+    ) -> Any:
+        """For a function that shares this one's queue."""
+        findings, (_, node, module) = self.findings, path[-1]
+        live, signature = liveness_of(source.tree), source.tree.args
         # A deferred value may go only to a variable that no other code reads.
+        is_forward = module is not None and args[0] is module
         is_inlined = live.private.issuperset(live.parameters[is_forward:])
         is_inlined &= not (signature.vararg or signature.kwarg)
-        draft = Draft(function, definition, is_inlined, is_forward)
-        return self.draft.callees.setdefault((node, id(function.__code__)), draft)
-
-    def _follow(self, draft: Draft, path: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        findings, (_, node, module) = self.findings, path[-1]
-        self.draft.quiet[node] = False
-        if not draft.is_inlined:
+        draft = Draft(function, source, is_inlined, is_forward)
+        draft = self.draft.callees.setdefault((node, id(function.__code__)), draft)
+        if not is_inlined:
             findings.flush()
         owner, first = findings.owner, findings.queued[:1]
-        findings.owner = id(module) if module is not None and draft.is_inlined else owner
+        findings.owner = id(module) if module is not None and is_inlined else owner
         result = Survey(findings, draft, path).result(args, kwargs)
         findings.owner = owner
         if first and findings.queued[:1] == first:
             findings.passed.append(path)
         return result
+
+
+def _is_worth_following(function: Any, module: nn.Module | None, may_wait: bool) -> bool:
+    """A child with children has a survey of its own, and a layer is better waited for."""
+    if module is None or type(function) is not FunctionType:
+        return type(function) is FunctionType
+    if children_of(module) or decorated(function) or isinstance(module, LazyModuleMixin):
+        return False
+    is_layer = (isinstance(module, nn.Dropout) and module.p) or any(
+        True for _ in module.parameters()
+    )
+    return not (may_wait and is_layer)

@@ -45,7 +45,7 @@ class Twin:
     is_inlined: bool = False  # whether it takes and returns deferred values
     wrapper: FunctionType | None = None  # for a decorator's: a copy that wraps a twin
     # The arguments' sizes in the last call whose tensors were too small for every step.
-    idle: list[Any] | None = None
+    too_small: list[Any] | None = None
 
     @property
     def has_sites(self) -> bool:
@@ -66,7 +66,7 @@ class Twins(dict[str, Twin]):
     """Those of one module, by method. Its replicas share them, and a copy makes its own."""
 
     def __init__(self, recompute: bool) -> None:
-        self.recompute = recompute
+        self.recompute, self.is_called = recompute, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Twins, (self.recompute,)

@@ -14,8 +14,8 @@ from torchops._fuse.sizes import Least
 from torchops._ops.activation import BIAS_ACT
 from torchops._torch_private import is_cudnn_enabled
 
-# Not sigmoid or tanh: the stock ops save only their output, which the next layer saves anyway.
-ACTIVATIONS = (*TWO_SLOPES, *SMOOTH)
+# The activations that it takes. After a sigmoid or a tanh, the op would save more than they do.
+FOLLOWERS = (*TWO_SLOPES, *SMOOTH)
 
 
 def adds_bias_apart(x: Tensor) -> bool:
@@ -42,7 +42,7 @@ def obstacle(given: dict[str, Any], least: Least) -> str:
 
 def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
     act = ending_in(last, taken)
-    if not (act and act.name in ACTIVATIONS and act.x.name in CONVOLUTIONS and act.x.op):
+    if not (act and act.name in FOLLOWERS and act.x.name in CONVOLUTIONS and act.x.op):
         return
     conv, op, count = act.x, act.x.op, len(act.x.args)
     given = op.named(conv.args, conv.names)

@@ -36,7 +36,8 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
 def _match(steps: list[Value]) -> Match | None:
     last, inputs = steps[-1], operands(steps)
     passes = [s for s in steps if s.op is not HALF and not _is_same_cast(s)]
-    read = [x for s in steps if s.op is not HALF for x in s.args if x.op is HALF or x not in steps]
+    given = (s.args[:1] if s.name in CASTS else s.args for s in steps if s.op is not HALF)
+    read = [x for args in given for x in args if x.op is HALF or x not in steps]
     full = [x for x in read if x.dtype and x.shape == last.shape]
     # The shapes that gradients are summed to.
     ones = (1,) * len(last.shape)
@@ -47,7 +48,7 @@ def _match(steps: list[Value]) -> Match | None:
     # A formula's result has the layout of its first full-size argument.
     leaders = [x for x in full if x.layout == last.layout]
     inputs.sort(key=lambda x: x not in leaders)
-    reason = report.SUMS * (len(summed - {ones}) > 1)
+    reason = report.SUMS if len(summed - {ones}) > 1 else ""
     if not leaders or (leaders != full and any(step.op is HALF for step in steps)):
         reason = report.LAYOUT
     kernel = _formula(*_source(steps, inputs))
