@@ -35,12 +35,15 @@ class Draft:
             self.steps[node] = Step(op, frozenset(x for x in constants if type(x) in (int, float)))
         return self.steps[node]
 
+    def _has_only_steps(self) -> bool:
+        is_quiet = all(quiet or node in self.marked for node, quiet in self.quiet.items())
+        return is_quiet and all(callee._has_only_steps() for callee in self.callees.values())
+
     def twin(self, any_size: bool = False) -> Twin:
         code, marked = self.function.__code__, self.marked
         marked.update((node, self.step(node)) for node in self.relays)
         if self.is_forward:  # One that is elementwise from end to end gains at any size.
-            is_quiet = all(quiet or node in marked for node, quiet in self.quiet.items())
-            any_size = is_quiet and len(marked) > 1
+            any_size = len(marked) > 1 and self._has_only_steps()
         for step in marked.values() if any_size else ():
             step.any_size = True
             step.allow(sizes.BUILT_IN if len(marked) < sizes.LONG else sizes.ANY_SIZE)
