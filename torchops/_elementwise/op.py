@@ -286,14 +286,11 @@ class OptionalOp(ElementwiseOp[..., Any]):
         super().__init__(fn, None)
         self._refused: set[object] = set()
 
-    def __call__(self, /, *args: Any) -> Any:
+    def _select(self, args: Any, kwargs: Any, may_trace: bool = True) -> Selection | None:
         if self._refused and _kinds(args) in self._refused:
             return None
-        return super().__call__(*args)
-
-    def _select(self, args: Any, kwargs: Any, may_trace: bool = True) -> Selection | None:
         try:
-            return super()._select(args, kwargs, may_trace)
+            return ElementwiseOp._select(self, args, kwargs, may_trace)
         except Exception:
             self._refused.add(_kinds(args))
             return None

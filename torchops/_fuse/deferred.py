@@ -17,13 +17,13 @@ _KNOWN = frozenset((math.sqrt(2), 1 / math.sqrt(2), math.sqrt(0.5), math.sqrt(2 
 
 
 class Deferred:
-    """The result of a step. `holders` counts the variables and operands that may still read it."""
+    """The result of a step. `holders` counts the steps and variables that read it, or may."""
 
-    __slots__ = ("args", "holders", "is_used", "names", "op", "owner", "step", "value")
+    __slots__ = ("args", "holders", "names", "op", "owner", "step", "value")
 
     def __init__(self, step: Step, op: Op, args: list[Any], names: Any, owner: int) -> None:
         self.step, self.op, self.args, self.names, self.owner = step, op, args, names, owner
-        self.holders, self.is_used = 1, False
+        self.holders = 1
         self.value: Any = None
 
 
@@ -33,7 +33,7 @@ def is_pending(x: Any) -> bool:
 
 def is_unshared(x: Any) -> bool:
     """Whether it is a pending step that only one operand reads."""
-    return is_pending(x) and x.holders == 1 and not x.is_used
+    return is_pending(x) and x.holders == 1
 
 
 class Pending(abc.ABC):
@@ -80,10 +80,6 @@ class Pending(abc.ABC):
             args = [self.value(x) for x in args]
         if not self.queued:
             self.writes = writes
-        for x in args:
-            if type(x) is Deferred:
-                x.holders -= 1
-                x.is_used = True
         self.queued.append(result := Deferred(step, op, args, names, self.owner))
         return result
 
@@ -109,7 +105,7 @@ class Pending(abc.ABC):
 
         - a tensor: (Tensor, dtype, device, whether it needs a gradient, shape, strides);
         - a constant: (its type, its value), or (its type,) for a number that may change;
-        - a step: (Op, its op, its arguments' slots, its keywords, is_live, is_fed, any_size).
+        - a step: (Op, its op, its arguments' slots, its keywords, holders, is_fed, any_size).
         """
         values: list[Any] = []
         entries: list[Any] = []
@@ -132,9 +128,8 @@ class Pending(abc.ABC):
                 operands.append(slot)
             slots[id(node)] = len(values)
             values.append(node)
-            is_live = node.holders > 0
             entries.append(
-                (Op, node.op, (*operands,), node.names, is_live, node is fed, step.any_size)
+                (Op, node.op, (*operands,), node.names, node.holders, node is fed, step.any_size)
             )
         self.queued, self.writes = [], False
         return values, (*entries,)

@@ -34,7 +34,7 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
                 (counted := site).count(action.pattern)
             elif site is not counted:
                 site.reason = reason or site.reason or report.APART
-        if last.holders:
+        if action.steps[-1].is_live:
             last.value = values[slot]
         inputs = result = None
         for i in action.frees:

@@ -19,7 +19,7 @@ from torchops._torch_private import has_no_hooks
 class State(NamedTuple):
     """The queue at a fork."""
 
-    queued: list[tuple[Deferred, int, bool]]
+    queued: list[tuple[Deferred, int]]
     writes: bool
     passed: list[Path]
 
@@ -63,12 +63,12 @@ class Findings(Pending):
         return result
 
     def state(self) -> State:
-        return State([(x, x.holders, x.is_used) for x in self.queued], self.writes, [*self.passed])
+        return State([(x, x.holders) for x in self.queued], self.writes, [*self.passed])
 
     def restore(self, state: State) -> None:
         self.queued, self.writes, self.passed = [], state.writes, [*state.passed]
-        for node, holders, is_used in state.queued:
-            node.holders, node.is_used, node.value = holders, is_used, None
+        for node, holders in state.queued:
+            node.holders, node.value = holders, None
             self.queued.append(node)
 
     def flush(self, fed: Deferred | None = None, product: Path = (), reason: str = "") -> None:
@@ -90,7 +90,7 @@ class Findings(Pending):
         while within and id(within[-1].module) not in self._names:
             within = within[:-1]
         for action, run in runs:
-            self._note(action, run, within, is_read=run[-1].is_used or is_fed)
+            self._note(action, run, within, is_read=bool(action.steps[-1].users) or is_fed)
         if is_fed or any(action.kernel for action, _ in runs):
             for path in (*paths, *passed):
                 mark(path[len(within) :] if path[: len(within)] == within else ())

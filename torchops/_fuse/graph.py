@@ -1,5 +1,6 @@
 """Queued steps as a graph, which a run on tiny tensors labels with what the stock ops give."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ class Value:
     args: list["Value"] = field(default_factory=list)
     names: tuple[str, ...] = ()
     users: list["Value"] = field(default_factory=list)
-    is_live: bool = False  # whether the model reads it after these steps
+    holders: int = 0  # of a step: its users, and the variables that may read it later
     narrow: torch.dtype | None = None  # what autocast will make of it, if only a product reads it
     is_large: bool = False  # whether it, or what it is made from, is worth a compilation
     writes: bool = False
@@ -38,6 +39,11 @@ class Value:
     @property
     def name(self) -> str:
         return self.op.name if self.op else ""
+
+    @functools.cached_property
+    def is_live(self) -> bool:
+        """Whether the model may read it after these steps."""
+        return self.holders > len(self.users)
 
     def run(self, args: Sequence[Any]) -> Any:
         assert self.op
@@ -94,7 +100,7 @@ def probe(entries: Sequence[tuple[Any, ...]]) -> tuple[list[Value], bool]:
     values = [Value(slot) for slot in range(len(entries))]
     for value, (kind, *details) in zip(values, entries, strict=True):
         if kind is Op:
-            value.op, slots, value.names, value.is_live, _, any_size = details
+            value.op, slots, value.names, value.holders, _, any_size = details
             value.args = [values[slot] for slot in slots]
             value.is_large = any_size or any(x.is_large for x in value.args)
             for x in value.args:

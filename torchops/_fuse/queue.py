@@ -46,8 +46,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
     """Calls the twin of `function`, on real values."""
     # Each choice that could differ when a checkpointed region runs again goes through this.
     choose = choices_of_checkpoint()
-    sizes = _sizes([torch.is_grad_enabled(), *args, *kwargs.values()])
-    if choose(sizes == twin.too_small):
+    if choose(twin.too_small is not None and twin.too_small == _sizes(args, kwargs)):
         return function(*args, **kwargs)
     queue, twins.is_called = Queue(twins, choose), True
     try:
@@ -55,13 +54,14 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
     finally:  # after an error too, since the steps before it would have run
         queue.flush()
     if queue.outcomes == {report.TOO_SMALL}:
-        twin.too_small = sizes
+        twin.too_small = _sizes(args, kwargs)
     return result
 
 
-def _sizes(args: list[Any]) -> list[Any]:
+def _sizes(positional: Any, keywords: dict[str, Any]) -> list[Any]:
     """What arguments tell of the sizes of a call's tensors. An unknown object equals nothing."""
-    found: list[Any] = []
+    found: list[Any] = [torch.is_grad_enabled()]
+    args = [*positional, *keywords.values()]
     for x in args:
         if (kind := type(x)) is Tensor or kind is nn.Parameter:
             found += x.numel(), x.is_cuda
