@@ -64,7 +64,7 @@ def run(kind, seed, device, rows, is_fused):
         strides = results and [each.stride() for each in results]
         seen.append(snapshot((results, strides, error, state)))
         wanted = [p for p in (*leaves, *model.parameters()) if p.requires_grad]
-        loss = sum(each.sin().sum() for each in results or ())
+        loss = sum((each * torch.randn(each.shape).to(each)).sum() for each in results or ())
         if getattr(loss, "requires_grad", False):
             grads, error = outcome(lambda: torch.autograd.grad(loss, wanted, allow_unused=True))  # noqa: B023
             errors.append((snapshot(grads), error))

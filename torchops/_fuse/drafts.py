@@ -10,7 +10,7 @@ from torch import nn
 from torchops._fuse import sizes
 from torchops._fuse.ops import Op
 from torchops._fuse.rewrite import Marks, rewritten
-from torchops._fuse.source import Definition, nested_codes
+from torchops._fuse.source import Definition, literals_in
 from torchops._fuse.twins import Step, Twin
 
 
@@ -31,8 +31,7 @@ class Draft:
 
     def step(self, node: ast.AST, op: Op | None = None) -> Step:
         if node not in self.steps:
-            constants = (x for code in nested_codes(self.function.__code__) for x in code.co_consts)
-            self.steps[node] = Step(op, frozenset(x for x in constants if type(x) in (int, float)))
+            self.steps[node] = Step(op, literals_in(self.function.__code__))
         return self.steps[node]
 
     def _has_only_steps(self) -> bool:

@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
@@ -60,7 +61,8 @@ def _meaning(code: CodeType) -> tuple[object, ...]:
     """All of it but its place in a file."""
     constants = [_meaning(x) if isinstance(x, CodeType) else repr(x) for x in code.co_consts]
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    counts = code.co_argcount, code.co_posonlyargcount, code.co_flags | inspect.CO_NESTED
+    stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    counts = code.co_argcount, code.co_posonlyargcount, stars
     return code.co_code, constants, names, counts, getattr(code, "co_exceptiontable", None)
 
 
@@ -95,6 +97,14 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in inner_codes(code):
         yield from nested_codes(inner)
+
+
+@functools.lru_cache(4096)
+def literals_in(code: CodeType) -> frozenset[float]:
+    """The numbers that are written out in it, with arithmetic on them already done."""
+    loads = (i for each in nested_codes(code) for i in dis.get_instructions(each))
+    values = (i.argval for i in loads if i.opname in ("LOAD_CONST", "LOAD_SMALL_INT"))
+    return frozenset(x for x in values if type(x) in (int, float))
 
 
 def compile_like(code: CodeType, new: Definition, before: Sequence[ast.stmt] = ()) -> CodeType:
