@@ -269,3 +269,56 @@ def test_a_counter_on_the_class():
     torchops.fuse(model)
     model(torch.randn(3, 8))
     assert stock.calls == 1
+
+
+def test_a_class_method_and_a_property_get_the_stock_class():
+    class Block(nn.Module):
+        scale, forward = 1, residual
+
+        @classmethod
+        def set_scale(cls, scale):
+            cls.scale = scale
+
+    class Looks(Block):
+        kind = property(lambda self: {Looks: "known"}[type(self)])
+
+    class Pickles(Block):
+        def __reduce__(self):
+            return type(self), ()
+
+    class Calls(Block):
+        def eval(self):
+            kind = type(self)
+            return super(kind, self).eval()
+
+    model = nn.ModuleList(kind() for kind in (Block, Looks, Pickles, Calls))
+    for block in model:
+        block.a, block.act = nn.Linear(2, 2), nn.ReLU()
+    assert [site.module for site in torchops.fuse(model).fused] == ["0"]
+    model[0].set_scale(3)
+    assert (Block.scale, model[1].kind) == (3, "known")
+
+
+def test_a_layer_that_a_gate_waits_for_leaves_gradients_off(device):
+    def forward(self, x):
+        gate, up = F.silu(self.a(x)), self.b(x)
+        torch.set_grad_enabled(True)
+        return gate * up
+
+    stock, model, _ = with_linears(forward, device)
+    for each in (stock, model):
+        each.b.register_forward_hook(lambda *_: torch.set_grad_enabled(False) and None)
+    assert_same(model, stock, torch.randn(3, 8, device=device))
+
+
+def test_a_loop_does_not_keep_the_tensors_of_every_turn():
+    def forward(self, x):
+        total = x
+        for layer in self.layers:
+            total = total + (x @ layer.weight) * 0.5
+        return total
+
+    x = torch.randn(2**12, 8)
+    stock, model, _ = with_linears(forward, layers=nn.ModuleList(nn.Linear(8, 8) for _ in range(5)))
+    assert launched(model, x) == ["elementwise(formula)"] * 5
+    torch.testing.assert_close(model(x), stock(x))

@@ -314,3 +314,29 @@ def test_a_lazy_layer_does_not_hide_the_sites_beside_it():
     )
     assert launched(model, torch.randn(2, 8)) == ["gated(silu)"]
     assert [site.pattern for site in report.skipped] == ["relu"]
+
+
+def mapped(function):
+    return functools.wraps(function)(lambda *args: torch.vmap(function)(*args))
+
+
+def counted(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        function.calls = getattr(function, "calls", 0) + 1
+        return function(*args)
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "decorator", [mapped, counted, torch.compile(backend="eager", fullgraph=True)]
+)
+def test_decorators_that_transform_the_function_or_keep_state_on_it(decorator):
+    def product(gate, up):
+        return F.silu(gate) * up
+
+    helper = decorator(product)
+    stock, model, _ = with_linears(lambda s, x: helper(s.a(x), s.b(x)))
+    assert_same(model, stock, torch.randn(3, 8))
+    assert getattr(product, "calls", 2) == 2

@@ -20,7 +20,6 @@ from torchops._fuse.queue import enter
 from torchops._fuse.source import nested_codes
 from torchops._fuse.survey import twin_of
 from torchops._fuse.twins import OVERRIDES, Twins
-from torchops._torch_private import is_exporting, is_in_torch_func, is_jit_tracing
 
 # transformers reaches the second by way of its registry of ways to run experts.
 _METHODS = ("forward", "_apply_gate")
@@ -43,8 +42,7 @@ def _override(stock: type[nn.Module], name: str) -> Any:
     @functools.wraps(getattr(stock, name))
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         function = getattr(stock, name)
-        # A compiler is shown the stock code, and fuses it by itself.
-        if is_dynamo_compiling() or is_exporting() or is_jit_tracing() or is_in_torch_func():
+        if is_dynamo_compiling():  # It is shown the stock code, and fuses that by itself.
             return function(self, *args, **kwargs)
         twins = vars(self).get(_TWINS)
         if twins is None or type(function) is not FunctionType:
@@ -74,6 +72,9 @@ def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
 
     members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {name: _override(stock, name) for name in methods_of(stock)}
+    # A class method is given the stock class, since it may set that class's attributes.
+    found = {name: inspect.getattr_static(stock, name) for name in dir(stock) if name[:2] != "__"}
+    members |= {n: getattr(stock, n) for n, member in found.items() if type(member) is classmethod}
     members |= {"__reduce_ex__": __reduce_ex__, _STOCK: stock}
     # Neither a metaclass nor an `__init_subclass__` is run, since they may register the class.
     make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
@@ -106,6 +107,8 @@ def obstacle(module: nn.Module) -> str:
         return "its class is made by a parametrization or by fully_shard: fuse before those"
     if isinstance(module, (torch.fx.GraphModule, nn.modules.lazy.LazyModuleMixin)):
         return "PyTorch changes the class of a graph module or a lazy one"
+    if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__getnewargs__"):
+        return "it has its own way to be pickled, which would name the subclass"
     names = classes_named_in(kind)
     if "super" in names:
         return "it calls super(type(self), self), which a subclass would repeat forever"
@@ -126,7 +129,8 @@ def classes_named_in(kind: type) -> set[str]:
     """
     bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
     members = (m for base in bases for name, m in vars(base).items() if name != "__init__")
-    functions = (inspect.unwrap(m) for m in members if type(m) is FunctionType)
+    getters = (m.fget if type(m) is property else m for m in members)
+    functions = (inspect.unwrap(m) for m in getters if type(m) is FunctionType)
     codes = (
         code for f in functions if type(f) is FunctionType for code in nested_codes(f.__code__)
     )
@@ -136,17 +140,20 @@ def classes_named_in(kind: type) -> set[str]:
 @functools.lru_cache(4096)
 def _names_in(code: CodeType) -> set[str]:
     """Read from the globals and attributes that the bytecode names, in their order."""
-    ops = [i for i in dis.get_instructions(code) if i.opcode in dis.hasname]
+    every = [*dis.get_instructions(code)]
+    ops = [i for i in every if i.opcode in dis.hasname]
     names = [i.argval for i in ops]
     is_type = [
         i.argval == "__class__" or (i.argval, i.opname) == ("type", "LOAD_GLOBAL") for i in ops
     ]
     if sum(is_type) <= names.count("__name__"):  # It only names classes, as in a message.
         return set()
-    found = {*names} - {"super"}
+    found = {*names, *code.co_freevars} - {"super"}
     for at in itertools.compress(range(len(ops)), is_type):
-        found |= {"super"} & {names[at - 1]}
         found |= {f"{i.argval}=" for i in ops[at + 1 : at + 3] if i.opname == "STORE_ATTR"}
+    for call, first in itertools.pairwise(every):  # Its argument may be a variable for the class.
+        if call.argval == "super" and (first.argval == "type" or "LOAD_FAST" in first.opname):
+            found.add("super")
     return found
 
 

@@ -12,6 +12,10 @@ def decorated(function: Any) -> FunctionType | None:
     """The function that a decorator's wrapper has in its closure."""
     if type(function) is not FunctionType:
         return None
+    # Of PyTorch's decorators, only context managers: the others compile or transform the function.
+    is_torch = function.__globals__.get("__name__", "").startswith("torch.")
+    if is_torch and not function.__code__.co_name.startswith("decorate_"):
+        return None
     held = (f for f in map(contents, function.__closure__ or ()) if type(f) is FunctionType)
     inner = getattr(function, "__wrapped__", None)
     return next(
@@ -20,15 +24,22 @@ def decorated(function: Any) -> FunctionType | None:
 
 
 class _Entry:
-    """Calls a twin. It has the function's attributes, since a wrapper may read its signature."""
+    """Calls a twin. It has the function's attributes, since a wrapper may use them."""
 
     def __init__(self, twin: Twin, twins: Twins) -> None:
-        self._twin, self._twins = twin, twins
+        super().__setattr__("_twin", twin)
+        super().__setattr__("_twins", twins)
 
     def __getattribute__(self, name: str) -> Any:
         own = super().__getattribute__
         is_own = name in ("_twin", "_twins", "__get__", "__call__")
         return own(name) if is_own else getattr(own("_twin").function, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._twin.function, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._twin.function, name)
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, Op
 from torchops._fuse.sites.convolution import FOLLOWERS
 from torchops._fuse.twins import Step
 
-_LONGEST = 32  # steps in a queue
+# The most steps in a queue, and the most tensors: those are all alive until it is flushed.
+_LONGEST, _WIDEST = 32, 6
 # Numbers of the built-in activations that code tends to compute or to store, and not to write out.
 _KNOWN = frozenset((math.sqrt(2), 1 / math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 1.702))
+_step_of = attrgetter("step")
 
 
 class Deferred:
@@ -76,14 +79,14 @@ class Pending(abc.ABC):
         last = self.queued[-1] if self.writes else None
         if last and last.op.writes and not last.holders and args[0] is last.args[0]:
             args[0] = self.share(last)  # a dropped write, whose result is this very tensor
-        if self.queued and not self._can_follow(op, args, writes):
+        if self.queued and not self._can_follow(step, op, args, writes):
             args = [self.value(x) for x in args]
         if not self.queued:
             self.writes = writes
         self.queued.append(result := Deferred(step, op, args, names, self.owner))
         return result
 
-    def _can_follow(self, op: Op, args: list[Any], writes: bool) -> bool:
+    def _can_follow(self, step: Step, op: Op, args: list[Any], writes: bool) -> bool:
         queued, first = self.queued, args[0]
         # Only a write to a new tensor that nothing else reads may be reordered. After any other
         # write, the steps must form one chain.
@@ -95,7 +98,12 @@ class Pending(abc.ABC):
             ends_site = len(queued) == 1 and is_unshared(first) and op.name not in FOLLOWERS
             if ends_site or any(hasattr(x, "shape") for x in args):
                 return False
-        return op.name not in CONVOLUTIONS and len(queued) < _LONGEST
+        if len(queued) >= _WIDEST - 1:
+            tensors = {id(x) for node in queued for x in node.args if hasattr(x, "shape")}
+            if len(tensors) >= _WIDEST or len(queued) >= _LONGEST:
+                return False
+        # A step that comes again is in a loop, whose every turn would add its tensors.
+        return op.name not in CONVOLUTIONS and (op is HALF or step not in map(_step_of, queued))
 
     def take(self, fed: Deferred | None = None) -> tuple[list[Any], tuple[Any, ...]]:
         """Empties the queue into slots. Returns their values, and the entries that describe them.

@@ -25,6 +25,9 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
             reason = report.REFUSED if inputs else report.VISIBLE
             for step in action.steps:
                 values[step.slot] = step.run([values[x.slot] for x in step.args])
+                for x in step.args:
+                    if x in action.steps and x.users[-1] is step:
+                        values[x.slot] = None
         else:
             values[slot] = result
             if last is again and action.keeps_inputs and inputs:

@@ -27,12 +27,14 @@ from torchops._fuse.ops import (
 from torchops._fuse.recompute import Recipe, is_product, is_unhooked
 from torchops._fuse.sites import convolution
 from torchops._fuse.twins import Step, Twin, Twins, resolve
+from torchops._interop.route import is_traced
 from torchops._torch_private import (
     can_add_saved_tensors_hooks,
     choices_of_checkpoint,
     has_function_mode,
     has_no_hooks,
     is_any_autocast_enabled,
+    is_in_torch_func,
     is_private,
 )
 
@@ -44,6 +46,9 @@ _SPECIAL = {*CASTS, *CONVOLUTIONS, *SPLITS, "dropout"}
 
 def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: Any) -> Any:
     """Calls the twin of `function`, on real values."""
+    # A compiler or a transform is shown the stock code.
+    if is_traced() or is_in_torch_func():
+        return function(*args, **kwargs)
     # Each choice that could differ when a checkpointed region runs again goes through this.
     choose = choices_of_checkpoint()
     if choose(twin.too_small is not None and twin.too_small == _sizes(args, kwargs)):
@@ -77,6 +82,8 @@ def _sizes(positional: Any, keywords: dict[str, Any]) -> list[Any]:
 class Queue(Pending):
     """That of one call of a module."""
 
+    _had_grad: bool | None = None  # the grad mode before a call that steps waited for
+
     def __init__(self, twins: Twins, choose: Callable[[bool], bool]) -> None:
         self.queued, self._twins, self._choose = [], twins, choose
         self.outcomes: set[str] = set()  # why steps were declined, and "" if any may have run
@@ -89,6 +96,10 @@ class Queue(Pending):
         """Returns how to make `fed` again, if there is a way that holds no more memory."""
         if not (nodes := self.queued):
             return None
+        had_grad, self._had_grad = self._had_grad, None
+        if had_grad not in (None, torch.is_grad_enabled()):
+            with torch.set_grad_enabled(bool(had_grad)):
+                return self.flush(fed, narrows)
         self.outcomes.add("")
         values, entries = self.take(fed if narrows else None)
         for node in nodes:
@@ -121,6 +132,8 @@ class Queue(Pending):
             is_one = len({*map(id, tensors)}) == 1 and tensors[0].is_floating_point()
             if self._choose(is_one and is_private(tensors, 0, references=2 * len(tensors))):
                 self.writes = False
+                if self._had_grad is None:
+                    self._had_grad = torch.is_grad_enabled()
                 return x
             self._decline(self.queued[0].step, report.REACHABLE, self.queued[0].owner)
         return self.value(x)
@@ -204,6 +217,8 @@ class Queue(Pending):
 
     def _look(self, step: Step, op: Op, values: list[Any]) -> str:
         """Why a step must run at once, if it must. Makes real each value that is ready."""
+        if self._had_grad is not None and self._had_grad != torch.is_grad_enabled():
+            self.flush()
         # A mode does not come or go while steps are queued.
         if not (self.queued or self._choose(not has_function_mode())):
             return report.MODE

@@ -62,7 +62,7 @@ def twin_of(function: FunctionType, args: Any, findings: Findings) -> Twin:
 
 def _source_of(function: FunctionType, findings: Findings) -> Definition | None:
     """None if it is not worth reading, or cannot be. That is reported where it may matter."""
-    code, home = function.__code__, function.__module__ or ""
+    code, home = function.__code__, function.__globals__.get("__name__") or ""
     if home.partition(".")[0] in _FOREIGN and home not in _LAYERS:
         return definition_of(function) if function is nn.Identity.forward else None
     if code.co_flags & _RESUMABLE or not _INTROSPECTION.isdisjoint(code.co_names):
