@@ -55,6 +55,9 @@ is_exporting = (
     _read_exporting_flag if hasattr(compiler, "_is_exporting_flag") else compiler.is_exporting
 )
 
+# The modules whose wrappers let torch.no_grad(), autocast and the like be decorators.
+HOMES_OF_CONTEXT_DECORATORS = ("torch.utils._contextlib", "torch.amp.autocast_mode")
+
 # ---- Modes and tracers
 
 DisableTorchDispatch = torch._C._DisableTorchDispatch

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import random
 
 import pytest
@@ -45,6 +46,11 @@ def outcome(work):
         return None, (type(error), str(error))
 
 
+def gradients(results, leaves):
+    loss = sum((each * torch.randn(each.shape).to(each)).sum() for each in results)
+    return torch.autograd.grad(loss, leaves, allow_unused=True)
+
+
 def run(kind, seed, device, rows, is_fused):
     """All that can be seen of two steps, and the error of each backward."""
     rng = random.Random(seed)
@@ -64,9 +70,8 @@ def run(kind, seed, device, rows, is_fused):
         strides = results and [each.stride() for each in results]
         seen.append(snapshot((results, strides, error, state)))
         wanted = [p for p in (*leaves, *model.parameters()) if p.requires_grad]
-        loss = sum((each * torch.randn(each.shape).to(each)).sum() for each in results or ())
-        if getattr(loss, "requires_grad", False):
-            grads, error = outcome(lambda: torch.autograd.grad(loss, wanted, allow_unused=True))  # noqa: B023
+        if results := [each for each in results or () if each.requires_grad]:
+            grads, error = outcome(functools.partial(gradients, results, wanted))
             errors.append((snapshot(grads), error))
     return seen, errors, sum(site.runs for site in sites)
 

@@ -6,6 +6,7 @@ from typing import Any
 from torchops._fuse.lookup import contents
 from torchops._fuse.queue import enter
 from torchops._fuse.twins import Twin, Twins
+from torchops._torch_private import HOMES_OF_CONTEXT_DECORATORS
 
 
 def decorated(function: Any) -> FunctionType | None:
@@ -13,8 +14,8 @@ def decorated(function: Any) -> FunctionType | None:
     if type(function) is not FunctionType:
         return None
     # Of PyTorch's decorators, only context managers: the others compile or transform the function.
-    is_torch = function.__globals__.get("__name__", "").startswith("torch.")
-    if is_torch and not function.__code__.co_name.startswith("decorate_"):
+    home = function.__globals__.get("__name__", "")
+    if home.startswith("torch.") and home not in HOMES_OF_CONTEXT_DECORATORS:
         return None
     held = (f for f in map(contents, function.__closure__ or ()) if type(f) is FunctionType)
     inner = getattr(function, "__wrapped__", None)
