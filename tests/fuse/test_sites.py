@@ -14,7 +14,7 @@ import torchops
 from tests.support.observing import ops_seen
 from tests.support.small_modules import assert_same, launched, module_of, patterns, with_linears
 from torchops._elementwise.trace import Input, trace
-from torchops._fuse import classes, ops
+from torchops._fuse import classes, ops, sizes
 from torchops._fuse.sites.convolution import adds_bias_apart
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
@@ -89,14 +89,29 @@ def test_each_op_of_a_site_is_one_that_elementwise_takes(op):
         binary = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "gt", "ge")
         others |= dict.fromkeys(binary, (y,))
         if op.name == "where":
-            return op((x, x > 0, y) if op.method else (x > 0, x, y), ())
-        return op((x * 2, *others.get(op.name, ())), ())
+            return op.function(*((x, x > 0, y) if op.method else (x > 0, x, y)))
+        return op.function(x * 2, *others.get(op.name, ()))
 
     def call(tensors, scalars):
         return formula(*tensors)
 
     inputs = [Input(torch.float32, 1, True)] * 2
     assert trace(op.name, formula, call, inputs, [], torch.device("cpu"))
+
+
+def test_a_small_convolution_does_not_hide_a_large_one_of_the_same_input(monkeypatch):
+    def forward(self, x):
+        results = []
+        for branch in self.branches:
+            results.append(F.relu(branch(x)))
+        return torch.cat(results, 1)
+
+    monkeypatch.setattr(sizes, "BUILT_IN", sizes.Least(1024, 1024))
+    branches = nn.ModuleList(nn.Conv2d(2, channels, 1) for channels in (2, 32, 2))
+    stock, model, _ = with_linears(forward, branches=branches)
+    x = torch.randn(1, 2, 8, 8)
+    assert [launched(model, x) for _ in range(3)] == [["bias_act(relu)"]] * 3
+    assert_same(model, stock, x)
 
 
 def test_integers_take_the_stock_formula():

@@ -89,9 +89,6 @@ class ElementwiseOp(Generic[P, R]):
                 if traced.returns_its_output:
                     return outputs[0]  # type: ignore[return-value]
                 return traced.returned(outputs, tensors, numbers)  # type: ignore[no-any-return]
-        return self._unfused(args, kwargs)
-
-    def _unfused(self, args: Any, kwargs: Any) -> R:
         note(Launch(self._label.removeprefix("torchops."), "reference"))
         return self._fn(*args, **kwargs)
 
@@ -118,7 +115,7 @@ class ElementwiseOp(Generic[P, R]):
         key: list[object] = [
             _is_grad_enabled(),
             _default_dtype(),
-            is_any_autocast_enabled() and _autocast(),
+            is_any_autocast_enabled() and trace.autocast_dtypes(),
         ]
         values: Sequence[Any] = args
         keywords = kwargs
@@ -279,30 +276,6 @@ class ElementwiseOp(Generic[P, R]):
         return by_name.mirror(fn, vars(self).setdefault("_copy", blank), "_portable")
 
 
-class OptionalOp(ElementwiseOp[..., Any]):
-    """For a caller that has another way. It gives None where a trace or a kernel cannot be had."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        super().__init__(fn, None)
-        self._refused: set[object] = set()
-
-    def _select(self, args: Any, kwargs: Any, may_trace: bool = True) -> Selection | None:
-        if self._refused and _kinds(args) in self._refused:
-            return None
-        try:
-            return ElementwiseOp._select(self, args, kwargs, may_trace)
-        except Exception:
-            self._refused.add(_kinds(args))
-            return None
-
-    def _unfused(self, args: Any, kwargs: Any) -> None:
-        return None
-
-
-def _kinds(args: Sequence[Any]) -> tuple[object, ...]:
-    return tuple((x.dtype, x.requires_grad) if isinstance(x, Tensor) else type(x) for x in args)
-
-
 class MethodOp(ElementwiseOp[P, R]):
     """What `elementwise` returns for a method. Only this binds to an object."""
 
@@ -358,12 +331,6 @@ def _places(
     """The position or the keyword of each of a call's values that passes the test."""
     places: list[int | str] = [*range(len(values) - len(keywords)), *keywords]
     return [place for place, value in zip(places, values, strict=True) if test(value)]
-
-
-def _autocast() -> tuple[object, ...]:
-    return tuple(
-        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
-    )
 
 
 @overload

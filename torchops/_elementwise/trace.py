@@ -41,6 +41,14 @@ lock = threading.Lock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
+def autocast_dtypes() -> tuple[torch.dtype | bool, ...]:
+    """That of the CPU and that of CUDA. Each is False where autocast is off."""
+    return (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    )
+
+
 def autocast_like_now(device: torch.device) -> Callable[[], torch.autocast]:
     kind = device.type
     enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)

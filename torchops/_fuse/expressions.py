@@ -188,7 +188,7 @@ class Expressions(abc.ABC):
             callee, args[: starts.index(ast.Starred)], kwargs
         )
         op = METHODS.get(name) or FUNCTIONS.get(id(function))
-        if op and ast.Starred not in starts[:-1]:
+        if op and ast.Starred not in starts[:-1] and all(keyword.arg for keyword in node.keywords):
             values = [receiver, *values] if name else [*given, *keywords.values()]
             if not (op.name in SPLITS and is_unpacked and values and may_be_tensor(values[0])):
                 return self.apply(node, op, values, (*keywords,), callee)

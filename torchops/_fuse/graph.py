@@ -45,9 +45,11 @@ class Value:
         """Whether the model may read it after these steps."""
         return self.holders > len(self.users)
 
-    def run(self, args: Sequence[Any]) -> Any:
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        """The stock op, with a positional parameter for each of `args`."""
         assert self.op
-        return self.op(args, self.names)
+        return self.op.positional(self.names)
 
     def is_inside(self, steps: Sequence["Value"]) -> bool:
         """Whether only these steps read it."""
@@ -97,18 +99,18 @@ def feeders(root: Value, may_join: Callable[[Value], bool], taken: Iterable[Valu
 
 def probe(entries: Sequence[tuple[Any, ...]]) -> tuple[list[Value], bool]:
     """The values that `Pending.take` described, and whether their steps could be run."""
-    values = [Value(slot) for slot in range(len(entries))]
+    values, fed = [Value(slot) for slot in range(len(entries))], None
     for value, (kind, *details) in zip(values, entries, strict=True):
         if kind is Op:
-            value.op, slots, value.names, value.holders, _, any_size = details
-            value.args = [values[slot] for slot in slots]
+            value.op, slots, value.names, value.holders, is_fed, any_size = details
+            value.args, fed = [values[slot] for slot in slots], value if is_fed else fed
             value.is_large = any_size or any(x.is_large for x in value.args)
             for x in value.args:
                 x.users.append(value)
         elif kind is Tensor:
-            value.is_large = details[-1]
+            *_, value.is_large = details
         elif details:
-            value.constant = details[0]
+            (value.constant,) = details
     examples: list[Any] = []
     try:
         with disable_dispatch_modes(), DisableTorchFunction(), torch.inference_mode(False):
@@ -116,7 +118,7 @@ def probe(entries: Sequence[tuple[Any, ...]]) -> tuple[list[Value], bool]:
                 examples.append(x := _example(value, entry, examples))
                 if entry[0] in (Op, Tensor):
                     _label(value, x)
-                    value.narrow = _autocast(x) if entry[0] is Op and entry[-2] else None
+                    value.narrow = _autocast(x) if value is fed else None
     except Exception:  # the real steps will raise it, in their order
         return values, False
     return values, True
@@ -150,7 +152,7 @@ def _example(value: Value, entry: tuple[Any, ...], examples: list[Any]) -> Any:
         return args[1].to(_autocast(args[0]) or args[0].dtype).clone()
     saved: list[Tensor] = []
     with saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda x: x):
-        result = value.run(args)
+        result = value.function(*args)
     value.writes = result is args[0] and value.name not in (*CASTS, HALF.name)
     known = [*zip((value, *value.args), (result, *args), strict=True)]
     for x in saved:  # one that is neither the result nor an argument is a cast or a copy

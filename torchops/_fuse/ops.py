@@ -1,6 +1,7 @@
 """The operations that a site may contain, under each of their spellings."""
 
 import ast
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -24,11 +25,15 @@ class Op:
     writes: bool = False  # to its first argument, always
     method: str = ""
 
-    def __call__(self, args: Sequence[Any], names: tuple[str, ...]) -> Any:
-        if not names:
-            return self.function(*args)
-        keywords = dict(zip(names, args[-len(names) :], strict=True))
-        return self.function(*args[: -len(names)], **keywords)
+    @functools.cached_property
+    def may_write(self) -> bool:
+        return self.writes or "inplace" in self.parameters
+
+    def positional(self, names: tuple[str, ...]) -> Callable[..., Any]:
+        """A function that takes those keywords by position too."""
+        if not (at := -len(names)):
+            return self.function
+        return lambda *args: self.function(*args[:at], **dict(zip(names, args[at:], strict=True)))
 
     def is_in_place(self, args: Sequence[Any], names: tuple[str, ...]) -> bool:
         if "inplace" in names:
@@ -55,7 +60,8 @@ _POINTWISE = (
     *("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill"),
     *("addcmul", "lerp", "relu", "sigmoid", "tanh"),
 )
-# What a step may be given beside tensors.
+# What a step may be given.
+TENSORS = frozenset((torch.Tensor, nn.Parameter))
 CONSTANTS = frozenset((int, float, bool, str, type(None), torch.dtype))
 # Loops over these run none of the model's code.
 PLAIN_LOOPS = (nn.Sequential.__iter__, nn.ModuleList.__iter__, list.__iter__, tuple.__iter__)

@@ -21,6 +21,7 @@ from torchops._fuse.ops import (
     KEYWORDS,
     PLAIN_LOOPS,
     SPLITS,
+    TENSORS,
     Op,
     half_of,
 )
@@ -38,10 +39,11 @@ from torchops._torch_private import (
     is_private,
 )
 
-_TENSORS = (Tensor, nn.Parameter)
 # Operators and tests on these run none of the model's code.
-_PLAIN = CONSTANTS | {*_TENSORS, tuple, list, dict, slice, torch.Size, torch.device, ModuleType}
+_PLAIN = CONSTANTS | {*TENSORS, tuple, list, dict, slice, torch.Size, torch.device, ModuleType}
 _SPECIAL = {*CASTS, *CONVOLUTIONS, *SPLITS, "dropout"}
+# The bits of `Queue.outcomes`: a step's tensors were too small, and a step had another outcome.
+_SMALL, _OTHER = 1, 2
 
 
 def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: Any) -> Any:
@@ -58,7 +60,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
         result = twin.bind(function, queue)(*args, **kwargs)
     finally:  # after an error too, since the steps before it would have run
         queue.flush()
-    if queue.outcomes == {report.TOO_SMALL}:
+    if queue.outcomes == _SMALL:
         twin.too_small = _sizes(args, kwargs)
     return result
 
@@ -86,7 +88,7 @@ class Queue(Pending):
 
     def __init__(self, twins: Twins, choose: Callable[[bool], bool]) -> None:
         self.queued, self._twins, self._choose = [], twins, choose
-        self.outcomes: set[str] = set()  # why steps were declined, and "" if any may have run
+        self.outcomes = 0
 
     def __getitem__(self, index: object) -> object:
         """Lets a twin spell an index, as in `queue[..., ::2]`."""
@@ -100,7 +102,7 @@ class Queue(Pending):
         if had_grad not in (None, torch.is_grad_enabled()):
             with torch.set_grad_enabled(bool(had_grad)):
                 return self.flush(fed, narrows)
-        self.outcomes.add("")
+        self.outcomes |= _OTHER
         values, entries = self.take(fed if narrows else None)
         for node in nodes:
             node.args.clear()  # so that `values` may be all that holds a tensor
@@ -128,7 +130,7 @@ class Queue(Pending):
     def hold(self, x: Any) -> Any:
         """An argument of a layer. Steps wait for the layer if it cannot reach their one tensor."""
         if self.queued:
-            tensors = [y for node in self.queued for y in node.args if type(y) in _TENSORS]
+            tensors = [y for node in self.queued for y in node.args if type(y) in TENSORS]
             is_one = len({*map(id, tensors)}) == 1 and tensors[0].is_floating_point()
             if self._choose(is_one and is_private(tensors, 0, references=2 * len(tensors))):
                 self.writes = False
@@ -139,9 +141,8 @@ class Queue(Pending):
         return self.value(x)
 
     def call(self, step: Step, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        callee = self.real(callee)
         if op := FUNCTIONS.get(id(callee)):
-            return self._apply(step, op, args, kwargs)
+            return self.apply(step, [*args, *kwargs.values()], (*kwargs,), op)
         if step.is_product and args and is_unshared(args[0]):
             if self._choose(is_product(callee, self._twins.recompute) and is_unhooked(callee)):
                 return self._feed(step, callee, args, kwargs)
@@ -157,18 +158,30 @@ class Queue(Pending):
         elif is_module and not self._choose(has_no_hooks(callee)):
             self._decline(step, report.HOOKED, id(callee))
         elif op:
-            return self._apply(step, op, given, keywords)
+            return self.apply(step, [*given, *keywords.values()], (*keywords,), op)
         elif twin and twin.is_inlined:
-            owner, self.owner = self.owner, id(callee) if is_module else self.owner
-            try:
-                return twin.bind(function, self)(*given, **keywords)
-            finally:
-                self.owner = owner
+            return self._inline(twin, function, id(callee) if is_module else 0, given, keywords)
         elif twin:
             if twin.wrapper:  # whose steps go to another queue
-                self.outcomes.add("")
+                self.outcomes |= _OTHER
             return self._now(twin.bind(function, self), given, keywords)
         return self._now(callee, args, kwargs)
+
+    def _inline(self, twin: Twin, function: Any, child: int, args: Any, kwargs: Any) -> Any:
+        """Calls a twin that shares this queue. `child` is the id of its module, if it has one."""
+        may_skip = child and not self.queued
+        known = twin.too_small  # The children in a loop share a twin, so it includes `child`.
+        if may_skip and self._choose(bool(known and known == _sizes((child, *args), kwargs))):
+            self.outcomes |= _SMALL
+            return function(*args, **kwargs)
+        owner, outcomes = self.owner, self.outcomes
+        self.owner, self.outcomes = child or owner, 0
+        try:
+            return twin.bind(function, self)(*args, **kwargs)
+        finally:
+            if may_skip and self.outcomes == _SMALL and not self.queued:
+                twin.too_small = _sizes((child, *args), kwargs)
+            self.owner, self.outcomes = owner, outcomes | self.outcomes
 
     def _region(self, step: Step, callee: Any) -> Any:
         """What to checkpoint in the place of a function or a method."""
@@ -176,25 +189,22 @@ class Queue(Pending):
         twin = type(function) is FunctionType and step.twins.get(id(function.__code__))
         if not twin or isinstance(callee, nn.Module):
             return callee
-        self.outcomes.add("")
+        self.outcomes |= _OTHER
         region = functools.partial(enter, self._twins, twin, function)
         return lambda *args, **kwargs: region((*bound, *args), keywords | kwargs)
-
-    def apply(self, step: Step, /, *args: Any, **kwargs: Any) -> Any:
-        assert step.op
-        return self._apply(step, step.op, args, kwargs)
 
     def _now(self, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.flush()
         return callee(*map(self.real, args), **{name: self.real(x) for name, x in kwargs.items()})
 
     def _decline(self, step: Step, reason: str, owner: int) -> None:
-        self.outcomes.add(reason)
+        self.outcomes |= _SMALL if reason is report.TOO_SMALL else _OTHER
         if site := step.site(owner):
             site.reason = reason
 
-    def _apply(self, step: Step, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-        values, names = [*args, *kwargs.values()], (*kwargs,)
+    def apply(self, step: Step, values: list[Any], names: Any, op: Any = None) -> Any:
+        """`names` are the keywords of the last values. `op` is given for a call."""
+        op = op or step.op
         reason = self._look(step, op, values)
         if names and op.name not in SPLITS and not KEYWORDS.issuperset(names):
             reason = report.UNUSUAL
@@ -212,37 +222,40 @@ class Queue(Pending):
             return self.add(step, op, values, names)
         self._decline(step, reason, self.owner)
         if reason is report.TOO_SMALL and not (self.writes or op.is_in_place(values, names)):
-            return op(values, names)  # which the queued steps need not run before
-        return self._now(op.function, args, kwargs)
+            return op.positional(names)(*values)  # which the queued steps need not run before
+        return self._now(op.positional(names), values, {})
 
     def _look(self, step: Step, op: Op, values: list[Any]) -> str:
         """Why a step must run at once, if it must. Makes real each value that is ready."""
-        if self._had_grad is not None and self._had_grad != torch.is_grad_enabled():
+        if not self.queued:  # A mode does not come or go while steps are queued.
+            if not self._choose(not has_function_mode()):
+                return report.MODE
+        elif self._had_grad is not None and self._had_grad != torch.is_grad_enabled():
             self.flush()
-        # A mode does not come or go while steps are queued.
-        if not (self.queued or self._choose(not has_function_mode())):
-            return report.MODE
-        is_large = False
+            return self._look(step, op, values)
+        reason = report.TOO_SMALL
         for i, x in enumerate(values):
-            if type(x) is Deferred:
+            if (kind := type(x)) is Deferred:
                 if x.value is None:
-                    is_large = True
+                    reason = ""
                     continue
                 values[i] = x = x.value
-            if type(x) in _TENSORS and x.layout is torch.strided and not x.is_nested:
-                is_large = is_large or x.numel() >= step.least[x.is_cuda]
-            elif type(x) not in CONSTANTS and not _are_sizes(op, x):
+                kind = type(x)
+            if kind in TENSORS and x.layout is torch.strided and not x.is_nested:
+                if reason and x.numel() >= step.least[x.is_cuda]:
+                    reason = ""
+            elif kind not in CONSTANTS and not _are_sizes(op, x):
                 return report.UNUSUAL
-        return "" if is_large else report.TOO_SMALL
+        return reason
 
     def _split(self, step: Step, op: Op, values: list[Any], names: Any, is_large: bool) -> Any:
         """Makes the views now. Where one is half of the tensor, a site may read the whole."""
 
         def defer(view: Tensor) -> Any:
-            place = is_large and type(values[0]) in _TENSORS and half_of(values[0], view)
+            place = is_large and type(values[0]) in TENSORS and half_of(values[0], view)
             return self.add(step, HALF, [view, values[0], place], ()) if place else view
 
-        views = op(values, names)
+        views = op.positional(names)(*values)
         if type(views) is tuple and step.is_unpacked:
             return (*map(defer, views),)
         return defer(views) if type(views) is Tensor else views
@@ -252,7 +265,7 @@ class Queue(Pending):
         narrows = is_any_autocast_enabled() and is_product(product, with_adapters=False)
         if narrows:  # A tensor subclass might not cast its input.
             weights = product.parameters() if isinstance(product, nn.Module) else args[1:2]
-            narrows = all(type(weight) in _TENSORS for weight in weights)
+            narrows = all(type(weight) in TENSORS for weight in weights)
         recipe = self.flush(args[0], self._choose(narrows))
         # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
         if not (recipe and can_add_saved_tensors_hooks()):
@@ -279,5 +292,5 @@ def _changes_nothing(op: Op, values: list[Any], names: tuple[str, ...]) -> bool:
     if op.name == "dropout":
         rate = op.named(values, names).get("p")
         return type(rate) in (int, float) and not rate
-    is_cast = op.name in CASTS and type(values[0]) in _TENSORS
+    is_cast = op.name in CASTS and type(values[0]) in TENSORS
     return is_cast and (*values, torch.float32)[1] is values[0].dtype

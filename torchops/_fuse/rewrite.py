@@ -2,7 +2,7 @@
 
 `h = self.act(g) * self.up(x)` becomes, in effect:
 
-    h = queue.apply(steps[1], queue.call(steps[0], self.act, g), self.up(queue.hold(x)))
+    h = queue.apply(steps[1], [queue.call(steps[0], self.act, g), self.up(queue.hold(x))], ())
 
 Whatever is marked, two things hold. No other code is given a deferred value. And the queue is
 flushed before anything runs that is not known to be quiet, that is, free of side effects.
@@ -61,6 +61,8 @@ class _Rewriter:
     def __init__(self, definition: Definition, marks: Marks) -> None:
         self.live, self._marks = liveness_of(definition.tree), marks
         self._steps = {node: _item(_name(STEPS), i) for i, node in enumerate(marks.steps)}
+        # Whether a step may have been reached. The statements before the first need no change.
+        self._has_begun = marks.is_inlined
         # The variables that may hold a deferred value.
         self._deferred = set(self.live.parameters if marks.is_inlined else ())
         for target in filter(self.live.may_defer.get, self.live.may_defer):
@@ -70,6 +72,9 @@ class _Rewriter:
         return [ast.copy_location(new, old) for old in statements for new in self._statement(old)]
 
     def _statement(self, node: Any) -> list[ast.stmt]:
+        self._has_begun = self._has_begun or any(map(self._steps.get, ast.walk(node)))
+        if not self._has_begun:
+            return [node]
         flush = ast.Expr(_queue("flush"))
         match node:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if (
@@ -127,21 +132,26 @@ class _Rewriter:
         return self._read(value)
 
     def _step(self, node: Any) -> ast.expr:
-        method, keywords = "apply", [*getattr(node, "keywords", ())]
+        step = self._steps[node]
+        names: Any = ()
         match node:
-            case ast.Call(callee, args) if node in self._marks.calls:
-                method, operands = "call", [callee, *args]
-            case ast.Call(ast.Attribute(receiver), args):
-                operands = [receiver, *args]
+            case ast.Call(callee, args, keywords) if node in self._marks.calls:
+                args = [self._real(callee), *map(self._operand, args)]
+                keywords = [
+                    _changed(k, value=(self._operand if k.arg else self._read)(k.value))
+                    for k in keywords
+                ]
+                return ast.copy_location(_queue("call", step, *args, keywords=keywords), node)
+            case ast.Call(ast.Attribute(receiver), args, keywords):
+                names = tuple(k.arg for k in keywords)
+                values = [*map(self._operand, (receiver, *args, *(k.value for k in keywords)))]
             case ast.Subscript(whole, index):
                 index = ast.Subscript(_name(QUEUE), self._real(index), ast.Load())
-                return _queue(method, self._steps[node], self._operand(whole), index)
+                values = [self._operand(whole), index]
             case _:
-                operands = [x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr)]
-        keywords = [
-            _changed(k, value=(self._operand if k.arg else self._read)(k.value)) for k in keywords
-        ]
-        call = _queue(method, self._steps[node], *map(self._operand, operands), keywords=keywords)
+                parts = (x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr))
+                values = [*map(self._operand, parts)]
+        call = _queue("apply", step, ast.List(values, ast.Load()), ast.Constant(names))
         return ast.copy_location(call, node)
 
     def _operand(self, node: Any) -> Any:

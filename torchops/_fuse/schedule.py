@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchops._elementwise.trace import autocast_dtypes
 from torchops._fuse import report
 from torchops._fuse.graph import Match, Value, probe, whole
 from torchops._fuse.sites import activation, convolution, formula, gate, residual
@@ -23,13 +24,14 @@ _ROUNDS = (
 
 @dataclass(slots=True)
 class Action:
-    """A site, or one stock op if there is no `kernel`. Its numbers are slots."""
+    """A site, or one stock op. Its numbers are slots."""
 
     steps: list[Value]
-    kernel: Callable[..., Tensor | None] | None
+    make: Callable[..., Tensor | None]  # the kernel, or the stock op
     inputs: list[int]
-    pattern: str = ""
+    pattern: str
     reason: str = ""  # why a stock op is no part of the `pattern` that ends in it
+    is_site: bool = False
     any_size: bool = True
     may_narrow: bool = False  # whether autocast could make its result wider than a product needs
     overwritten: tuple[int, ...] = ()  # the kernel skips a write to these, so none may see them
@@ -39,14 +41,9 @@ class Action:
     keeps_inputs: bool = False  # for its backward, so that its result could be made again
     frees: tuple[int, ...] = ()
 
-    def make(self, inputs: list[Any]) -> Any:
-        return self.kernel(*inputs) if self.kernel else self.steps[0].run(inputs)
-
 
 def schedule(entries: tuple[Any, ...]) -> list[Action]:
-    autocast = is_any_autocast_enabled() and tuple(
-        torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
-    )
+    autocast = is_any_autocast_enabled() and autocast_dtypes()
     return _for_sizes(entries, (autocast, torch.get_default_dtype()))
 
 
@@ -101,7 +98,7 @@ def _schedule(entries: tuple[Any, ...], modes: object) -> list[Action]:
 def _stock(step: Value) -> Action:
     tensors = [x for x in step.args if x.dtype]
     keeps = bool(step.saved) and all(x in step.saved for x in tensors) and not step.writes
-    return Action([step], None, [x.slot for x in step.args], step.name, keeps_inputs=keeps)
+    return Action([step], step.function, [x.slot for x in step.args], step.name, keeps_inputs=keeps)
 
 
 def _site(match: Match) -> Action:
@@ -131,6 +128,7 @@ def _site(match: Match) -> Action:
         [x.slot for x in match.inputs],
         match.pattern,
         reason,
+        True,
         match.any_size,
         len(steps) > 2 or not match.any_size,
         tuple(x.slot for x in overwritten),

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchops._fuse.graph import Match, Value, feeders, operands
 from torchops._fuse.sites.algebra import Sum, X, expand, function
-from torchops._ops.activation import Keep, activation
+from torchops._ops.activation import ACTIVATION, Keep
 
 # Their backward needs only a mask or their output, and not their input.
 TWO_SLOPES = ("relu", "relu6", "leaky_relu", "hardtanh")
@@ -65,4 +65,4 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
     act = ending_in(last, taken)
     if act and len(act.steps) > 1 and act.x.is_like(last):
         name = act.name
-        yield Match(name, act.steps, [act.x], lambda x: activation(x, name), [act.x])
+        yield Match(name, act.steps, [act.x], lambda x: ACTIVATION.new(x, name), [act.x])
