@@ -44,7 +44,8 @@ class Twin:
     steps: tuple[Step, ...] = ()
     is_inlined: bool = False  # whether it takes and returns deferred values
     wrapper: FunctionType | None = None  # for a decorator's: a copy that wraps a twin
-    # The arguments' sizes in the last call whose tensors were too small for every step.
+    # The arguments' sizes in the last call whose tensors were too small for every step. A call with
+    # the same sizes runs the stock function.
     too_small: list[Any] | None = None
 
     @property
