@@ -12,6 +12,7 @@ import torchops
 from tests.support.observing import saved_by
 from tests.support.small_modules import assert_same, launched, module_of, patterns, with_linears
 from torchops._fuse import sizes
+from torchops._fuse.report import TOO_SMALL
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
 SHAPE = (4, sizes.FORMULA.cpu // 32, 8)
@@ -197,6 +198,62 @@ def test_a_small_call_does_not_hide_large_tensors_in_a_list():
     _, model, _ = with_linears(lambda s, t, xs: s.a(xs[0]) * 0.5 + xs[0])
     large, t = torch.randn(SHAPE), torch.ones(1)
     assert [launched(model, t, [x]) for x in (large[:1], large)] == [[], [FORMULA]]
+
+
+def test_the_report_follows_a_child_from_size_to_size():
+    def forward(self, x):
+        x = torch.relu(self.a(x) + x)
+        return self.scale(self.b(x)) + 1
+
+    _, model, report = with_linears(forward, scale=LayerScale())
+    large, reasons = torch.randn(SHAPE), []
+    for x in (large[:1], large[:1], large, large[:1]):
+        model(x)
+        reasons.append(report.sites[-1].reason)
+    assert reasons == [TOO_SMALL, TOO_SMALL, "", TOO_SMALL]
+
+
+def test_an_error_between_a_small_step_and_a_large_one_does_not_hide_the_site():
+    def widen(self, x):
+        x = x.softmax(-1)
+        square = x * x
+        if self.errors:
+            raise self.errors.pop()
+        return self.table * square
+
+    def forward(self, x, y):
+        y = torch.relu(self.a(y) + y)
+        return self.widen(x) + y
+
+    child = module_of(widen, table=torch.randn(SHAPE), errors=[KeyError()])
+    _, model, _ = with_linears(forward, widen=child)
+    x, y = torch.randn(8, requires_grad=True), torch.randn(SHAPE)
+    with pytest.raises(KeyError):
+        model(x, y)
+    assert launched(model, x, y) == ["bias_act(relu)", FORMULA]
+
+
+def test_a_call_with_no_gradients_leaves_later_ones_theirs():
+    def forward(self, x):
+        h = x + self.a.bias
+        return torch.cat([torch.sin(h) * x + self.b.bias, h])
+
+    stock, model, _ = with_linears(forward)
+    x = torch.randn(SHAPE, dtype=torch.float64)
+    with torch.inference_mode(), torch.enable_grad():
+        assert launched(model.double(), x) == [FORMULA]
+    assert_same(model, stock.double(), x)
+
+
+def test_a_variable_that_a_conditional_hands_on_lets_go_of_its_tensor():
+    def forward(self, x):
+        h = self.a(x)
+        out = h if self.training else self.b(h)
+        out += x
+        return torch.relu(out)
+
+    _, model, _ = with_linears(forward)
+    assert launched(model, torch.randn(2, 8)) == ["bias_act(relu)"]
 
 
 def test_a_gate_that_a_sequential_makes(device):

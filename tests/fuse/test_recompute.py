@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import architectures
 from tests.support.architectures import assert_same_step, build, fused, step
+from tests.support.small_modules import assert_same, with_linears
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
 RECOMPUTED = ["gpt2", "llama", "vit"]
@@ -78,3 +80,27 @@ def test_recompute_with_a_hook_that_writes_to_the_activation(device, name):
     for each in (stock, model):
         each.fc2.register_forward_pre_hook(lambda module, args: args[0].mul_(2))
     assert_same_step(step(name, model), step(name, stock))
+
+
+def snake(self, x):
+    h = self.a(x)
+    return self.b(torch.sin(h) * h * 0.3)
+
+
+def test_a_formula_is_recomputed_at_any_size():
+    stock, model, report = with_linears(snake, recompute=True)
+    assert_same(model, stock, torch.randn(2, 8))
+    assert [site.runs for site in report.sites] == [1, 1]
+
+
+@pytest.mark.parametrize("forward", [snake, lambda s, x: s.b(F.gelu(s.a(x)))], ids=["site", "op"])
+def test_recompute_under_compiled_autograd(forward):
+    stock, model, report = with_linears(forward, recompute=True)
+    x = torch.randn(2, 8)
+    stock(x).square().sum().backward()
+    loss = model(x).square().sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert any(site.runs and "recomputed" in site.pattern for site in report.sites)
+    torch.testing.assert_close(model.b.weight.grad, stock.b.weight.grad)

@@ -89,8 +89,8 @@ def test_each_op_of_a_site_is_one_that_elementwise_takes(op):
         binary = ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "lt", "le", "gt", "ge")
         others |= dict.fromkeys(binary, (y,))
         if op.name == "where":
-            return op.function(*((x, x > 0, y) if op.method else (x > 0, x, y)))
-        return op.function(x * 2, *others.get(op.name, ()))
+            return op((x, x > 0, y) if op.method else (x > 0, x, y), ())
+        return op((x * 2, *others.get(op.name, ())), ())
 
     def call(tensors, scalars):
         return formula(*tensors)

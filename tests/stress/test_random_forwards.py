@@ -12,7 +12,7 @@ import torch
 
 import torchops
 from tests.support.random_forwards import WIDTH, draw_class
-from torchops._elementwise.specialized import Specialized
+from torchops._elementwise.op import OptionalOp
 from torchops._fuse.sizes import FORMULA
 
 SHARD = 100
@@ -118,6 +118,6 @@ def test_generated_forwards(device, seeds):
     for seed in seeds:
         with pytest.MonkeyPatch.context() as patch:
             if seed % COMPILED:
-                patch.setattr(Specialized, "__call__", lambda f, *args: f.op.__wrapped__(*args))
+                patch.setattr(OptionalOp, "__call__", lambda op, *args: op.__wrapped__(*args))
             runs += check(seed, device)
     assert runs > 2 * len(seeds)

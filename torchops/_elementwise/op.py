@@ -89,6 +89,9 @@ class ElementwiseOp(Generic[P, R]):
                 if traced.returns_its_output:
                     return outputs[0]  # type: ignore[return-value]
                 return traced.returned(outputs, tensors, numbers)  # type: ignore[no-any-return]
+        return self._unfused(args, kwargs)
+
+    def _unfused(self, args: Any, kwargs: Any) -> R:
         note(Launch(self._label.removeprefix("torchops."), "reference"))
         return self._fn(*args, **kwargs)
 
@@ -274,6 +277,30 @@ class ElementwiseOp(Generic[P, R]):
         fn = cast(FunctionType, self._fn)
         blank = FunctionType(fn.__code__, fn.__globals__, closure=fn.__closure__)
         return by_name.mirror(fn, vars(self).setdefault("_copy", blank), "_portable")
+
+
+class OptionalOp(ElementwiseOp[..., Any]):
+    """For a caller that has another way. It gives None where a trace or a kernel cannot be had."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(fn, None)
+        self._refused: set[object] = set()
+
+    def _select(self, args: Any, kwargs: Any, may_trace: bool = True) -> Selection | None:
+        if self._refused and _kinds(args) in self._refused:
+            return None
+        try:
+            return ElementwiseOp._select(self, args, kwargs, may_trace)
+        except Exception:
+            self._refused.add(_kinds(args))
+            return None
+
+    def _unfused(self, args: Any, kwargs: Any) -> None:
+        return None
+
+
+def _kinds(args: Sequence[Any]) -> tuple[object, ...]:
+    return tuple((x.dtype, x.requires_grad) if isinstance(x, Tensor) else type(x) for x in args)
 
 
 class MethodOp(ElementwiseOp[P, R]):

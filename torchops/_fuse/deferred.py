@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._fuse.ops import CASTS, CONSTANTS, CONVOLUTIONS, HALF, Op
+from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, TENSORS, Op
 from torchops._fuse.sites.convolution import FOLLOWERS
 from torchops._fuse.twins import Step
 
@@ -30,10 +30,6 @@ class Deferred:
         self.value: Any = None
 
 
-# The types of a step's other arguments. A tensor's may be that of a survey's stand-in.
-_NO_TENSORS = CONSTANTS | {tuple, Deferred}
-
-
 def is_pending(x: Any) -> bool:
     return type(x) is Deferred and x.value is None
 
@@ -49,6 +45,7 @@ class Pending(abc.ABC):
     writes = False  # whether the first step writes to a tensor that the model may see
     owner = 0  # the id of the child whose forward is being followed
     queued: list[Deferred]
+    tensor_types: frozenset[type] = TENSORS
 
     @abc.abstractmethod
     def flush(self) -> Any:
@@ -79,7 +76,7 @@ class Pending(abc.ABC):
 
     def add(self, step: Step, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
         """Each of `args` is a real value, or a step that is still pending."""
-        writes = op.may_write and op.is_in_place(args, names)
+        writes = op.is_in_place(args, names)
         if self.queued:
             last = self.queued[-1]
             if self.writes and last.op.writes and not last.holders and args[0] is last.args[0]:
@@ -101,10 +98,10 @@ class Pending(abc.ABC):
             return False
         if queued[0].op.name in CONVOLUTIONS:  # whose shape is unknown, so no tensor may join it
             ends_site = len(queued) == 1 and is_unshared(first) and op.name not in FOLLOWERS
-            if ends_site or not _NO_TENSORS.issuperset(map(type, args)):
+            if ends_site or any(type(x) in self.tensor_types for x in args):
                 return False
         if len(queued) >= _WIDEST - 1:
-            tensors = {id(x) for node in queued for x in node.args if type(x) not in _NO_TENSORS}
+            tensors = {id(x) for node in queued for x in node.args if type(x) in self.tensor_types}
             if len(tensors) >= _WIDEST or len(queued) >= _LONGEST:
                 return False
         # A step that comes again is in a loop, whose every turn would add its tensors.
@@ -133,11 +130,11 @@ class Pending(abc.ABC):
                     if kind is float or kind is int:
                         is_fixed = x and (x in step.literals or x in _KNOWN)
                         entries.append((kind, x) if is_fixed else (kind,))
-                    elif kind in _NO_TENSORS:
-                        entries.append((kind, x))
-                    else:
+                    elif kind in self.tensor_types:
                         slots[id(x)], needs_grad = slot, has_grad and x.requires_grad
                         entries.append((Tensor, x.dtype, x.device, needs_grad, x.shape, x.stride()))
+                    else:
+                        entries.append((kind, x))
                 operands.append(slot)
             slots[id(node)] = len(values)
             values.append(node)

@@ -16,39 +16,36 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
     """Gives each step that the model still holds its value. Returns the recipe for `again`."""
     recipe = counted = None
     for action in schedule(entries):
-        final = action.steps[-1]
-        first, last = values[action.steps[0].slot], values[final.slot]
-        result: Any = None
+        slot = action.steps[-1].slot
+        first, last = values[action.steps[0].slot], values[slot]
+        inputs = _inputs(action, values, choose)
+        result = _make(action, inputs) if inputs else None
         reason = action.reason
-        if action.overwritten or action.exposed:
-            inputs = _guarded_inputs(action, values, choose)
-        else:
-            inputs = [*map(values.__getitem__, action.inputs)]
-        try:
-            result = inputs and action.make(*inputs)
-        except (RuntimeError, TypeError, ValueError) as error:
-            if not (action.is_site and str(error).startswith("torchops")):
-                raise
         if result is None:
             reason = report.REFUSED if inputs else report.VISIBLE
-            result = _run_stock(action, values)
-        elif last is again and action.keeps_inputs and inputs:
-            recipe = Recipe(action.pattern, action.make, inputs, result)
-        values[final.slot] = result
-        if final.is_live:
-            last.value = result
+            for step in action.steps:
+                values[step.slot] = step.run([values[x.slot] for x in step.args])
+                for x in step.args:
+                    if x in action.steps and x.users[-1] is step:
+                        values[x.slot] = None
+        else:
+            values[slot] = result
+            if last is again and action.keeps_inputs and inputs:
+                recipe = Recipe(action.pattern, action.make, inputs, result)
         if site := last.step.sites.get(first.owner) or first.step.site(first.owner):
-            if action.is_site and not reason:
+            if action.kernel and not reason:
                 (counted := site).count(action.pattern)
             elif site is not counted:
                 site.reason = reason or site.reason or report.APART
+        if action.steps[-1].is_live:
+            last.value = values[slot]
         inputs = result = None
         for i in action.frees:
             values[i] = None
     return recipe
 
 
-def _guarded_inputs(action: Action, values: list[Any], choose: Choose) -> list[Any] | None:
+def _inputs(action: Action, values: list[Any], choose: Choose) -> list[Any] | None:
     """None if the kernel would skip a write that some code could see."""
     for i in action.overwritten:
         if not choose(is_private(values, i)):
@@ -59,11 +56,11 @@ def _guarded_inputs(action: Action, values: list[Any], choose: Choose) -> list[A
     return [values[i].clone() if i in copies else values[i] for i in action.inputs]
 
 
-def _run_stock(action: Action, values: list[Any]) -> Any:
-    """For a site whose kernel cannot run. The stock ops give the result, or their own error."""
-    for step in action.steps:
-        values[step.slot] = step.function(*[values[x.slot] for x in step.args])
-        for x in step.args:
-            if x in action.steps and x.users[-1] is step:
-                values[x.slot] = None
-    return values[step.slot]
+def _make(action: Action, inputs: list[Any]) -> Any:
+    """None if a kernel refuses. The stock ops then give the result, or their own error."""
+    try:
+        return action.make(inputs)
+    except (RuntimeError, TypeError, ValueError) as error:
+        if action.kernel and str(error).startswith("torchops"):
+            return None
+        raise

@@ -37,6 +37,8 @@ class Row(NamedTuple):
 class Findings(Pending):
     """Those for one module."""
 
+    tensor_types = frozenset([lookup.Unknown])
+
     def __init__(self, name: str, module: nn.Module, twins: Twins) -> None:
         self.queued, self.name, self.twins = [], name, twins
         self.asked: set[int] = set()  # the modules whose exact class the code looks at
@@ -91,14 +93,14 @@ class Findings(Pending):
             within = within[:-1]
         for action, run in runs:
             self._note(action, run, within, is_read=bool(action.steps[-1].users) or is_fed)
-        if is_fed or any(action.is_site for action, _ in runs):
+        if is_fed or any(action.kernel for action, _ in runs):
             for path in (*paths, *passed):
                 mark(path[len(within) :] if path[: len(within)] == within else ())
         for node in nodes:
             node.value = lookup.result_of(node.op.name)
 
     def _note(self, action: Action, run: list[Deferred], within: Path, is_read: bool) -> None:
-        if action.is_site:
+        if action.kernel:
             site = self._add_row(run, action.pattern, within=within)
             run[-1].step.sites[run[0].owner] = site
             # On small tensors, a formula with an activation may still leave a gate.
@@ -122,7 +124,8 @@ class Findings(Pending):
                 draft.step(call).sites[id(module)] = site
                 for node in run:
                     node.step.allow(sizes.ANY_SIZE)
-        elif not (action.is_site and action.may_narrow):
+                    node.step.any_size = True
+        elif not action.may_narrow:
             return False
         draft.step(call).is_product = not reason
         return not reason

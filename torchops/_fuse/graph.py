@@ -45,11 +45,9 @@ class Value:
         """Whether the model may read it after these steps."""
         return self.holders > len(self.users)
 
-    @functools.cached_property
-    def function(self) -> Callable[..., Any]:
-        """The stock op, with a positional parameter for each of `args`."""
+    def run(self, args: Sequence[Any]) -> Any:
         assert self.op
-        return self.op.positional(self.names)
+        return self.op(args, self.names)
 
     def is_inside(self, steps: Sequence["Value"]) -> bool:
         """Whether only these steps read it."""
@@ -152,7 +150,7 @@ def _example(value: Value, entry: tuple[Any, ...], examples: list[Any]) -> Any:
         return args[1].to(_autocast(args[0]) or args[0].dtype).clone()
     saved: list[Tensor] = []
     with saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda x: x):
-        result = value.function(*args)
+        result = value.run(args)
     value.writes = result is args[0] and value.name not in (*CASTS, HALF.name)
     known = [*zip((value, *value.args), (result, *args), strict=True)]
     for x in saved:  # one that is neither the result nor an argument is a cast or a copy

@@ -1,7 +1,6 @@
 """The operations that a site may contain, under each of their spellings."""
 
 import ast
-import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -25,15 +24,11 @@ class Op:
     writes: bool = False  # to its first argument, always
     method: str = ""
 
-    @functools.cached_property
-    def may_write(self) -> bool:
-        return self.writes or "inplace" in self.parameters
-
-    def positional(self, names: tuple[str, ...]) -> Callable[..., Any]:
-        """A function that takes those keywords by position too."""
-        if not (at := -len(names)):
-            return self.function
-        return lambda *args: self.function(*args[:at], **dict(zip(names, args[at:], strict=True)))
+    def __call__(self, args: Sequence[Any], names: tuple[str, ...]) -> Any:
+        if not names:
+            return self.function(*args)
+        keywords = dict(zip(names, args[-len(names) :], strict=True))
+        return self.function(*args[: -len(names)], **keywords)
 
     def is_in_place(self, args: Sequence[Any], names: tuple[str, ...]) -> bool:
         if "inplace" in names:

@@ -60,8 +60,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
         result = twin.bind(function, queue)(*args, **kwargs)
     finally:  # after an error too, since the steps before it would have run
         queue.flush()
-    if queue.outcomes == _SMALL:
-        twin.too_small = _sizes(args, kwargs)
+    twin.too_small = _sizes(args, kwargs) if queue.outcomes == _SMALL else None
     return result
 
 
@@ -160,28 +159,32 @@ class Queue(Pending):
         elif op:
             return self.apply(step, [*given, *keywords.values()], (*keywords,), op)
         elif twin and twin.is_inlined:
-            return self._inline(twin, function, id(callee) if is_module else 0, given, keywords)
+            return self._inline(step, twin, function, callee, given, keywords)
         elif twin:
             if twin.wrapper:  # whose steps go to another queue
                 self.outcomes |= _OTHER
             return self._now(twin.bind(function, self), given, keywords)
         return self._now(callee, args, kwargs)
 
-    def _inline(self, twin: Twin, function: Any, child: int, args: Any, kwargs: Any) -> Any:
-        """Calls a twin that shares this queue. `child` is the id of its module, if it has one."""
-        may_skip = child and not self.queued
-        known = twin.too_small  # The children in a loop share a twin, so it includes `child`.
-        if may_skip and self._choose(bool(known and known == _sizes((child, *args), kwargs))):
-            self.outcomes |= _SMALL
+    def _inline(
+        self, step: Step, twin: Twin, function: Any, callee: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """Calls a twin that shares this queue, or the stock forward of a child on small tensors."""
+        child = id(callee)
+        is_alone = not self.queued and child in step.sites
+        known = step.too_small.get(child)
+        if is_alone and self._choose(known is not None and known == _sizes(args, kwargs)):
+            self._decline(step, report.TOO_SMALL, child)
             return function(*args, **kwargs)
-        owner, outcomes = self.owner, self.outcomes
-        self.owner, self.outcomes = child or owner, 0
+        owner, earlier, self.outcomes = self.owner, self.outcomes, 0
+        self.owner = child if isinstance(callee, nn.Module) else owner
         try:
-            return twin.bind(function, self)(*args, **kwargs)
+            result = twin.bind(function, self)(*args, **kwargs)
+            if is_alone and self.outcomes == _SMALL and not self.queued:
+                step.too_small[child] = _sizes(args, kwargs)
+            return result
         finally:
-            if may_skip and self.outcomes == _SMALL and not self.queued:
-                twin.too_small = _sizes((child, *args), kwargs)
-            self.owner, self.outcomes = owner, outcomes | self.outcomes
+            self.owner, self.outcomes = owner, self.outcomes | earlier
 
     def _region(self, step: Step, callee: Any) -> Any:
         """What to checkpoint in the place of a function or a method."""
@@ -222,8 +225,8 @@ class Queue(Pending):
             return self.add(step, op, values, names)
         self._decline(step, reason, self.owner)
         if reason is report.TOO_SMALL and not (self.writes or op.is_in_place(values, names)):
-            return op.positional(names)(*values)  # which the queued steps need not run before
-        return self._now(op.positional(names), values, {})
+            return op(values, names)  # which the queued steps need not run before
+        return op([*map(self.value, values)], names)
 
     def _look(self, step: Step, op: Op, values: list[Any]) -> str:
         """Why a step must run at once, if it must. Makes real each value that is ready."""
@@ -255,7 +258,7 @@ class Queue(Pending):
             place = is_large and type(values[0]) in TENSORS and half_of(values[0], view)
             return self.add(step, HALF, [view, values[0], place], ()) if place else view
 
-        views = op.positional(names)(*values)
+        views = op(values, names)
         if type(views) is tuple and step.is_unpacked:
             return (*map(defer, views),)
         return defer(views) if type(views) is Tensor else views

@@ -69,6 +69,11 @@ class Recipe(torch.autograd.graph.saved_tensors_hooks):
             if not (is_plain and x.untyped_storage() is storage() and version_of(x) == version):
                 return _checked(x)
             uses.append(view := (x.size(), x.stride(), x.storage_offset()))
-            return lambda: autocast()(make)(*[each() for each in held]).as_strided(*view)
+            return lambda: autocast()(make)([each() for each in held]).as_strided(*view)
 
-        super().__init__(pack, lambda packed: packed())
+        super().__init__(pack, _unpack)
+
+
+def _unpack(packed: Callable[[], Tensor]) -> Tensor:
+    """Compiled autograd traces such a hook, and cannot follow a site, so it is made to call one."""
+    return (torch.compiler.disable(packed) if torch.compiler.is_dynamo_compiling() else packed)()

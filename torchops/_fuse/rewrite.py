@@ -32,7 +32,7 @@ class Marks(NamedTuple):
 def rewritten(code: CodeType, file: str, definition: Definition, marks: Marks) -> CodeType:
     """`file` is the code's, which equality of code leaves out."""
     rewriter, tree = _Rewriter(definition, marks), copy.copy(definition.tree)
-    body: Any = rewriter.block(rewriter.live.body)
+    body: Any = rewriter.body()
     tree.body = body[0].value if isinstance(tree, ast.Lambda) else body
     tree.args = args = copy.copy(tree.args)
     args.kwonlyargs = [*args.kwonlyargs, ast.arg(QUEUE), ast.arg(STEPS)]
@@ -61,20 +61,25 @@ class _Rewriter:
     def __init__(self, definition: Definition, marks: Marks) -> None:
         self.live, self._marks = liveness_of(definition.tree), marks
         self._steps = {node: _item(_name(STEPS), i) for i, node in enumerate(marks.steps)}
-        # Whether a step may have been reached. The statements before the first need no change.
-        self._has_begun = marks.is_inlined
         # The variables that may hold a deferred value.
         self._deferred = set(self.live.parameters if marks.is_inlined else ())
         for target in filter(self.live.may_defer.get, self.live.may_defer):
             self._deferred |= {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
 
+    def body(self) -> list[ast.stmt]:
+        """It starts as it was written, for as long as nothing can be queued."""
+        statements = self.live.body
+        for count, statement in enumerate(statements):
+            # A conditional expression hands on a variable's tensor, as a step does.
+            hands_on = (x in self._steps or isinstance(x, ast.IfExp) for x in ast.walk(statement))
+            if self._marks.is_inlined or any(hands_on):
+                return [*statements[:count], *self.block(statements[count:])]
+        return statements
+
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [ast.copy_location(new, old) for old in statements for new in self._statement(old)]
 
     def _statement(self, node: Any) -> list[ast.stmt]:
-        self._has_begun = self._has_begun or any(map(self._steps.get, ast.walk(node)))
-        if not self._has_begun:
-            return [node]
         flush = ast.Expr(_queue("flush"))
         match node:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if (

@@ -24,14 +24,13 @@ _ROUNDS = (
 
 @dataclass(slots=True)
 class Action:
-    """A site, or one stock op. Its numbers are slots."""
+    """A site, or one stock op if there is no `kernel`. Its numbers are slots."""
 
     steps: list[Value]
-    make: Callable[..., Tensor | None]  # the kernel, or the stock op
+    kernel: Callable[..., Tensor | None] | None
     inputs: list[int]
-    pattern: str
+    pattern: str = ""
     reason: str = ""  # why a stock op is no part of the `pattern` that ends in it
-    is_site: bool = False
     any_size: bool = True
     may_narrow: bool = False  # whether autocast could make its result wider than a product needs
     overwritten: tuple[int, ...] = ()  # the kernel skips a write to these, so none may see them
@@ -40,6 +39,9 @@ class Action:
     exposed: tuple[tuple[int, bool], ...] = ()
     keeps_inputs: bool = False  # for its backward, so that its result could be made again
     frees: tuple[int, ...] = ()
+
+    def make(self, inputs: list[Any]) -> Any:
+        return self.kernel(*inputs) if self.kernel else self.steps[0].run(inputs)
 
 
 def schedule(entries: tuple[Any, ...]) -> list[Action]:
@@ -98,7 +100,7 @@ def _schedule(entries: tuple[Any, ...], modes: object) -> list[Action]:
 def _stock(step: Value) -> Action:
     tensors = [x for x in step.args if x.dtype]
     keeps = bool(step.saved) and all(x in step.saved for x in tensors) and not step.writes
-    return Action([step], step.function, [x.slot for x in step.args], step.name, keeps_inputs=keeps)
+    return Action([step], None, [x.slot for x in step.args], step.name, keeps_inputs=keeps)
 
 
 def _site(match: Match) -> Action:
@@ -128,10 +130,9 @@ def _site(match: Match) -> Action:
         [x.slot for x in match.inputs],
         match.pattern,
         reason,
-        True,
-        match.any_size,
-        len(steps) > 2 or not match.any_size,
-        tuple(x.slot for x in overwritten),
-        tuple((x.slot, not x.is_inside(steps)) for x in exposed),
-        last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype),
+        any_size=match.any_size,
+        may_narrow=len(steps) > 2 or not match.any_size,
+        overwritten=tuple(x.slot for x in overwritten),
+        exposed=tuple((x.slot, not x.is_inside(steps)) for x in exposed),
+        keeps_inputs=last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype),
     )

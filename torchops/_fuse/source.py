@@ -12,7 +12,7 @@ import linecache
 import warnings
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torchops._python import inner_codes
 
@@ -72,9 +72,12 @@ def _parse(lines: tuple[str, ...], flags: int) -> tuple[Any, dict[str, list[Any]
     tree = _compile("".join(lines), "", ast.PyCF_ONLY_AST)
     functions: dict[str, list[tuple[int, Definition]]] = {}
     pending: list[tuple[Any, str]] = [(tree, "_")]
-    lambdas = [number for number, line in enumerate(lines, 1) if "lambda" in line]
+    lambdas = {number for number, line in enumerate(lines, 1) if "lambda" in line}
     for node, class_name in pending:
-        if isinstance(node, ast.expr) and not any(_spans(node, line) for line in lambdas):
+        span = (
+            range(node.lineno, cast(int, node.end_lineno) + 1) if isinstance(node, ast.expr) else ()
+        )
+        if span and lambdas.isdisjoint(span):
             continue  # Most nodes are within expressions, and few of those have a function.
         if isinstance(node, Function):
             line = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
@@ -84,10 +87,6 @@ def _parse(lines: tuple[str, ...], flags: int) -> tuple[Any, dict[str, list[Any]
         pending += [(child, inner) for child in ast.iter_child_nodes(node)]
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     return tree, functions, [*nested_codes(_compile(tree, "", flags))]
-
-
-def _spans(node: Any, line: int) -> bool:
-    return bool(node.lineno <= line <= node.end_lineno)
 
 
 def _flags(code: CodeType) -> int:

@@ -23,6 +23,7 @@ class Step:
     literals: frozenset[float]  # the numbers that are written out in its function
     twins: dict[int, "Twin"] = field(default_factory=dict)  # of callees, by the id of their code
     sites: dict[int, Site] = field(default_factory=dict)  # by the id of the child that is running
+    too_small: dict[int, list[Any]] = field(default_factory=dict)  # as in `Twin`, by the same ids
     least: sizes.Least = field(default_factory=lambda: sizes.FORMULA)
     any_size: bool = False  # whether it is worth a formula on small tensors too
     is_product: bool = False  # whether it calls a Linear on a site's result
@@ -44,8 +45,8 @@ class Twin:
     steps: tuple[Step, ...] = ()
     is_inlined: bool = False  # whether it takes and returns deferred values
     wrapper: FunctionType | None = None  # for a decorator's: a copy that wraps a twin
-    # The arguments' sizes in the last call whose tensors were too small for every step. A call with
-    # the same sizes runs the stock function.
+    # The arguments' sizes in the last call, if its tensors were too small for every step. A call
+    # with the same sizes runs the stock function.
     too_small: list[Any] | None = None
 
     @property

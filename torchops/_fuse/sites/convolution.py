@@ -51,7 +51,7 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
     bias_act = BIAS_ACT.in_place if last.writes and name in TWO_SLOPES else BIAS_ACT.new
 
     def kernel(*inputs: Any) -> Tensor:
-        y, bias = conv.function(*inputs[:at], None, *inputs[at + 1 : count]), inputs[at]
+        y, bias = op((*inputs[:at], None, *inputs[at + 1 : count]), conv.names), inputs[at]
         if y.dtype == torch.float16:
             bias = bias.half()  # as autocast does. With a wider bias the op would save a mask.
         return bias_act(y, bias, name, [*inputs[count:]] or None, 1 - inputs[1].dim(), None, keep)

@@ -1,14 +1,13 @@
 """Any other run of elementwise steps, as a formula of `torchops.elementwise`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from torchops._elementwise.graph import FLOATS
-from torchops._elementwise.op import ElementwiseOp
-from torchops._elementwise.specialized import Specialized
+from torchops._elementwise.op import OptionalOp
 from torchops._fuse import report
 from torchops._fuse.graph import Match, Value, feeders, operands, whole
 from torchops._fuse.ops import ACTIVATIONS, CASTS, CONVOLUTIONS, HALF
@@ -46,13 +45,13 @@ def _match(steps: list[Value]) -> Match | None:
     # A lone product gains too if it broadcasts, since its backward sums as it multiplies.
     if len(passes) < 2 and not (summed and [step.name for step in passes] == ["mul"]):
         return None
-    # A formula's result has the layout of its first full-size argument. Numbers come last.
+    # A formula's result has the layout of its first full-size argument.
     leaders = [x for x in full if x.layout == last.layout]
-    inputs.sort(key=lambda x: (x not in leaders, x.dtype is None))
+    inputs.sort(key=lambda x: x not in leaders)
     reason = report.SUMS if len(summed - {ones}) > 1 else ""
     if not leaders or (leaders != full and any(step.op is HALF for step in steps)):
         reason = report.LAYOUT
-    kernel = Specialized(_formula(*_source(steps, inputs)), sum(bool(x.dtype) for x in inputs))
+    kernel = _formula(*_source(steps, inputs))
     needed = {x for step in steps for saved in step.saved for x in _sources(saved, steps)}
     saves = [x for x in inputs if x in needed and x.dtype]
     pattern = f"formula of {len(passes)} ops" if passes[1:] else "scale that broadcasts"
@@ -106,7 +105,7 @@ def _source(steps: list[Value], inputs: list[Value]) -> tuple[str, tuple[Any, ..
 
 
 @functools.cache
-def _formula(text: str, given: tuple[Any, ...]) -> ElementwiseOp[..., Tensor]:
+def _formula(text: str, given: tuple[Any, ...]) -> Callable[..., Tensor | None]:
     namespace = {"__name__": __name__, **{f"g{i}": value for i, (_, value) in enumerate(given)}}
     exec(text, namespace)
-    return ElementwiseOp(namespace["formula"], None)
+    return OptionalOp(namespace["formula"])
