@@ -230,12 +230,11 @@ class Queue(Pending):
 
     def _look(self, step: Step, op: Op, values: list[Any]) -> str:
         """Why a step must run at once, if it must. Makes real each value that is ready."""
-        if not self.queued:  # A mode does not come or go while steps are queued.
-            if not self._choose(not has_function_mode()):
-                return report.MODE
-        elif self._had_grad is not None and self._had_grad != torch.is_grad_enabled():
+        if self._had_grad is not None and self._had_grad != torch.is_grad_enabled():
             self.flush()
-            return self._look(step, op, values)
+        # A mode does not come or go while steps are queued.
+        if not (self.queued or self._choose(not has_function_mode())):
+            return report.MODE
         reason = report.TOO_SMALL
         for i, x in enumerate(values):
             if (kind := type(x)) is Deferred:
