@@ -192,6 +192,35 @@ def test_a_child_keeps_the_class_that_its_parent_asks_for(forward):
     assert_same(model, stock, torch.randn(3, 8))
 
 
+class Shifted(nn.Module):
+    def forward(self, x):
+        return F.relu(self.a(x) + x) + self.shift
+
+
+class ByGlobal(Shifted):
+    shift = property(lambda self: SHIFTS.get(type(self), 0))
+
+
+class ByAttribute(Shifted):
+    def __init__(self):
+        super().__init__()
+        self.kinds = (ByAttribute,)
+
+    shift = property(lambda self: int(self.__class__ in self.kinds))
+
+
+SHIFTS[ByGlobal] = 1
+
+
+@pytest.mark.parametrize("kind", [ByGlobal, ByAttribute])
+def test_a_module_keeps_a_class_that_it_looks_up_in_a_table(kind):
+    model, x = kind(), torch.randn(3, 8)
+    model.a = nn.Linear(8, 8)
+    wanted = model(x)
+    assert "exact class" in torchops.fuse(model).skipped[0].reason
+    torch.testing.assert_close(model(x), wanted)
+
+
 def test_super_of_its_own_class():
     class Block(nn.Module):
         forward = residual

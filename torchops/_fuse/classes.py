@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from torchops._fuse.findings import Findings
+from torchops._fuse.lookup import contents
 from torchops._fuse.queue import enter
 from torchops._fuse.source import nested_codes
 from torchops._fuse.survey import twin_of
@@ -109,7 +110,7 @@ def obstacle(module: nn.Module) -> str:
         return "PyTorch changes the class of a graph module or a lazy one"
     if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__getnewargs__"):
         return "it has its own way to be pickled, which would name the subclass"
-    names = classes_named_in(kind)
+    names = classes_named_in(module)
     if "super" in names:
         return "it calls super(type(self), self), which a subclass would repeat forever"
     if any(name.endswith("=") and hasattr(kind, name[:-1]) for name in names):
@@ -121,20 +122,25 @@ def obstacle(module: nn.Module) -> str:
     return ""
 
 
-def classes_named_in(kind: type) -> set[str]:
+def classes_named_in(module: nn.Module) -> set[str]:
     """The names in those of its methods that look at an object's exact class.
 
-    "super" is among them only if it is given such a class. An attribute that is set on such a
-    class is among them with "=" after it.
+    They include the names of the classes in any table that such a method reads. "super" is among
+    them only if it is given an exact class. An attribute that is set on one has "=" after it.
     """
-    bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
+    bases = (base for base in type(module).__mro__ if not base.__module__.startswith("torch."))
     members = (m for base in bases for name, m in vars(base).items() if name != "__init__")
     getters = (m.fget if type(m) is property else m for m in members)
     functions = (inspect.unwrap(m) for m in getters if type(m) is FunctionType)
-    codes = (
-        code for f in functions if type(f) is FunctionType for code in nested_codes(f.__code__)
-    )
-    return set().union(*(_names_in(c) for c in codes if {"type", "__class__"} & {*c.co_names}))
+    found: set[str] = set()
+    for f in (f for f in functions if type(f) is FunctionType):
+        codes = (c for c in nested_codes(f.__code__) if {"type", "__class__"} & {*c.co_names})
+        if names := set().union(*map(_names_in, codes)):
+            read: list[Any] = [*map(f.__globals__.get, names), *map(contents, f.__closure__ or ())]
+            read += (inspect.getattr_static(module, name, None) for name in names)
+            tables = (x for x in read if issubclass(type(x), (dict, set, frozenset, tuple, list)))
+            found |= names | {x.__name__ for t in tables for x in t if issubclass(type(x), type)}
+    return found
 
 
 @functools.lru_cache(4096)

@@ -25,7 +25,7 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
     covered = {id(m) for _, findings in surveys for row in findings.rows() for m in row.children}
     # Code that looks at a class may compare a module that it looks up, or any of a class it names.
     asked = set().union(*(findings.asked for _, findings in surveys))
-    named = set().union(*map(classes.classes_named_in, {type(module) for module, _ in surveys}))
+    named = set().union(*map(classes.classes_named_in, {type(m): m for m, _ in surveys}.values()))
 
     changes, sites = [], []
     for module, findings in surveys:
