@@ -11,6 +11,6 @@ class Least(NamedTuple):
 ANY_SIZE = Least(0, 0)
 # Below these a GPU waits for the host, which a site of few steps keeps longer than the stock ops
 # do. On a CPU, a formula must also be worth its compilation.
-BUILT_IN, FORMULA = Least(0, 2**23), Least(2**15, 2**24)
+BUILT_IN, FORMULA = Least(0, 2**24), Least(2**15, 2**24)
 # From so many steps on, a site saves the host time too.
 LONG = 5
