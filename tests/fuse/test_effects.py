@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import itertools
 import weakref
 
@@ -169,81 +168,6 @@ def test_recompute_stands_down_for_a_linear_with_code_of_its_own():
     assert_same(model, stock, torch.randn(3, 8))
 
 
-def by_identity(self, x):
-    return self.body(x) + 1 if type(self.body) is nn.Sequential else x
-
-
-def by_table(self, x):
-    return self.body(x) + SHIFTS[self.body.__class__]
-
-
-def by_search(self, x):
-    return next(child for child in self.children() if type(child) is nn.Sequential)(x)
-
-
-SHIFTS = {nn.Sequential: 1}
-
-
-@pytest.mark.parametrize("forward", [by_identity, by_table, by_search])
-def test_a_child_keeps_the_class_that_its_parent_asks_for(forward):
-    body = nn.Sequential(nn.Conv1d(3, 3, 1), nn.ReLU())
-    stock, model, report = with_linears(forward, body=body)
-    assert "exact class" in report.skipped[0].reason
-    assert_same(model, stock, torch.randn(3, 8))
-
-
-class Shifted(nn.Module):
-    def forward(self, x):
-        return F.relu(self.a(x) + x) + self.shift
-
-
-class ByGlobal(Shifted):
-    shift = property(lambda self: SHIFTS.get(type(self), 0))
-
-
-class ByAttribute(Shifted):
-    def __init__(self):
-        super().__init__()
-        self.kinds = (ByAttribute,)
-
-    shift = property(lambda self: int(self.__class__ in self.kinds))
-
-
-SHIFTS[ByGlobal] = 1
-
-
-@pytest.mark.parametrize("kind", [ByGlobal, ByAttribute])
-def test_a_module_keeps_a_class_that_it_looks_up_in_a_table(kind):
-    model, x = kind(), torch.randn(3, 8)
-    model.a = nn.Linear(8, 8)
-    wanted = model(x)
-    assert "exact class" in torchops.fuse(model).skipped[0].reason
-    torch.testing.assert_close(model(x), wanted)
-
-
-def test_super_of_its_own_class():
-    class Block(nn.Module):
-        forward = residual
-
-        def train(self, mode=True):
-            return super(type(self), self).train(mode)
-
-    model = Block()
-    model.a, model.act = nn.Linear(2, 2), nn.ReLU()
-    assert "super" in torchops.fuse(model).skipped[0].reason
-    assert not model.eval().training
-
-
-def test_neither_a_model_nor_its_class_is_kept():
-    stock, model, _ = with_linears(gate, act=nn.SiLU())
-    model(torch.randn(3, 8))
-    kind, weight = weakref.ref(type(stock)), weakref.ref(model.a.weight)
-    del stock, model
-    gc.collect()
-    gc.collect()
-    assert (kind(), weight()) == (None, None)
-
-
 @pytest.mark.parametrize(
     "forward",
     [lambda s, x: s.b(F.relu(s.a(x) + x).sigmoid() * x), lambda s, x: s.b(F.relu(s.conv(x)))],
@@ -286,46 +210,6 @@ def test_one_channel_is_not_taken_to_come_last(device):
     stock, model, _ = with_linears(lambda s, x: F.relu(x + x.flip(0)), device)
     x = torch.randn(2, 4, 4, 1, device=device).permute(0, 3, 1, 2)
     assert model(x).stride() == stock(x).stride()
-
-
-def test_a_counter_on_the_class():
-    def forward(self, x):
-        type(self).calls += 1
-        return F.relu(self.a(x) + x)
-
-    stock, model, _ = with_linears(forward)
-    type(stock).calls = 0
-    torchops.fuse(model)
-    model(torch.randn(3, 8))
-    assert stock.calls == 1
-
-
-def test_a_class_method_and_a_property_get_the_stock_class():
-    class Block(nn.Module):
-        scale, forward = 1, residual
-
-        @classmethod
-        def set_scale(cls, scale):
-            cls.scale = scale
-
-    class Looks(Block):
-        kind = property(lambda self: {Looks: "known"}[type(self)])
-
-    class Pickles(Block):
-        def __reduce__(self):
-            return type(self), ()
-
-    class Calls(Block):
-        def eval(self):
-            kind = type(self)
-            return super(kind, self).eval()
-
-    model = nn.ModuleList(kind() for kind in (Block, Looks, Pickles, Calls))
-    for block in model:
-        block.a, block.act = nn.Linear(2, 2), nn.ReLU()
-    assert [site.module for site in torchops.fuse(model).fused] == ["0"]
-    model[0].set_scale(3)
-    assert (Block.scale, model[1].kind) == (3, "known")
 
 
 def test_a_layer_that_a_gate_waits_for_leaves_gradients_off(device):

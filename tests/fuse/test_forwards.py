@@ -340,3 +340,18 @@ def test_decorators_that_transform_the_function_or_keep_state_on_it(decorator):
     stock, model, _ = with_linears(lambda s, x: helper(s.a(x), s.b(x)))
     assert_same(model, stock, torch.randn(3, 8))
     assert getattr(product, "calls", 2) == 2
+
+
+def test_a_decorator_that_is_not_followed_is_reported():
+    _, _, report = with_linears(torch.compiler.disable(gate))
+    assert ["decorator" in site.reason for site in report.sites] == [True]
+
+
+def test_a_forward_that_its_decorator_does_not_call_is_not_reached():
+    @functools.wraps(inner := gate)
+    def forward(self, x):
+        return inner(self, x) if x.dim() > 2 else x
+
+    _, model, report = with_linears(forward)
+    model(torch.randn(3, 8))
+    assert "0 ran, 1 not reached" in repr(report)

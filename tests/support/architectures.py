@@ -240,4 +240,5 @@ def saved_bytes(name, model):
 
 
 def classes(model):
-    return {name: type(module) for name, module in model.named_modules()}
+    """By `id`, since a fused class equals its stock class."""
+    return {name: id(type(module)) for name, module in model.named_modules()}

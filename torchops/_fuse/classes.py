@@ -1,13 +1,11 @@
 """The class that a fused module has: its stock class, with methods that call their twins."""
 
 import abc
-import dis
 import functools
 import inspect
-import itertools
 import sys
 import weakref
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any, cast
 
 import torch
@@ -16,11 +14,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
 from torchops._fuse.findings import Findings
-from torchops._fuse.lookup import contents
 from torchops._fuse.queue import enter
-from torchops._fuse.source import nested_codes
 from torchops._fuse.survey import twin_of
-from torchops._fuse.twins import OVERRIDES, Twins
+from torchops._fuse.twins import OVERRIDES, Twins, overridden
 
 # transformers reaches the second by way of its registry of ways to run experts.
 _METHODS = ("forward", "_apply_gate")
@@ -28,8 +24,30 @@ _TWINS, _STOCK = "_torchops_twins", "_torchops_stock"
 _classes: weakref.WeakValueDictionary[Any, type[nn.Module]] = weakref.WeakValueDictionary()
 
 
-def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
+def stock_class(kind: type) -> type[nn.Module]:
     return cast(type[nn.Module], vars(kind).get(_STOCK, kind))
+
+
+class _Alike(type):
+    """The metaclass of a fused class. Libraries key tables by class, and compare their methods."""
+
+    def __eq__(cls, other: object) -> bool:
+        return isinstance(other, type) and stock_class(cls) is stock_class(other)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(stock_class(cls))
+
+    def __getattribute__(cls, name: str) -> Any:
+        """Only a module gets the overrides. transformers checkpoints a layer only if
+        `type(self).forward` is the stock function.
+        """
+        found = super().__getattribute__(name)
+        return overridden(found) if name in _METHODS and _STOCK in vars(cls) else found
+
+
+@functools.cache
+def _metaclass(stock: Any) -> type:
+    return type(stock.__name__, (_Alike, stock), {})
 
 
 def methods_of(kind: type[nn.Module]) -> dict[str, Any]:
@@ -80,7 +98,8 @@ def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     # Neither a metaclass nor an `__init_subclass__` is run, since they may register the class.
     make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
     is_watched = any("__init_subclass__" in vars(base) for base in stock.__mro__[:-1])
-    fused = make(type(stock), stock.__name__, (nn.Module if is_watched else stock,), members)
+    base = nn.Module if is_watched else stock
+    fused = make(_metaclass(cast(Any, type(stock))), stock.__name__, (base,), members)
     fused.__bases__ = (stock,)
     return _classes.setdefault(stock, fused)
 
@@ -100,8 +119,6 @@ def is_built_on_fused(module: nn.Module) -> bool:
 def obstacle(module: nn.Module) -> str:
     """Why the module cannot take another class, if it cannot."""
     kind, fsdp = stock_class(type(module)), sys.modules.get("torch.distributed.fsdp")
-    if is_built_on_fused(module):
-        return ""
     if "forward" in vars(module) and not _bound_forwards(module):
         return "its forward has been replaced on the instance"
     if is_parametrized(module) or (fsdp and isinstance(module, fsdp.FSDPModule)):
@@ -110,11 +127,6 @@ def obstacle(module: nn.Module) -> str:
         return "PyTorch changes the class of a graph module or a lazy one"
     if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__getnewargs__"):
         return "it has its own way to be pickled, which would name the subclass"
-    names = classes_named_in(module)
-    if "super" in names:
-        return "it calls super(type(self), self), which a subclass would repeat forever"
-    if any(name.endswith("=") and hasattr(kind, name[:-1]) for name in names):
-        return "it sets an attribute of its class, which a subclass would get in its place"
     try:
         fused_class(kind)
     except TypeError:
@@ -122,50 +134,10 @@ def obstacle(module: nn.Module) -> str:
     return ""
 
 
-def classes_named_in(module: nn.Module) -> set[str]:
-    """The names in those of its methods that look at an object's exact class.
-
-    They include the names of the classes in any table that such a method reads. "super" is among
-    them only if it is given an exact class. An attribute that is set on one has "=" after it.
-    """
-    bases = (base for base in type(module).__mro__ if not base.__module__.startswith("torch."))
-    members = (m for base in bases for name, m in vars(base).items() if name != "__init__")
-    getters = (m.fget if type(m) is property else m for m in members)
-    functions = (inspect.unwrap(m) for m in getters if type(m) is FunctionType)
-    found: set[str] = set()
-    for f in (f for f in functions if type(f) is FunctionType):
-        codes = (c for c in nested_codes(f.__code__) if {"type", "__class__"} & {*c.co_names})
-        if names := set().union(*map(_names_in, codes)):
-            read: list[Any] = [*map(f.__globals__.get, names), *map(contents, f.__closure__ or ())]
-            read += (inspect.getattr_static(module, name, None) for name in names)
-            tables = (x for x in read if issubclass(type(x), (dict, set, frozenset, tuple, list)))
-            found |= names | {x.__name__ for t in tables for x in t if issubclass(type(x), type)}
-    return found
-
-
-@functools.lru_cache(4096)
-def _names_in(code: CodeType) -> set[str]:
-    """Read from the globals and attributes that the bytecode names, in their order."""
-    every = [*dis.get_instructions(code)]
-    ops = [i for i in every if i.opcode in dis.hasname]
-    names = [i.argval for i in ops]
-    is_type = [
-        i.argval == "__class__" or (i.argval, i.opname) == ("type", "LOAD_GLOBAL") for i in ops
-    ]
-    if sum(is_type) <= names.count("__name__"):  # It only names classes, as in a message.
-        return set()
-    found = {*names, *code.co_freevars} - {"super"}
-    for at in itertools.compress(range(len(ops)), is_type):
-        found |= {f"{i.argval}=" for i in ops[at + 1 : at + 3] if i.opname == "STORE_ATTR"}
-    for call, first in itertools.pairwise(every):  # Its argument may be a variable for the class.
-        if call.argval == "super" and (first.argval == "type" or "LOAD_FAST" in first.opname):
-            found.add("super")
-    return found
-
-
 def _bound_forwards(module: nn.Module) -> list[str]:
     """The attributes that hold its class's forward, as accelerate's wrapper leaves them."""
-    own = type(module).forward, getattr(type(module), _STOCK, type(module)).forward
+    kind = type(module)
+    own = inspect.getattr_static(kind, "forward"), getattr(kind, _STOCK, kind).forward
     methods = ((n, m) for n, m in vars(module).items() if type(m) is MethodType)
     return [name for name, m in methods if m.__self__ is module and m.__func__ in own]
 
@@ -177,5 +149,6 @@ def change(module: nn.Module, kind: type[nn.Module], twins: Twins | None) -> Any
         vars(module)[_TWINS] = twins
     if type(module) is not kind:
         object.__setattr__(module, "__class__", kind)
-        vars(module).update(dict.fromkeys(names, MethodType(kind.forward, module)))
+        forward = MethodType(inspect.getattr_static(kind, "forward"), module) if names else None
+        vars(module).update(dict.fromkeys(names, forward))
     return before

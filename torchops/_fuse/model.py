@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from torchops._fuse import classes
+from torchops._fuse import classes, exact_class
 from torchops._fuse.classes import stock_class
 from torchops._fuse.findings import Findings
 from torchops._fuse.report import Report
@@ -25,17 +25,20 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
     covered = {id(m) for _, findings in surveys for row in findings.rows() for m in row.children}
     # Code that looks at a class may compare a module that it looks up, or any of a class it names.
     asked = set().union(*(findings.asked for _, findings in surveys))
-    named = set().union(*map(classes.classes_named_in, {type(m): m for m, _ in surveys}.values()))
+    kinds = {stock_class(type(module)) for module, _ in surveys}
+    looks = {kind: exact_class.looks_of(kind) for kind in kinds}
+    named: set[str] = set()
+    for module, _ in surveys:
+        named.update(exact_class.compared_by(module, looks[stock_class(type(module))]))
 
     changes, sites = [], []
     for module, findings in surveys:
         kind, obstacle = stock_class(type(module)), ""
         has_sites = any(twin.has_sites for twin in findings.twins.values())
-        if has_sites:
-            is_asked = id(module) in asked or kind.__name__ in named
-            obstacle = (
-                "the model asks for its exact class" if is_asked else classes.obstacle(module)
-            )
+        if has_sites and (id(module) in asked or kind.__name__ in named):
+            obstacle = "the model asks for its exact class"
+        elif has_sites and not classes.is_built_on_fused(module):
+            obstacle = classes.obstacle(module) or exact_class.obstacle(kind, looks[kind])
         is_fused = has_sites and not obstacle
         if is_fused and not classes.is_built_on_fused(module):
             kind = classes.fused_class(kind)

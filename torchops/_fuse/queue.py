@@ -51,13 +51,14 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
     # A compiler or a transform is shown the stock code.
     if is_traced() or is_in_torch_func():
         return function(*args, **kwargs)
+    twins.is_called = True
     if twin.wrapper:  # It has no steps, and the function in it comes here again.
         return twin.bind(function, None)(*args, **kwargs)
     # Each choice that could differ when a checkpointed region runs again goes through this.
     choose = choices_of_checkpoint()
     if choose(twin.too_small is not None and twin.too_small == _sizes(args, kwargs)):
         return function(*args, **kwargs)
-    queue, twins.is_called = Queue(twins, choose), True
+    queue = Queue(twins, choose)
     try:
         result = twin.bind(function, queue)(*args, **kwargs)
     finally:  # after an error too, since the steps before it would have run

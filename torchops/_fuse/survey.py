@@ -64,6 +64,9 @@ def _source_of(function: FunctionType, findings: Findings) -> Definition | None:
     """None if it is not worth reading, or cannot be. That is reported where it may matter."""
     code, home = function.__code__, function.__globals__.get("__name__") or ""
     if home.partition(".")[0] in _FOREIGN and home not in _LAYERS:
+        inner = getattr(function, "__wrapped__", None)
+        if function is findings.entered[-1] and type(inner) is FunctionType:
+            findings.skip(inner, report.DECORATED)
         return definition_of(function) if function is nn.Identity.forward else None
     if code.co_flags & _RESUMABLE or not _INTROSPECTION.isdisjoint(code.co_names):
         reason = report.INTROSPECTS
