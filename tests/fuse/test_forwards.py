@@ -345,6 +345,8 @@ def test_decorators_that_transform_the_function_or_keep_state_on_it(decorator):
 def test_a_decorator_that_is_not_followed_is_reported():
     _, _, report = with_linears(torch.compiler.disable(gate))
     assert ["decorator" in site.reason for site in report.sites] == [True]
+    _, _, report = with_linears(lambda s, x: torch.utils.checkpoint.checkpoint(s.a, x))
+    assert not report.sites
 
 
 def test_a_forward_that_its_decorator_does_not_call_is_not_reached():

@@ -60,12 +60,18 @@ def twin_of(function: FunctionType, args: Any, findings: Findings) -> Twin:
     return twin or Twin(function, function.__code__)
 
 
+def _is_own(function: FunctionType) -> bool:
+    """Whether it is the model's code, and not a part of Python or PyTorch that has no steps."""
+    home = function.__globals__.get("__name__") or ""
+    return home.partition(".")[0] not in _FOREIGN or home in _LAYERS
+
+
 def _source_of(function: FunctionType, findings: Findings) -> Definition | None:
     """None if it is not worth reading, or cannot be. That is reported where it may matter."""
-    code, home = function.__code__, function.__globals__.get("__name__") or ""
-    if home.partition(".")[0] in _FOREIGN and home not in _LAYERS:
+    code = function.__code__
+    if not _is_own(function):
         inner = getattr(function, "__wrapped__", None)
-        if function is findings.entered[-1] and type(inner) is FunctionType:
+        if function is findings.entered[-1] and type(inner) is FunctionType and _is_own(inner):
             findings.skip(inner, report.DECORATED)
         return definition_of(function) if function is nn.Identity.forward else None
     if code.co_flags & _RESUMABLE or not _INTROSPECTION.isdisjoint(code.co_names):
