@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchops
 from tests.support.small_modules import assert_same, with_linears
@@ -108,8 +109,8 @@ class WritesClass(Shifted):
         return len(kind.__name__) * (WritesClass.last == mark)
 
 
-FUSED = [InTable, InTuple, HasForward, HasName, CallsSuper]
-SKIPPED = [InHelper, InWrapper, InStaticMethod, IsAttribute, ReadsDict, WritesClass]
+FUSED = [InTable, InTuple, HasName, CallsSuper]
+SKIPPED = [InHelper, InWrapper, InStaticMethod, IsAttribute, ReadsDict, HasForward, WritesClass]
 
 
 @pytest.mark.parametrize("kind", FUSED + SKIPPED)
@@ -122,21 +123,36 @@ def test_a_module_that_looks_at_its_own_class(kind):
     assert site.runs if kind in FUSED else "class" in site.reason
 
 
-def test_a_layer_of_transformers_is_still_checkpointed():
-    class Layer(transformers.GradientCheckpointingLayer):
-        def forward(self, x):
-            return F.relu(x + x.sin())
+class Layer(transformers.GradientCheckpointingLayer):
+    def forward(self, x):
+        return F.relu(x + x.sin())
 
-    def checkpoint(function, x):
-        regions.append(x)
-        return torch.utils.checkpoint.checkpoint(function, x, use_reentrant=False)
 
-    model, regions = Layer(), []
-    model.gradient_checkpointing, model._gradient_checkpointing_func = True, checkpoint
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_layer_of_transformers_is_still_checkpointed(is_compiled):
+    def marked(function, x):
+        return checkpoint(function, x, use_reentrant=False) + 1
+
+    model, x = Layer(), torch.randn(3, 8, requires_grad=True)
+    model.gradient_checkpointing, model._gradient_checkpointing_func = True, marked
     report = torchops.fuse(model)
-    model(torch.randn(3, 8, requires_grad=True)).sum().backward()
-    assert len(regions) == 1
-    assert report.sites[0].runs
+    y = (torch.compile(model, fullgraph=True, backend="eager") if is_compiled else model)(x)
+    torch.testing.assert_close(y, F.relu(x + x.sin()) + 1)
+    assert report.sites[0].runs == (not is_compiled)
+
+
+def test_compile_finds_the_next_class_for_super():
+    class Twice(Shifted):
+        def forward(self, x):
+            return F.relu(super().forward(x) + x)
+
+        def shift(self):
+            return 1
+
+    model, x = Twice(), torch.randn(3, 8)
+    wanted = model(x)
+    assert torchops.fuse(model).fused
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), wanted)
 
 
 def by_identity(self, x):

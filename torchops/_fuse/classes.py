@@ -13,10 +13,11 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.parametrize import is_parametrized
 
+from torchops._fuse.exact_class import wrapping_hook
 from torchops._fuse.findings import Findings
 from torchops._fuse.queue import enter
 from torchops._fuse.survey import twin_of
-from torchops._fuse.twins import OVERRIDES, Twins, overridden
+from torchops._fuse.twins import OVERRIDES, Twins
 
 # transformers reaches the second by way of its registry of ways to run experts.
 _METHODS = ("forward", "_apply_gate")
@@ -28,8 +29,15 @@ def stock_class(kind: type) -> type[nn.Module]:
     return cast(type[nn.Module], vars(kind).get(_STOCK, kind))
 
 
+class _Order(tuple[type, ...]):
+    """An `__mro__` that is searched by identity. Dynamo searches it to resolve `super()`."""
+
+    def index(self, kind: Any, *bounds: Any) -> int:
+        return [*map(id, self)].index(id(kind), *bounds)
+
+
 class _Alike(type):
-    """The metaclass of a fused class. Libraries key tables by class, and compare their methods."""
+    """The metaclass of a fused class. Libraries look a module up in tables of classes."""
 
     def __eq__(cls, other: object) -> bool:
         return isinstance(other, type) and stock_class(cls) is stock_class(other)
@@ -37,12 +45,9 @@ class _Alike(type):
     def __hash__(cls) -> int:
         return type.__hash__(stock_class(cls))
 
-    def __getattribute__(cls, name: str) -> Any:
-        """Only a module gets the overrides. transformers checkpoints a layer only if
-        `type(self).forward` is the stock function.
-        """
-        found = super().__getattribute__(name)
-        return overridden(found) if name in _METHODS and _STOCK in vars(cls) else found
+    @property
+    def __mro__(cls) -> _Order:  # type: ignore[misc]
+        return _Order(super().__mro__)
 
 
 @functools.cache
@@ -95,12 +100,14 @@ def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     found = {name: inspect.getattr_static(stock, name) for name in dir(stock) if name[:2] != "__"}
     members |= {n: getattr(stock, n) for n, member in found.items() if type(member) is classmethod}
     members |= {"__reduce_ex__": __reduce_ex__, _STOCK: stock}
-    # Neither a metaclass nor an `__init_subclass__` is run, since they may register the class.
+    # A metaclass or an `__init_subclass__` may register the class, so it is made without them.
     make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
     is_watched = any("__init_subclass__" in vars(base) for base in stock.__mro__[:-1])
     base = nn.Module if is_watched else stock
     fused = make(_metaclass(cast(Any, type(stock))), stock.__name__, (base,), members)
     fused.__bases__ = (stock,)
+    if wrap := wrapping_hook(stock):
+        wrap(fused)
     return _classes.setdefault(stock, fused)
 
 
@@ -136,8 +143,7 @@ def obstacle(module: nn.Module) -> str:
 
 def _bound_forwards(module: nn.Module) -> list[str]:
     """The attributes that hold its class's forward, as accelerate's wrapper leaves them."""
-    kind = type(module)
-    own = inspect.getattr_static(kind, "forward"), getattr(kind, _STOCK, kind).forward
+    own = type(module).forward, getattr(type(module), _STOCK, type(module)).forward
     methods = ((n, m) for n, m in vars(module).items() if type(m) is MethodType)
     return [name for name, m in methods if m.__self__ is module and m.__func__ in own]
 
@@ -149,6 +155,5 @@ def change(module: nn.Module, kind: type[nn.Module], twins: Twins | None) -> Any
         vars(module)[_TWINS] = twins
     if type(module) is not kind:
         object.__setattr__(module, "__class__", kind)
-        forward = MethodType(inspect.getattr_static(kind, "forward"), module) if names else None
-        vars(module).update(dict.fromkeys(names, forward))
+        vars(module).update(dict.fromkeys(names, MethodType(kind.forward, module)))
     return before

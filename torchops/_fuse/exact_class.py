@@ -1,7 +1,7 @@
 """Finds code that could tell a fused class from its stock class. Such a module is not fused.
 
-The two are equal, and have the same methods. What is left is `is`, `super`, a write to the class,
-and a read of its bases or its `__dict__`. Bytecode is read, since a method may have no source.
+The two are equal. What is left is `is`, `super`, a write to the class, and a look at its bases, its
+`__dict__` or its `forward`. Bytecode is read, since a method may have no source.
 """
 
 import dis
@@ -27,16 +27,29 @@ class Look(NamedTuple):
     compared: frozenset[str]  # the names that it uses, if it has an `is`
     written: frozenset[str]  # the attributes that it sets on anything but `self`
     calls_super: bool  # with a class that it has taken
-    reads_bases: bool  # or the class's `__dict__`
+    looks_inside: bool  # at the bases or the `__dict__`, or to compare the `forward`
 
 
 Looks = list[tuple[FunctionType, Look]]
 
 
-def looks_of(kind: type) -> Looks:
+def looks_of(kind: Any) -> Looks:
     codes = ((f, code) for f in _functions_of(kind) for code in nested_codes(f.__code__))
     takers = ((f, code) for f, code in codes if {"type", "__class__"} & {*code.co_names})
-    return [(f, look) for f, code in takers if (look := _look(code))]
+    expected = wrapping_hook(kind) and kind.forward.__code__
+    return [(f, look) for f, code in takers if code is not expected and (look := _look(code))]
+
+
+def wrapping_hook(kind: Any) -> FunctionType | None:
+    """The `__init_subclass__` that has wrapped the class's forward, and expects to wrap each one.
+
+    transformers' layers checkpoint in such a wrapper, and only if it is that of the exact class.
+    """
+    code = getattr(kind.forward, "__code__", None)
+    hooks = (
+        getattr(vars(base).get("__init_subclass__"), "__func__", None) for base in kind.__mro__
+    )
+    return next((f for f in hooks if f and code in [*nested_codes(f.__code__)]), None)
 
 
 def obstacle(kind: type, looks: Looks) -> str:
@@ -47,8 +60,8 @@ def obstacle(kind: type, looks: Looks) -> str:
         written = (getattr(kind, name) for name in look.written if hasattr(kind, name))
         if not all(isinstance(x, property) for x in written):
             return "it sets an attribute of its class, which a subclass would get in its place"
-        if look.reads_bases:
-            return "it reads the bases or the __dict__ of its exact class"
+        if look.looks_inside:
+            return "it looks at the bases, the __dict__ or the forward of its exact class"
     return ""
 
 
@@ -104,7 +117,8 @@ def _look(code: CodeType) -> Look | None:
             a.argval == "super" and (b.argval == "type" or "LOAD_FAST" in b.opname)
             for a, b in pairs
         ),
-        reads_bases=any(name in read for name in ("__bases__", "__base__", "__dict__")),
+        looks_inside=any(name in read for name in ("__bases__", "__base__", "__dict__"))
+        or ("forward" in read and any(i.opname in ("IS_OP", "COMPARE_OP") for i in every)),
     )
 
 

@@ -85,12 +85,7 @@ def resolve(callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, d
         callee, args, kwargs = callee.func, (*callee.args, *args), {**callee.keywords, **kwargs}
     if type(callee) is MethodType:
         callee, args = callee.__func__, (callee.__self__, *args)
-    return overridden(callee), args, kwargs
-
-
-def overridden(function: Any) -> Any:
-    """The stock function for a fused class's method. Anything else is given back."""
-    if type(function) is FunctionType and (override := getattr(function, OVERRIDES, None)):
+    if type(callee) is FunctionType and (override := getattr(callee, OVERRIDES, None)):
         method, stock, name = override  # a decorator may have copied it from the method
-        return getattr(stock, name) if method is function else function
-    return function
+        callee = getattr(stock, name) if method is callee else callee
+    return callee, args, kwargs
