@@ -45,8 +45,8 @@ class _Alike(type):
     def __hash__(cls) -> int:
         return type.__hash__(stock_class(cls))
 
-    @property
-    def __mro__(cls) -> _Order:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
         return _Order(super().__mro__)
 
 
