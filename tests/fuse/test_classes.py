@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import types
 import weakref
 
 import pytest
@@ -47,6 +48,23 @@ class InTuple(Shifted):
         return int(self.__class__ in (self.kind,))
 
 
+class InSettings(Shifted):
+    def __init__(self):
+        super().__init__()
+        self.settings = types.SimpleNamespace(shifts={InSettings: 1})
+
+    def shift(self):
+        return self.settings.shifts.get(type(self), 0)
+
+
+class InCallee(Shifted):
+    def _find(self, kind):
+        return SHIFTS.get(kind, 0)
+
+    def shift(self):
+        return self._find(type(self))
+
+
 class HasForward(Shifted):
     def shift(self):
         return int(type(self).forward is Shifted.forward)
@@ -58,8 +76,8 @@ class HasName(Shifted):
 
 
 class CallsSuper(HasName):
-    def shift(self):
-        return super().shift() + (type(self.a) is nn.Linear)
+    def forward(self, x):
+        return super().forward(x[0] if type(x) is tuple else x)
 
 
 def is_helped(module):
@@ -109,8 +127,9 @@ class WritesClass(Shifted):
         return len(kind.__name__) * (WritesClass.last == mark)
 
 
-FUSED = [InTable, InTuple, HasName, CallsSuper]
+FUSED = [HasName, CallsSuper]
 SKIPPED = [InHelper, InWrapper, InStaticMethod, IsAttribute, ReadsDict, HasForward, WritesClass]
+SKIPPED += [InTable, InTuple, InSettings, InCallee]
 
 
 @pytest.mark.parametrize("kind", FUSED + SKIPPED)
@@ -167,7 +186,7 @@ def by_search(self, x):
     return next(child for child in self.children() if type(child) is nn.Sequential)(x)
 
 
-SHIFTS = {nn.Sequential: 1, InTable: 1}
+SHIFTS = {nn.Sequential: 1, InTable: 1, InCallee: 1}
 
 
 @pytest.mark.parametrize("forward", [by_identity, by_table, by_search])

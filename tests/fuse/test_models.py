@@ -183,7 +183,7 @@ def test_fuse_changes_nothing_but_classes(name, recompute):
         return repr(model), [module.training for module in model.modules()]
 
     model, calls = build(name), []
-    before, stock = (members(), looks()), [*map(type, model.modules())]
+    before, stock = (members(), looks()), architectures.classes(model)
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with model.register_forward_pre_hook(lambda *args: calls.append(args)):
         torchops.fuse(model, recompute=recompute)
@@ -192,11 +192,11 @@ def test_fuse_changes_nothing_but_classes(name, recompute):
     assert (members(), looks()) == before
     assert list(model.state_dict()) == list(state)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    for kind, own in zip(map(type, model.modules()), stock, strict=True):
-        assert issubclass(kind, own)
-        assert kind.__name__ == own.__name__
-        if own in (torch.nn.Linear, torch.nn.Conv2d, torch.nn.ReLU):
-            assert kind is own
+    for key, kind in architectures.classes(model).items():
+        assert issubclass(kind, stock[key])
+        assert kind.__name__ == stock[key].__name__
+        if stock[key] in (torch.nn.Linear, torch.nn.Conv2d, torch.nn.ReLU):
+            assert kind is stock[key]
 
 
 @with_and_without_recompute

@@ -335,7 +335,7 @@ def test_a_failure_leaves_the_model_as_it_was(monkeypatch):
     monkeypatch.setattr(classes, "change", interrupted)
     with pytest.raises(KeyboardInterrupt):
         torchops.fuse(model)
-    assert [type(block) is nn.Sequential for block in model] == [True] * 3
+    assert [type(block) for block in model] == [nn.Sequential] * 3
 
 
 def test_bad_arguments():

@@ -240,5 +240,4 @@ def saved_bytes(name, model):
 
 
 def classes(model):
-    """By `id`, since a fused class equals its stock class."""
-    return {name: id(type(module)) for name, module in model.named_modules()}
+    return {name: type(module) for name, module in model.named_modules()}

@@ -25,34 +25,8 @@ _TWINS, _STOCK = "_torchops_twins", "_torchops_stock"
 _classes: weakref.WeakValueDictionary[Any, type[nn.Module]] = weakref.WeakValueDictionary()
 
 
-def stock_class(kind: type) -> type[nn.Module]:
+def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
     return cast(type[nn.Module], vars(kind).get(_STOCK, kind))
-
-
-class _Order(tuple[type, ...]):
-    """An `__mro__` that is searched by identity. Dynamo searches it to resolve `super()`."""
-
-    def index(self, kind: Any, *bounds: Any) -> int:
-        return [*map(id, self)].index(id(kind), *bounds)
-
-
-class _Alike(type):
-    """The metaclass of a fused class. Libraries look a module up in tables of classes."""
-
-    def __eq__(cls, other: object) -> bool:
-        return isinstance(other, type) and stock_class(cls) is stock_class(other)
-
-    def __hash__(cls) -> int:
-        return type.__hash__(stock_class(cls))
-
-    @property  # type: ignore[misc]
-    def __mro__(cls) -> tuple[type, ...]:
-        return _Order(super().__mro__)
-
-
-@functools.cache
-def _metaclass(stock: Any) -> type:
-    return type(stock.__name__, (_Alike, stock), {})
 
 
 def methods_of(kind: type[nn.Module]) -> dict[str, Any]:
@@ -103,8 +77,7 @@ def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     # A metaclass or an `__init_subclass__` may register the class, so it is made without them.
     make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
     is_watched = any("__init_subclass__" in vars(base) for base in stock.__mro__[:-1])
-    base = nn.Module if is_watched else stock
-    fused = make(_metaclass(cast(Any, type(stock))), stock.__name__, (base,), members)
+    fused = make(type(stock), stock.__name__, (nn.Module if is_watched else stock,), members)
     fused.__bases__ = (stock,)
     if wrap := wrapping_hook(stock):
         wrap(fused)

@@ -1,14 +1,13 @@
 """Finds code that could tell a fused class from its stock class. Such a module is not fused.
 
-The two are equal. What is left is `is`, `super`, a write to the class, and a look at its bases, its
-`__dict__` or its `forward`. Bytecode is read, since a method may have no source.
+Bytecode is read, since a method may have no source.
 """
 
 import dis
 import functools
-import inspect
 import itertools
 from collections.abc import Iterator
+from inspect import getattr_static
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -19,12 +18,13 @@ from torchops._fuse.source import nested_codes
 
 # The instructions with which `type(x)` and `x.__class__` take a class.
 _TAKES = (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__"), ("LOAD_METHOD", "__class__"))
+_TABLES = (dict, set, frozenset, tuple, list)
 
 
 class Look(NamedTuple):
     """What a function does, if it takes an object's class for more than its name."""
 
-    compared: frozenset[str]  # the names that it uses, if it has an `is`
+    names: frozenset[str]  # of the globals and attributes that it uses
     written: frozenset[str]  # the attributes that it sets on anything but `self`
     calls_super: bool  # with a class that it has taken
     looks_inside: bool  # at the bases or the `__dict__`, or to compare the `forward`
@@ -65,15 +65,17 @@ def obstacle(kind: type, looks: Looks) -> str:
     return ""
 
 
-def compared_by(module: nn.Module, looks: Looks) -> Iterator[str]:
-    """The names of the classes with which its code may compare a module's, by `is`."""
+def compared_by(module: nn.Module, looks: Looks) -> Iterator[type]:
+    """The classes with which its code may compare a module's: those it names, or has in a table."""
     for function, look in looks:
-        yield from look.compared
-        values = [inspect.getattr_static(module, name, None) for name in look.compared]
-        values += map(function.__globals__.get, look.compared)
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        values += (contents(cell) for name, cell in cells if name in look.compared)
-        yield from (x.__name__ for x in values if isinstance(x, type))
+        values = [*_read_by(function), *(getattr_static(module, n, None) for n in look.names)]
+        owners = [getattr(x, "__dict__", {}) for x in values]  # as `nn` is in `nn.Sequential`
+        values += (owner[name] for owner in owners for name in look.names if name in owner)
+        yield from (x for x in values if isinstance(x, type))
+        # A function that it calls may have the table.
+        values += [x for callee in values if type(callee) is FunctionType for x in _read_by(callee)]
+        tables = (x for x in values if issubclass(type(x), _TABLES))
+        yield from (x for table in tables for x in table if issubclass(type(x), type))
 
 
 def _functions_of(kind: type) -> Iterator[FunctionType]:
@@ -91,11 +93,17 @@ def _functions_of(kind: type) -> Iterator[FunctionType]:
         elif type(member) is FunctionType and member not in seen:
             seen.add(member)
             yield member
-            scope = member.__globals__
-            names = (name for code in nested_codes(member.__code__) for name in code.co_names)
-            helpers = (x for x in map(scope.get, names) if type(x) is FunctionType)
-            pending += (helper for helper in helpers if helper.__globals__ is scope)
+            helpers = (x for x in _read_by(member) if type(x) is FunctionType)
+            pending += (helper for helper in helpers if helper.__globals__ is member.__globals__)
             pending += map(contents, member.__closure__ or ())
+
+
+def _read_by(function: FunctionType) -> Iterator[Any]:
+    """The values of its globals and its closure, but for the class that `super()` is given."""
+    code = function.__code__
+    yield from (function.__globals__.get(n) for each in nested_codes(code) for n in each.co_names)
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    yield from (contents(cell) for name, cell in cells if name != "__class__")
 
 
 @functools.lru_cache(4096)
@@ -104,14 +112,13 @@ def _look(code: CodeType) -> Look | None:
     pairs = [*itertools.pairwise(every)]
     takes = sum((i.opname, i.argval) in _TAKES for i in every)
     # The attributes that are read at once from `x.__class__`, or from a call such as `type(x)`.
-    read = [b.argval for a, b in pairs if a.argval == "__class__" or a.opname.startswith("CALL")]
+    loads = ((a, b.argval) for a, b in pairs if b.opname == "LOAD_ATTR")
+    read = [name for a, name in loads if a.argval == "__class__" or a.opname.startswith("CALL")]
     if takes <= read.count("__name__"):  # as for a message
         return None
-    has_is = any(i.opname == "IS_OP" for i in every)
-    free = {*code.co_freevars} - {"__class__"}  # which is there for `super()`
     stores = (b.argval for a, b in pairs if b.opname == "STORE_ATTR" and not _loads_self(a))
     return Look(
-        compared=frozenset((*code.co_names, *free) if has_is else ()),
+        names=frozenset(code.co_names),
         written=frozenset(stores),
         calls_super=any(
             a.argval == "super" and (b.argval == "type" or "LOAD_FAST" in b.opname)
