@@ -186,10 +186,14 @@ def by_search(self, x):
     return next(child for child in self.children() if type(child) is nn.Sequential)(x)
 
 
+def by_full_name(self, x):
+    return next(child for child in self.children() if type(child) is torch.nn.Sequential)(x)
+
+
 SHIFTS = {nn.Sequential: 1, InTable: 1, InCallee: 1}
 
 
-@pytest.mark.parametrize("forward", [by_identity, by_table, by_search])
+@pytest.mark.parametrize("forward", [by_identity, by_table, by_search, by_full_name])
 def test_a_child_keeps_the_class_that_its_parent_asks_for(forward):
     body = nn.Sequential(nn.Conv1d(3, 3, 1), nn.ReLU())
     stock, model, report = with_linears(forward, body=body)

@@ -65,17 +65,18 @@ def obstacle(kind: type, looks: Looks) -> str:
     return ""
 
 
-def compared_by(module: nn.Module, looks: Looks) -> Iterator[type]:
-    """The classes with which its code may compare a module's: those it names, or has in a table."""
+def compared_by(module: nn.Module, looks: Looks) -> Iterator[str]:
+    """The names of the classes that its code may compare with: as written, or in a table."""
     for function, look in looks:
+        yield from look.names
         values = [*_read_by(function), *(getattr_static(module, n, None) for n in look.names)]
-        owners = [getattr(x, "__dict__", {}) for x in values]  # as `nn` is in `nn.Sequential`
+        owners = [getattr(x, "__dict__", {}) for x in values]  # as for `config.table`
         values += (owner[name] for owner in owners for name in look.names if name in owner)
-        yield from (x for x in values if isinstance(x, type))
+        yield from (x.__name__ for x in values if isinstance(x, type))
         # A function that it calls may have the table.
         values += [x for callee in values if type(callee) is FunctionType for x in _read_by(callee)]
         tables = (x for x in values if issubclass(type(x), _TABLES))
-        yield from (x for table in tables for x in table if issubclass(type(x), type))
+        yield from (x.__name__ for table in tables for x in table if issubclass(type(x), type))
 
 
 def _functions_of(kind: type) -> Iterator[FunctionType]:

@@ -27,7 +27,7 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
     asked = set().union(*(findings.asked for _, findings in surveys))
     kinds = {stock_class(type(module)) for module, _ in surveys}
     looks = {kind: exact_class.looks_of(kind) for kind in kinds}
-    named: set[type] = set()
+    named: set[str] = set()
     for module, _ in surveys:
         named.update(exact_class.compared_by(module, looks[stock_class(type(module))]))
 
@@ -35,7 +35,7 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
     for module, findings in surveys:
         kind, obstacle = stock_class(type(module)), ""
         has_sites = any(twin.has_sites for twin in findings.twins.values())
-        if has_sites and (id(module) in asked or kind in named):
+        if has_sites and (id(module) in asked or kind.__name__ in named):
             obstacle = "the model asks for its exact class"
         elif has_sites and not classes.is_built_on_fused(module):
             obstacle = classes.obstacle(module) or exact_class.obstacle(kind, looks[kind])
