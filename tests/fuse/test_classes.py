@@ -13,17 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.support.small_modules import assert_same, with_linears
+from tests.support.small_modules import assert_same, gate, residual, with_linears
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
-
-
-def gate(self, x):
-    return self.act(self.a(x)) * self.b(x)
-
-
-def residual(self, x):
-    return self.act(self.a(x) + x)
 
 
 class Shifted(nn.Module):
@@ -72,7 +64,7 @@ class HasForward(Shifted):
 
 class HasName(Shifted):
     def shift(self):
-        return int(type(self).__name__ == "HasName" and isinstance(self, HasName) is True)
+        return int(type(self).__name__ == "HasName")
 
 
 class CallsSuper(HasName):
@@ -245,7 +237,7 @@ def test_a_class_method_and_a_property_get_the_stock_class():
             cls.scale = scale
 
     class Looks(Block):
-        kind = property(lambda self: type(self) is Looks and "known")
+        kind = property(lambda self: {Looks: "known"}[type(self)])
 
     class Pickles(Block):
         def __reduce__(self):

@@ -17,19 +17,16 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchops
-from tests.support.small_modules import assert_same, launched, module_of, with_linears
+from tests.support.small_modules import (
+    assert_same,
+    gate,
+    launched,
+    module_of,
+    residual,
+    with_linears,
+)
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
-
-
-def gate(self, x):
-    return self.act(self.a(x)) * self.b(x)
-
-
-def residual(self, x):
-    y = self.a(x)
-    y += x
-    return self.act(y)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,16 @@ from torch import nn
 import torchops
 
 
+def gate(self, x):
+    return self.act(self.a(x)) * self.b(x)
+
+
+def residual(self, x):
+    y = self.a(x)
+    y += x
+    return self.act(y)
+
+
 def module_of(forward, **attributes):
     module = type("Custom", (nn.Module,), {"forward": forward})()
     for name, value in attributes.items():
