@@ -179,7 +179,7 @@ def by_search(self, x):
 
 
 def by_full_name(self, x):
-    return next(child for child in self.children() if type(child) is torch.nn.Sequential)(x)
+    return next(c for c in self.children() if type(c) is torch.nn.modules.container.Sequential)(x)
 
 
 SHIFTS = {nn.Sequential: 1, InTable: 1, InCallee: 1}
