@@ -178,19 +178,28 @@ def by_search(self, x):
     return next(child for child in self.children() if type(child) is nn.Sequential)(x)
 
 
-def by_full_name(self, x):
-    return next(c for c in self.children() if type(c) is torch.nn.modules.container.Sequential)(x)
-
-
 SHIFTS = {nn.Sequential: 1, InTable: 1, InCallee: 1}
 
 
-@pytest.mark.parametrize("forward", [by_identity, by_table, by_search, by_full_name])
+@pytest.mark.parametrize("forward", [by_identity, by_table, by_search])
 def test_a_child_keeps_the_class_that_its_parent_asks_for(forward):
     body = nn.Sequential(nn.Conv1d(3, 3, 1), nn.ReLU())
     stock, model, report = with_linears(forward, body=body)
     assert "exact class" in report.skipped[0].reason
     assert_same(model, stock, torch.randn(3, 8))
+
+
+def test_a_class_that_a_method_imports_is_kept():
+    class Parent(nn.Module):
+        def has_stock_body(self):
+            from torch.nn import Sequential
+
+            return type(self.body) is Sequential
+
+    model = Parent()
+    model.body = nn.Sequential(nn.Conv1d(3, 3, 1), nn.ReLU())
+    assert "exact class" in torchops.fuse(model).sites[0].reason
+    assert model.has_stock_body()
 
 
 def test_super_of_its_own_class():
