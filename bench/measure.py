@@ -10,6 +10,7 @@ from torch import Tensor
 from bench import timing
 from bench.formulas import Formula
 from bench.functions import STEPS
+from bench.norms import Norm
 from bench.peers import Peer, peers_of
 from bench.workloads import Workload
 
@@ -17,7 +18,10 @@ ROUNDS = {"cuda": 7, "cpu": 11, "chain": 31}
 
 
 def _leaves(operands: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in operands.items()}
+    return {
+        name: x.detach().requires_grad_(x.is_floating_point() and not name.startswith("running"))
+        for name, x in operands.items()
+    }
 
 
 def _step(
@@ -65,7 +69,7 @@ def _saved_bytes(function: Callable[..., Tensor], operands: dict[str, Tensor]) -
     return sum(saved.values())
 
 
-def _floor_timer(workload: Workload | Formula, x: Tensor) -> timing.Timer:
+def _floor_timer(workload: Workload | Formula | Norm, x: Tensor) -> timing.Timer:
     """On a GPU, the fewest bytes at the rate of a large `neg`. On a CPU, two `neg`s of x."""
     if x.is_cuda:
         return timing.gpu_floor_timer(workload.fewest_bytes)
@@ -74,7 +78,7 @@ def _floor_timer(workload: Workload | Formula, x: Tensor) -> timing.Timer:
 
 
 def measure(
-    workload: Workload | Formula, device: str, *, with_compile: bool
+    workload: Workload | Formula | Norm, device: str, *, with_compile: bool
 ) -> tuple[dict[str, float], dict[str, int]]:
     """Seconds per call by peer, and the bytes that torchops and eager PyTorch save."""
     torch.manual_seed(0)
@@ -89,7 +93,7 @@ def measure(
     exact = _step(oracle, operands, grads, workload.chain)()
     slack = [0.0] * len(exact)
     if (
-        isinstance(workload, Formula)
+        isinstance(workload, (Formula, Norm))
         or workload.chain > 1
         or workload.other_dtype
         or workload.act in STEPS

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import diffusers
+import timm
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -28,13 +30,18 @@ def token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return loss
 
 
-def image_batch(small: bool) -> tuple[Tensor, Tensor]:
-    count, side = (2, 32) if small else (128, 224)
+def noise_loss(model: nn.Module, images: Tensor, times: Tensor) -> Tensor:
+    loss: Tensor = model(images, times).sample.float().square().mean()
+    return loss
+
+
+def image_batch(small: bool, count: int = 128) -> tuple[Tensor, Tensor]:
+    count, side = (2, 32) if small else (count, 224)
     return torch.randn(count, 3, side, side), torch.randint(1000, (count,))
 
 
-def convolutional(name: str, model: nn.Module, small: bool) -> Task:
-    images, labels = image_batch(small)
+def convolutional(name: str, model: nn.Module, small: bool, count: int = 128) -> Task:
+    images, labels = image_batch(small, count)
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     batch = images.contiguous(memory_format=torch.channels_last), labels
     return Task(f"{name}, batch {len(images)}, channels_last", model, batch, image_loss)
@@ -56,7 +63,25 @@ def resnet50(small: bool) -> Task:
         model = nn.Sequential(stem, block, nn.Flatten(), nn.Linear(32 * 4 * 4, 1000))
     else:
         model = torchvision.models.resnet50()
-    return convolutional("ResNet-50", model, small)
+    return convolutional("ResNet-50", model, small, 256)
+
+
+def efficientnet(small: bool) -> Task:
+    model = timm.create_model("test_efficientnet" if small else "efficientnet_b0")
+    return convolutional("EfficientNet-B0", model, small, 256)
+
+
+def unet(small: bool) -> Task:
+    count, side, widths = (2, 8, (32, 32)) if small else (64, 64, (128, 256, 256, 512))
+    model = diffusers.UNet2DModel(
+        sample_size=side,
+        block_out_channels=widths,
+        down_block_types=("DownBlock2D",) * (len(widths) - 1) + ("AttnDownBlock2D",),
+        up_block_types=("AttnUpBlock2D",) + ("UpBlock2D",) * (len(widths) - 1),
+    ).to(memory_format=torch.channels_last)
+    images = torch.randn(count, 3, side, side).contiguous(memory_format=torch.channels_last)
+    batch = images, torch.randint(1000, (count,))
+    return Task(f"Diffusion U-Net, batch {count}, channels_last", model, batch, noise_loss)
 
 
 def vit(small: bool) -> Task:
@@ -98,4 +123,4 @@ def llama(small: bool) -> Task:
     return Task(title, model, (tokens,), token_loss, autocast=False)
 
 
-TASKS = {make.__name__: make for make in (vgg16, gpt2, llama, resnet50, vit)}
+TASKS = {make.__name__: make for make in (vgg16, gpt2, llama, resnet50, efficientnet, unet, vit)}

@@ -22,6 +22,7 @@ _NO_ROWS = "No results are recorded."
 # Suites that are shown row by row, with a prefix for their rows. Any other is summarised.
 _IN_FULL = {
     "main": "",
+    "norms": "",
     "layers": "",
     "optimizers": "",
     "compiled": "compiled: ",

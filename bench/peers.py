@@ -11,6 +11,7 @@ from torch import Tensor
 import torchops
 from bench import cudnn
 from bench.formulas import Formula
+from bench.norms import Norm
 from bench.workloads import Workload
 
 HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
@@ -42,7 +43,7 @@ def _libraries(workload: Workload, device: str) -> dict[str, Peer]:
     return {}
 
 
-def peers_of(workload: Workload | Formula, device: str, *, with_compile: bool) -> dict[str, Peer]:
+def peers_of(workload: Workload | Formula | Norm, device: str, *, with_compile: bool) -> dict[str, Peer]:
     peers = {"torchops": Peer(workload.fused), "eager": Peer(workload.stock)}
     if with_compile:
         torch.compiler.reset()
@@ -51,6 +52,6 @@ def peers_of(workload: Workload | Formula, device: str, *, with_compile: bool) -
         peers["compile"] = Peer(torch.compile(workload.stock, dynamic=False))
     if isinstance(workload, Workload):
         peers |= _libraries(workload, device)
-    elif workload.built_in:
+    elif isinstance(workload, Formula) and workload.built_in:
         peers["built-in"] = Peer(functools.partial(torchops.activation, act=workload.built_in))
     return peers

@@ -19,7 +19,7 @@ from bench.report import report
 from bench.rows import Recorder, add_out_argument
 
 ROUNDS = 21
-PACKAGES = ("torchvision", "transformers", "liger_kernel")
+PACKAGES = ("torchvision", "timm", "diffusers", "transformers", "liger_kernel")
 
 
 class Variant:

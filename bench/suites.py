@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import bfloat16, float32, float64
 
+from bench import norms
 from bench.formulas import Formula, clamped_swiglu, film, gelu_tanh, snake, xielu
 from bench.functions import OTHERS, STOCK
 from bench.layers import layers
@@ -97,11 +98,14 @@ def _sweep(largest: int, *rows: Workload) -> list[Workload]:
     return [replace(row, shape=(h, 1000)) for row in rows for h in heights if h * 1000 <= largest]
 
 
-SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
+SUITES: dict[str, dict[str, list[Workload | Formula | norms.Norm]]] = {
     "cuda": {
         "main": [*GPU_ROWS, *AWKWARD],
         "near": NEAR,
         "small": SMALL,
+        "norms": [*norms.ON_GPU],
+        "near_norms": [*norms.NEAR_ON_GPU],
+        "small_norms": [*norms.SMALL],
         "functions": FUNCTIONS,
         "packed": PACKED,
         "dtypes": DTYPES,
@@ -139,6 +143,8 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
             for dtype in (float32, bfloat16)
         ],
         "small": SMALL,
+        "cpu_norms": [*norms.ON_CPU],
+        "small_norms": [*norms.SMALL],
         "more": [
             Workload("silu", SQUARE, float32, bias=False, gated=True),
             Workload("relu", PLANES, float32, bias=False, residual=True),
@@ -158,4 +164,4 @@ SUITES: dict[str, dict[str, list[Workload | Formula]]] = {
     },
 }
 # No target of theirs is against torch.compile, and a compilation for each row would take long.
-WITHOUT_COMPILE = ("near", "lone", "functions")
+WITHOUT_COMPILE = ("near", "lone", "functions", "near_norms", "small_norms", "cpu_norms")

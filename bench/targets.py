@@ -42,6 +42,14 @@ def _is_function(name: str) -> bool:
     return not _is_module(name)
 
 
+def _is_lone(name: str) -> bool:
+    return name.startswith("lone")
+
+
+def _is_joined(name: str) -> bool:
+    return not _is_lone(name)
+
+
 def _is_cell(name: str) -> bool:
     return "swiglu" not in name
 
@@ -54,6 +62,10 @@ TARGETS = [
     Target("cuda", "main", "Geometric mean", ("compile",), 1.2, on_average=True),
     Target("cuda", "main", "Geometric mean", ("eager",), 1.8, on_average=True),
     Target("cuda", "near", "Each nearby shape", ("eager",), 1 / 1.03),
+    Target("cuda", "norms", "Each batch or group norm", ("floor",), 1 / 1.2),
+    Target("cuda", "norms", "Each batch or group norm", (), 1 / 1.03),
+    Target("cuda", "norms", "Norms, geometric mean", ("compile",), 1.25, lambda name: "bfloat16" in name, on_average=True),
+    Target("cuda", "near_norms", "Each nearby shape of a norm", ("eager",), 1.0),
     Target("cuda", "functions", "Each function, with a bias or a gate", ("floor",), 1 / 1.2),
     Target("cuda", "packed", "Each packed gate", ("floor",), 1 / 1.2),
     Target("cuda", "dtypes", "float64 and mixed dtypes", ("eager",), 1.0),
@@ -65,11 +77,15 @@ TARGETS = [
     Target("cpu", "main", "bias + relu", _STOCK, 1.7, lambda name: "relu" in name),
     Target("cpu", "main", "bias + gelu, both forms", _STOCK, 2.0, lambda name: "gelu" in name),
     Target("cpu", "lone", "Each lone activation", ("eager",), 1 / 1.05),
+    Target("cpu", "cpu_norms", "Each norm with its activation", ("eager",), 1.3, _is_joined),
+    Target("cpu", "cpu_norms", "Each lone norm", ("eager",), 1 / 1.05, _is_lone),
 ]
 for _device in ("cuda", "cpu"):
     TARGETS += [
         Target(_device, "small", "Small fused calls", ("eager",), 1 / 0.85, _is_function),
         Target(_device, "small", "A small `nn.ReLU`", ("eager",), 1 / 1.4, _is_module),
+        Target(_device, "small_norms", "Small fused norms", ("eager",), 1 / 0.9, _is_joined),
+        Target(_device, "small_norms", "Small lone norms", ("eager",), 1 / 1.2, _is_lone),
     ]
 
 

@@ -35,6 +35,10 @@ struct ProgramDefaults {
   static constexpr bool kNeedsRegisters = false;
   // Whether each output is an input, its negative or zero, and so needs no rounding.
   static constexpr bool kOnlySelects = false;
+  // Whether it often meets short planes, for which a CPU then has an inner loop of its own.
+  static constexpr bool kForShortPlanes = false;
+  // Whether it is Moments, which the loop must give an origin.
+  static constexpr bool kHasOrigin = false;
   // The inputs that may be absent, one bit per slot.
   static constexpr unsigned long long kOptional = 0;
   // Whether an operand may be of an integer type, which the loop converts to floats and back.
@@ -89,6 +93,32 @@ struct Sum : ProgramDefaults {
   template <class V>
   static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
     f[kTotal] = f[kTerms];
+  }
+};
+
+// Note [Origins]
+// A variance that is found from the sums of x and of x^2 cancels when the mean is far from zero. So
+// Moments sums the distances from an origin. Each task of a loop has its own: the mean of a sample,
+// which is the first 1/32 or more of the task's elements. That lies within sqrt(32) deviations of
+// the task's mean whatever the data, so at most five bits cancel, and usually none.
+//
+// The loop finds the origin by running the program on the sample, from an origin of zero. It then
+// leaves the origin and the number of elements beside the task's two partial sums.
+struct Moments : ProgramDefaults {
+  static constexpr auto header = "program.h";
+  static constexpr bool kForShortPlanes = true, kHasOrigin = true;
+  static constexpr int kSampleRatio = 32;
+  enum : int { kX, kOrigin, kSum, kSquares, kSlots };
+  static constexpr Role roles[kSlots] = {Role::kInput, Role::kBroadcast, Role::kReduced,
+                                         Role::kReduced};
+  // The values that a task leaves, in their order in memory.
+  enum : int { kSumField, kSquaresField, kOriginField, kCountField, kFields };
+
+  template <class V>
+  static TORCHOPS_INLINE void apply(Frame<V, kSlots>& f) {
+    const V distance = f[kX] - f[kOrigin];
+    f[kSum] = distance;
+    f[kSquares] = distance * distance;
   }
 };
 

@@ -1,4 +1,4 @@
-"""Fused bias, activation, gate and residual ops: one pass over memory forward, and one backward."""
+"""Fused norm, bias, activation, gate and residual ops, in the fewest passes over memory."""
 
 import pkgutil
 
@@ -36,12 +36,14 @@ from torchops._ops.drop_ins import (
     tanhshrink,
     threshold,
 )
+from torchops._ops.norm import batch_norm, group_norm
 
 __version__ = "0.1.0"
 
 __all__ = [
     "activation",
     "add_bias",
+    "batch_norm",
     "bias_act",
     "binary",
     "celu",
@@ -54,6 +56,7 @@ __all__ = [
     "fuse",
     "gated",
     "gelu",
+    "group_norm",
     "hardshrink",
     "hardsigmoid",
     "hardswish",

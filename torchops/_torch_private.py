@@ -238,6 +238,15 @@ CHILDREN_ATTRIBUTE = "_modules"
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter(CHILDREN_ATTRIBUTE)
 
 
+def check_input_rank(norm: Any, x: Tensor) -> None:
+    """Raises as a batch or instance norm's forward does, if `x` has too few axes or too many."""
+    norm._check_input_dim(x)
+
+
+def is_unbatched(instance_norm: Any, x: Tensor) -> bool:
+    return bool(x.dim() == instance_norm._get_no_batch_dim())
+
+
 def has_no_hooks(module: nn.Module) -> bool:
     """Whether a call of the module is a call of `module.forward`, and nothing else."""
     state = vars(module)

@@ -8,8 +8,8 @@
 namespace torchops::cpu {
 namespace {
 
-struct Kernel {
-  Run run;
+struct Entry {
+  Kernel kernel;
   const ProgramInfo* program;
 };
 
@@ -17,11 +17,11 @@ struct Kernel {
 // ProgramInfo, so an address would not do. Never destroyed, as other threads may still launch while
 // the process exits.
 auto& kernels() {
-  static auto& table = *new std::map<std::pair<std::string_view, DType>, Kernel>;
+  static auto& table = *new std::map<std::pair<std::string_view, DType>, Entry>;
   return table;
 }
 
-const Kernel* look_up(const ProgramInfo& program, DType dtype) {
+const Entry* look_up(const ProgramInfo& program, DType dtype) {
   const auto found = kernels().find({program.type.name(), dtype});
   if (found != kernels().end()) return &found->second;
   if (program.fallback) return look_up(*program.fallback, dtype);
@@ -31,16 +31,16 @@ const Kernel* look_up(const ProgramInfo& program, DType dtype) {
 
 }  // namespace
 
-void add_kernel(const ProgramInfo& program, DType dtype, Run run) {
-  kernels()[{program.type.name(), dtype}] = {run, &program};
+void add_kernel(const ProgramInfo& program, DType dtype, Kernel kernel) {
+  kernels()[{program.type.name(), dtype}] = {kernel, &program};
 }
 
-Run find_kernel(Call& call) {
+Kernel find_kernel(Call& call) {
   std::atomic<const void*>& cached = call.program->on_cpu[int(call.dtype)];
   if (!cached) cached = look_up(*call.program, call.dtype);
-  const Kernel& kernel = *static_cast<const Kernel*>(cached.load());
-  call.take_slots(kernel.program->roles, kernel.program->slots);
-  return kernel.run;
+  const Entry& entry = *static_cast<const Entry*>(cached.load());
+  call.take_slots(entry.program->roles, entry.program->slots);
+  return entry.kernel;
 }
 
 }  // namespace torchops::cpu

@@ -2,16 +2,28 @@
 // file of its folder whose name starts with `cpu`. That file is compiled for every instruction set.
 #pragma once
 
-#include "cpu/run.h"
+#include "cpu/run_planes.h"
 #include "plan/call.h"
 
 namespace torchops::cpu {
 
-void add_kernel(const ProgramInfo& program, DType dtype, Run run);
+// A program's inner loops for one dtype. Only some programs have the second.
+struct Kernel {
+  Run run;
+  RunPlanes run_planes = nullptr;
+};
+
+void add_kernel(const ProgramInfo& program, DType dtype, Kernel kernel);
+
+template <class Program, class T>
+Kernel kernel_of() {
+  if constexpr (Program::kForShortPlanes) return {run<Program, T>, run_planes<Program, T>};
+  return {run<Program, T>};
+}
 
 template <DType kType, class... Programs>
 void add_kernels() {
-  (add_kernel(kProgramInfo<Programs>, kType, run<Programs, TypeOf<kType>>), ...);
+  (add_kernel(kProgramInfo<Programs>, kType, kernel_of<Programs, TypeOf<kType>>()), ...);
 }
 
 // A variable of this type adds the programs in all four float types, as the library loads.
@@ -27,6 +39,6 @@ struct Kernels {
 
 // The kernel of the call's program, or else of its first fallback that has one. The call then gets
 // the slots of that program.
-Run find_kernel(Call& call);
+Kernel find_kernel(Call& call);
 
 }  // namespace torchops::cpu

@@ -12,11 +12,11 @@
 namespace torchops::cpu {
 namespace {
 
-// The most terms that are added in the compute type before their sum moves to a Total. Those from
-// 16-bit tensors may be twice as many.
-constexpr Index kChain = 16;
 // A plane's sums go round a ring of this many elements.
 constexpr Index kRing = kLongestRun / kChain;
+
+template <class C>
+constexpr DType kComputeType = sizeof(C) == 8 ? DType::kFloat64 : DType::kFloat32;
 
 // A slot with a broadcast operand or a reduced output, seen along the outer axes.
 struct Broadcast {
@@ -24,7 +24,7 @@ struct Broadcast {
   View view;
   Index split_stride;
 };
-using Broadcasts = c10::SmallVector<Broadcast, 2>;
+using Broadcasts = c10::SmallVector<Broadcast, 6>;
 
 Broadcasts broadcasts(const Call& call, const Plan& plan, Role role) {
   Broadcasts found;
@@ -38,22 +38,22 @@ Broadcasts broadcasts(const Call& call, const Plan& plan, Role role) {
 
 // Calls body(runner, task) for each task, each about `elements` long, on PyTorch's threads.
 template <class C, class Body>
-void for_tasks(const Call& call, const Plan& plan, Run run, Index tasks, Index elements, Index room,
+void for_tasks(const Call& call, const Plan& plan, Kernel kernel, Index tasks, Index elements, Index room,
                Index broadcast_room, const Body& body) {
   const bool streams = is_worth_streaming(call, plan);
   parallel_for(tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
-    const Runner runner(call, plan, run, room, streams);
+    const Runner runner(call, plan, kernel, room, streams);
     for (int i = 0; i < call.slots; ++i) {
       if (call.operands[i].role == Role::kBroadcast && !call.operands[i].data) {
         std::fill_n(runner.values<C>(i), broadcast_room, C(call.operands[i].number));
       }
     }
-    for (Index task = begin; task < end; ++task) body(runner, task);
+    for (Index i = begin; i < end; ++i) body(runner, call.reverses ? begin + end - 1 - i : i);
   });
 }
 
 template <class C>
-void planes(const Call& call, const Plan& plan, Run run) {
+void planes(const Call& call, const Plan& plan, Kernel kernel) {
   const Index length = extent(plan.inner), splits = plan.splits();
   const Index ring = std::min(kRing, plan.chunk);
   const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
@@ -64,7 +64,7 @@ void planes(const Call& call, const Plan& plan, Run run) {
     for (const Broadcast& output : outputs) std::fill_n(runner.values<C>(output.slot), ring, C(0));
 
     const Index begin = split * plan.chunk;
-    runner(plane * length + begin, std::min(plan.chunk, length - begin), {kRing, true});
+    runner(plane * length + begin, std::min(plan.chunk, length - begin), Ring{kRing, true});
 
     for (const Broadcast& output : outputs) {
       C* sums = runner.values<C>(output.slot);
@@ -74,15 +74,69 @@ void planes(const Call& call, const Plan& plan, Run run) {
       output.view.scatter(plane, 1, sums, compute_type(call.dtype), split * output.split_stride);
     }
   };
-  for_tasks<C>(call, plan, run, extent(plan.outer) * splits, plan.chunk, plan.chunk, kRunMultiple,
+  for_tasks<C>(call, plan, kernel, extent(plan.outer) * splits, plan.chunk, plan.chunk, kRunMultiple,
                task);
 }
 
+// Writes a task's sums for `count` outer positions, from `first` on.
 template <class C>
-void rows(const Call& call, const Plan& plan, Run run) {
+void store_sums(const Runner& runner, const Broadcasts& outputs, Index first, Index count, Index split) {
+  for (const Broadcast& output : outputs) {
+    output.view.scatter(first, count, runner.values<C>(output.slot), kComputeType<C>,
+                        split * output.split_stride);
+  }
+}
+
+// Runs a task of Moments, as Note [Origins] says. sum(length) leaves the sums of the first `length`
+// inner positions in the runner, and count(i, length) is how many elements outer position i has there.
+template <class C, class Sum, class Count>
+void find_moments(const Runner& runner, const Broadcasts& outputs, Index first, Index positions,
+                  Index split, Index length, const Sum& sum, const Count& count) {
+  C *const origins = runner.values<C>(Moments::kOrigin), *const sums = runner.values<C>(Moments::kSum);
+  const Index sample = ceil_div(length, Moments::kSampleRatio);
+  std::fill_n(origins, positions, C(0));
+  sum(sample);
+  for (Index i = 0; i < positions; ++i) origins[i] = sums[i] / std::max(count(i, sample), 1);
+  sum(length);
+  store_sums<C>(runner, outputs, first, positions, split);
+
+  const auto store = [&](const C* values, int field) {
+    outputs[0].view.scatter(first, positions, values, kComputeType<C>, split * outputs[0].split_stride + field);
+  };
+  for (Index i = 0; i < positions; ++i) sums[i] = count(i, length);
+  store(origins, Moments::kOriginField);
+  store(sums, Moments::kCountField);
+}
+
+// The planes loop of a program that has run_planes. A task is several planes, or a chunk of one.
+template <class C>
+void short_planes(const Call& call, const Plan& plan, Kernel kernel) {
+  const Index pitch = extent(plan.inner), splits = plan.splits(), planes = extent(plan.outer);
+  const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
+                   outputs = broadcasts(call, plan, Role::kReduced);
+  const auto task = [&](const Runner& runner, Index number) {
+    const Index first = number / splits * plan.across, split = number % splits;
+    const Index count = std::min(plan.across, planes - first), begin = split * plan.chunk;
+    const Index length = std::min(plan.chunk, pitch - begin);
+    for (const Broadcast& input : inputs) runner.load(input.slot, input.view, first, count);
+    const auto sum = [&](Index part) { runner(first * pitch + begin, Planes{count, part, pitch}); };
+    if (call.program->has_origin) {
+      return find_moments<C>(runner, outputs, first, count, split, length, sum,
+                             [](Index, Index part) { return static_cast<int>(part); });
+    }
+    sum(length);
+    store_sums<C>(runner, outputs, first, count, split);
+  };
+  const Index elements = plan.across * plan.chunk;
+  for_tasks<C>(call, plan, kernel, ceil_div(planes, plan.across) * splits, elements, elements, plan.across, task);
+}
+
+template <class C>
+void rows(const Call& call, const Plan& plan, Kernel kernel) {
   const Index width = plan.width, height = extent(plan.inner);
   const Index blocks = extent(plan.outer) / width;
   const Index tiles = ceil_div(width, plan.across);
+  // Terms from 16-bit tensors can bear a longer chain.
   const Index chain = size_of(call.dtype) == 2 ? 2 * kChain : kChain;
   const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
                    outputs = broadcasts(call, plan, Role::kReduced);
@@ -95,37 +149,45 @@ void rows(const Call& call, const Plan& plan, Run run) {
     // Whole rows that lie end to end make one run.
     const Index together =
         runner.is_direct() && tiles == 1 && width % kRunMultiple == 0 ? chain : 1;
-    const auto run_chain = [&](Index begin) {
+    const auto run_chain = [&](Index begin, Index end) {
       for (const Broadcast& output : outputs)
         std::fill_n(runner.values<C>(output.slot), columns, C(0));
-      const Index end = std::min(bottom, begin + chain);
       for (Index row = begin; row < end; row += together) {
         const Index position = (block * height + row) * width + left;
         const Index count =
             std::min(std::min(together, end - row) * columns, plan.numel - position);
-        if (count > 0) runner(position, count, {columns, false});
+        if (count > 0) runner(position, count, Ring{columns, false});
       }
     };
 
-    c10::SmallVector<Total<C>, 1024> totals(bottom - top > chain ? outputs.size() * columns : 0);
-    const auto for_totals = [&](const auto& body) {
-      for (size_t i = 0; i < outputs.size() && !totals.empty(); ++i) {
-        Total<C>* own = totals.data() + i * columns;
-        C* sums = runner.values<C>(outputs[i].slot);
-        for (Index column = 0; column < columns; ++column) body(own[column], sums[column]);
+    // Leaves the sums of the task's first `length` rows in the runner.
+    const auto sum = [&](Index length) {
+      c10::SmallVector<Total<C>, 1024> totals(length > chain ? outputs.size() * columns : 0);
+      const auto for_totals = [&](const auto& body) {
+        for (size_t i = 0; i < outputs.size() && !totals.empty(); ++i) {
+          Total<C>* own = totals.data() + i * columns;
+          C* sums = runner.values<C>(outputs[i].slot);
+          for (Index column = 0; column < columns; ++column) body(own[column], sums[column]);
+        }
+      };
+      for (Index row = top; row < top + length; row += chain) {
+        run_chain(row, std::min(top + length, row + chain));
+        for_totals([](Total<C>& total, C sum) { total.add(sum); });
       }
+      for_totals([](const Total<C>& total, C& sum) { sum = total.value(); });
     };
-    for (Index row = top; row < bottom; row += chain) {
-      run_chain(row);
-      for_totals([](Total<C>& total, C sum) { total.add(sum); });
+    if (call.program && call.program->has_origin) {
+      // The last row of all may be short.
+      const auto count = [&](Index column, Index length) {
+        const Index last = (block * height + top + length - 1) * width + left + column;
+        return static_cast<int>(length) - (last >= plan.numel);
+      };
+      return find_moments<C>(runner, outputs, first, columns, split, bottom - top, sum, count);
     }
-    for_totals([](const Total<C>& total, C& sum) { sum = total.value(); });
-    for (const Broadcast& output : outputs) {
-      output.view.scatter(first, columns, runner.values<C>(output.slot), compute_type(call.dtype),
-                          split * output.split_stride);
-    }
+    sum(bottom - top);
+    store_sums<C>(runner, outputs, first, columns, split);
   };
-  for_tasks<C>(call, plan, run, blocks * plan.splits() * tiles, plan.across * plan.chunk,
+  for_tasks<C>(call, plan, kernel, blocks * plan.splits() * tiles, plan.across * plan.chunk,
                plan.across, plan.across, task);
 }
 
@@ -157,8 +219,8 @@ void sum(const Call& call, const Plan& plan) {
   });
 }
 
-Run generated_kernel(const Call& call) {
-  return reinterpret_cast<Run>(const_cast<void*>(call.kernel));
+Kernel generated_kernel(const Call& call) {
+  return {reinterpret_cast<Run>(const_cast<void*>(call.kernel))};
 }
 
 template <class C>
@@ -167,8 +229,9 @@ void launch_program(Call& call, const Plan& plan) {
     if (call.operands[i].role != Role::kMaskOut) continue;
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
-  const Run run = call.kernel ? generated_kernel(call) : find_kernel(call);
-  plan.outer_is_fastest ? rows<C>(call, plan, run) : planes<C>(call, plan, run);
+  const Kernel kernel = call.kernel ? generated_kernel(call) : find_kernel(call);
+  if (plan.outer_is_fastest) return rows<C>(call, plan, kernel);
+  kernel.run_planes ? short_planes<C>(call, plan, kernel) : planes<C>(call, plan, kernel);
 }
 
 template <class C>
@@ -205,7 +268,7 @@ Geometry launch_list(const CallList& list, size_t& begin) {
       }
       const Index last = std::min(plan.numel, (end - starts[i]) * kRunMultiple);
       for (Index at = (step - starts[i]) * kRunMultiple; at < last; at += kLongestRun) {
-        runner(at, std::min(kLongestRun, last - at), {kRing, true});
+        runner(at, std::min(kLongestRun, last - at), Ring{kRing, true});
       }
     }
   });

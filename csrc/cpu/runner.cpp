@@ -68,9 +68,9 @@ bool is_worth_streaming(const Call& call, const Plan& plan) {
   return true;
 }
 
-Runner::Runner(const Call& call, const Plan& plan, Run run, Index room, bool streams)
+Runner::Runner(const Call& call, const Plan& plan, Kernel kernel, Index room, bool streams)
     : call_(call),
-      run_(run),
+      kernel_(kernel),
       shares_mask_bytes_(plan.shares_mask_bytes),
       buffers_all_(plan.buffers_all),
       has_mask_(call.has_mask()),
@@ -113,6 +113,37 @@ void Runner::operator()(Index position, Index count, Ring ring) const {
     run_tail(position + whole, count - whole, whole % ring.period, ring.is_constant);
 }
 
+void Runner::operator()(Index position, Planes planes) const {
+  const Index span = planes.span();
+  const auto for_masks = [&](int slot, const auto& copy) {
+    for (Index i = 0; i < planes.count; ++i) {
+      copy(position + i * planes.pitch, values<char>(slot) + i * planes.mask_pitch());
+    }
+  };
+
+  void* data[kMaxSlots];
+  for (int i = 0; i < call_.slots; ++i) {
+    const Operand& operand = call_.operands[i];
+    data[i] = operand.is_full() && !buffers_all_ ? views_[i].find(position, span, held_[i]) : nullptr;
+    if (data[i] || !origins_[i]) continue;
+    data[i] = buffer(i);
+    if (operand.role == Role::kInput) views_[i].gather(position, span, data[i], held_[i]);
+    if (operand.role != Role::kMaskIn) continue;
+    for_masks(i, [&](Index at, char* bits) { gather_bits(operand.data, at, planes.length, bits); });
+  }
+
+  kernel_.run_planes(data, call_.params.data(), planes);
+
+  for (int i = 0; i < call_.slots; ++i) {
+    if (data[i] != buffer(i)) continue;
+    if (!call_.operands[i].is_mask()) {
+      write_back(i, position, span, data[i]);
+    } else {
+      for_masks(i, [&](Index at, char* bits) { write_back(i, at, planes.length, bits); });
+    }
+  }
+}
+
 void Runner::run_direct(Index position, Index count, Ring ring) const {
   void* data[kMaxSlots];
   for (int i = 0; i < call_.slots; ++i) data[i] = address(i, position);
@@ -121,7 +152,7 @@ void Runner::run_direct(Index position, Index count, Ring ring) const {
     streams = call_.operands[i].role != Role::kOutput ||
               reinterpret_cast<uintptr_t>(data[i]) % kCacheLine == 0;
   }
-  run_(data, call_.params.data(), count, ring, streams);
+  kernel_.run(data, call_.params.data(), count, ring, streams);
 }
 
 void Runner::run_buffered(Index position, Index count, Ring ring) const {
@@ -141,7 +172,7 @@ void Runner::run_buffered(Index position, Index count, Ring ring) const {
     }
   }
 
-  run_(data, call_.params.data(), count, ring, /*streams=*/false);
+  kernel_.run(data, call_.params.data(), count, ring, /*streams=*/false);
 
   for (int i = 0; i < call_.slots; ++i) {
     if (data[i] == buffer(i)) write_back(i, position, count, data[i]);
@@ -173,7 +204,7 @@ void Runner::run_tail(Index position, Index count, Index turn, bool is_constant)
     }
   }
 
-  run_(data, call_.params.data(), kRunMultiple, {kRunMultiple, false}, /*streams=*/false);
+  kernel_.run(data, call_.params.data(), kRunMultiple, {kRunMultiple, false}, /*streams=*/false);
 
   for (int i = 0; i < call_.slots; ++i) {
     if (!data[i]) continue;

@@ -1,7 +1,7 @@
 // Feeds the inner loop, which takes only whole vectors of one dtype, from operands of any layout.
 #pragma once
 
-#include "cpu/run.h"
+#include "cpu/kernels.h"
 #include "cpu/view.h"
 #include "plan/plan.h"
 
@@ -13,7 +13,7 @@ bool is_worth_streaming(const Call& call, const Plan& plan);
 // One thread's state for one call.
 class Runner {
  public:
-  Runner(const Call& call, const Plan& plan, Run run, Index room, bool streams);
+  Runner(const Call& call, const Plan& plan, Kernel kernel, Index room, bool streams);
   ~Runner() {
     if (streams_) finish_streaming();
   }
@@ -39,6 +39,8 @@ class Runner {
   // which thus takes the same instructions as every other. `count` may exceed `room` only if
   // is_direct() and `position` starts a byte of a mask.
   void operator()(Index position, Index count, Ring ring) const;
+  // The same with the loop for short planes. They may span at most `room` elements.
+  void operator()(Index position, Planes planes) const;
 
  private:
   void* buffer(int slot) const { return start_ + slot * slot_bytes_; }
@@ -53,7 +55,7 @@ class Runner {
   void write_back(int slot, Index position, Index count, void* from) const;
 
   const Call& call_;
-  const Run run_;
+  const Kernel kernel_;
   const bool shares_mask_bytes_, buffers_all_, has_mask_, streams_;
   const Index slot_bytes_;
   char* const start_;

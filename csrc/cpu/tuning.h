@@ -11,6 +11,10 @@ constexpr Index kPrefetchDistance = 4096;
 // The most elements of a row or a plane that are taken at a time; their broadcast operands stay in
 // L1.
 constexpr Index kLongestRun = 4096;
+// The most elements that the loop for short planes takes at a time, in one plane or in several.
+constexpr Index kPlanesRun = 2 * kLongestRun;
+// The most terms that are added in the compute type before their sum moves on to another.
+constexpr Index kChain = 16;
 // The widest step of any instruction set. Every step divides it.
 constexpr Index kRunMultiple = 64;
 // The fewest elements that are worth a thread.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/tuning.h"
+#include "program.h"
 
 namespace torchops::cuda {
 
@@ -39,6 +40,7 @@ struct Arguments {
   bool steps_are_aligned;  // every packet of a thread is contiguous, and aligned if its first is
   bool writes;             // some full-size output is present
   bool sum_follows;        // see Note [Programmatic dependent launch]
+  bool reverses;           // see Note [Reversed passes]
   int inner_rank, rank;    // the inner axes come first
   Divisor axes[kAxes];
   // In the compute type, since a kernel that is short of registers would convert them at each use.
@@ -90,6 +92,20 @@ TORCHOPS_INLINE const T* params_of(const Args& args) {
   } else {
     return args.doubles;
   }
+}
+
+// The block's number among the tasks.
+template <class Args>
+TORCHOPS_INLINE unsigned block_of(const Args& args) {
+  return args.reverses ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
+// Writes what Note [Origins] asks of a loop, beside the partial sum at offset `at`.
+template <class Args, class T>
+TORCHOPS_INLINE void store_origin(const Args& args, Index at, T origin, int count) {
+  T* const fields = static_cast<T*>(args.operands[Moments::kSum].data) + at;
+  fields[Moments::kOriginField] = origin;
+  fields[Moments::kCountField] = count;
 }
 
 // Returns n / divisor, and leaves the remainder in n.

@@ -40,6 +40,7 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
   args.has_blocks = plan.width != args.outer;
   args.shares_mask_bytes = plan.shares_mask_bytes;
   args.sum_follows = call.sum_follows;
+  args.reverses = call.reverses;
   args.inner_rank = static_cast<int>(plan.inner.size());
   args.rank = 0;
   for (const Axes* axes : {&plan.inner, &plan.outer}) {
@@ -155,6 +156,18 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   }
   describe_steps(args, call, plan, plan.inner[0], kWarp * lanes);
   return start(&args, ceil_div(tasks, warps), kWarp);
+}
+
+void launch_finisher(Finishing& finisher, int device, const void* kernel, void* stream) {
+  unsigned blocks = 0;
+  for (Job& job : finisher.jobs) {
+    const Index batches = ceil_div(job.members * finisher.partials.terms, kFinishBatch);
+    job.threads = 1;
+    while (job.threads < std::min<Index>(batches, kBlock)) job.threads *= 2;
+    job.blocks = checked_grid(ceil_div(job.results, kBlock / job.threads));
+    blocks = checked_grid(Index{blocks} + job.blocks);
+  }
+  Gpu::at(device).launch(kernel, {blocks, kBlock, 1}, &finisher, stream);
 }
 
 Geometry launch_list(const CallList& list, size_t& begin, void* stream) {

@@ -9,6 +9,9 @@ namespace torchops::cuda {
 // std::runtime_error if the call is too large, or if the driver refuses.
 Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* stream);
 
+// `finisher` is the start of the kernel's argument.
+void launch_finisher(Finishing& finisher, int device, const void* kernel, void* stream);
+
 // As Backend::launch_list.
 Geometry launch_list(const CallList& list, size_t& begin, void* stream);
 

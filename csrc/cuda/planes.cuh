@@ -6,6 +6,17 @@
 
 namespace torchops::cuda {
 
+// The sum of all lanes of all the warp's threads. Each thread gets it.
+template <class V>
+TORCHOPS_INLINE auto sum_of_warp(const V& values) {
+  typename V::Scalar sum = 0;
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) sum += values.part[i];
+  TORCHOPS_UNROLL
+  for (int apart = kWarp / 2; apart > 0; apart /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
+  return sum;
+}
+
 template <class Program, DType kType>
 __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     planes_kernel(const __grid_constant__ VectorArguments<Program> args) {
@@ -14,19 +25,19 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   constexpr int kLanes = S::kLanes;
   constexpr int kWidth = kWarp * kLanes;
 
-  Index split = static_cast<Index>(blockIdx.x) * blockDim.y + threadIdx.y;
+  Index split = static_cast<Index>(block_of(args)) * blockDim.y + threadIdx.y;
   const Index plane = divide(split, args.tasks_per_row);
   if (plane >= args.outer) return;
 
-  Index origin[Program::kSlots];
-  find_outer<Program>(args, plane, origin);
+  Index start[Program::kSlots];
+  find_outer<Program>(args, plane, start);
 
   S sweep(args);
   const int in_warp = threadIdx.x * kLanes;
   const Index begin = split * args.chunk;
   const int length = args.inner - begin < args.chunk ? args.inner - begin : args.chunk;
   sweep.seek([&](auto slot) {
-    return origin[slot] + (begin + in_warp) * args.operands[slot].lane_stride;
+    return start[slot] + (begin + in_warp) * args.operands[slot].lane_stride;
   });
 
   sweep.prefetch_batch(0, (length - in_warp + kWidth - 1) / kWidth);
@@ -35,12 +46,23 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   for_slots<Program, Role::kBroadcast>([&](auto slot) {
     const auto& operand = args.operands[slot];
     if (operand.data) {
-      load_constant<Program>(slot, sweep.frame[slot], operand.data, operand.dtype, origin[slot]);
+      load_constant<Program>(slot, sweep.frame[slot], operand.data, operand.dtype, start[slot]);
     } else {
       sweep.frame[slot] = static_cast<T>(operand.number);
     }
   });
   Program::prepare(sweep.frame);
+
+  // The sample is the warp's first step. See Note [Origins].
+  if constexpr (Program::kHasOrigin) {
+    const int sample = min(length, kWidth);
+    sweep.run(1, kLanes, lanes_of<kLanes>(sample - in_warp));
+    const T mean = sum_of_warp(sweep.sums[Program::kSum]) / sample;
+    sweep.frame[Program::kOrigin] = mean;
+    sweep.clear_sums();
+    const Index at = start[Program::kSum] + split * args.operands[Program::kSum].split_stride;
+    if (threadIdx.x == 0) store_origin(args, at, mean, length);
+  }
 
   // Planes of an odd size start inside a packet of a dense tensor. A short first part brings the
   // rest into line.
@@ -56,15 +78,9 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];
     if (!output.data) return;
-    T sum = 0;
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) sum += sweep.sums[slot].part[i];
-    TORCHOPS_UNROLL
-    for (int apart = kWarp / 2; apart > 0; apart /= 2) {
-      sum += __shfl_down_sync(kWholeWarp, sum, apart);
-    }
+    const T sum = sum_of_warp(sweep.sums[slot]);
     if (threadIdx.x == 0) {
-      Element::store(output.data, output.dtype, origin[slot] + split * output.split_stride, sum);
+      Element::store(output.data, output.dtype, start[slot] + split * output.split_stride, sum);
     }
   });
 }

@@ -3,6 +3,7 @@
 // in a .cu file of its folder.
 #pragma once
 
+#include "cuda/finish.cuh"
 #include "cuda/flat.cuh"
 #include "cuda/planes.cuh"
 #include "cuda/rows.cuh"
@@ -20,6 +21,7 @@ auto stub_of() {
   if constexpr (kKind == KernelKind::kRows) return rows_kernel<Program, kType>;
   if constexpr (kKind == KernelKind::kPlanes) return planes_kernel<Program, kType>;
   if constexpr (kKind == KernelKind::kStrided) return strided_kernel<Program, kType>;
+  if constexpr (kKind == KernelKind::kFinish) return finish_kernel<Program, kType>;
 }
 
 template <class Program, DType kType, KernelKind... kKinds>

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   // One value per column passes through here, so that finding its address is done once per block.
   __shared__ __align__(16) T exchange[kBlock * kLanes];
 
-  Index tile = blockIdx.x;
+  Index tile = block_of(args);
   const Index split = divide(tile, args.tasks_per_row);
   const Index first = tile * args.across;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
@@ -56,7 +56,39 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     return fits && operand.stride[1] == 1 && F::is_aligned(own) ? own + threadIdx.x * kPacketBytes
                                                                 : nullptr;
   };
+  // Calls body(i, sum) with the block's sum for each of its columns, which one thread gets.
+  const auto for_column_sums = [&](const typename S::V& sums, const auto& body) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) exchange[thread * kLanes + i] = sums.part[i];
+    __syncthreads();
+#pragma unroll 1
+    for (int i = thread; i < columns; i += threads) {
+      T sum = T(0) + exchange[i];
+      if (down > 1) {
+        TORCHOPS_UNROLL
+        for (int y = 1; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;
+      }
+      body(i, sum);
+    }
+    __syncthreads();
+  };
+  // Hands each thread its own columns of `exchange`.
+  const auto take_columns = [&](typename S::V& values) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) values.part[i] = exchange[threadIdx.x * kLanes + i];
+    __syncthreads();
+  };
+
+  // Each thread loads one column of all broadcast operands at once, so that their latencies overlap.
+  Index offsets[Program::kSlots];
+  find_outer<Program>(args, first + min(thread, columns - 1), offsets);
   await_earlier_kernels(args.sum_follows);
+  Element early[Program::kSlots];
+  for_slots<Program, Role::kBroadcast>([&](auto slot) {
+    const auto& operand = args.operands[slot];
+    if (!operand.data || alone || kHoldsIntegers<Program, decltype(slot)>) return;
+    early[slot] = Element::fetch<kIntegers>(operand.data, operand.dtype, offsets[slot]);
+  });
 
   for_slots<Program, Role::kBroadcast>([&](auto slot) {
     const auto& operand = args.operands[slot];
@@ -90,19 +122,34 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
       }
       return;
     }
+    exchange[thread] = early[slot].template decode<T, kIntegers>(operand.dtype);
 #pragma unroll 1
-    for (int i = thread; i < args.across; i += threads) {
-      exchange[i] = i < columns ? Element::fetch<kIntegers>(operand.data, operand.dtype,
-                                                            outer_offset(args, slot, first + i))
-                                      .template decode<T, kIntegers>(operand.dtype)
-                                : 0;
+    for (int i = thread + threads; i < args.across; i += threads) {
+      const Index at = outer_offset(args, slot, first + min(i, columns - 1));
+      exchange[i] = Element::fetch<kIntegers>(operand.data, operand.dtype, at)
+                        .template decode<T, kIntegers>(operand.dtype);
     }
     __syncthreads();
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) sweep.frame[slot].part[i] = exchange[threadIdx.x * kLanes + i];
-    __syncthreads();
+    if constexpr (!kHoldsIntegers<Program, decltype(slot)>) take_columns(sweep.frame[slot]);
   });
   Program::prepare(sweep.frame);
+
+  // The sample is each warp's first row. See Note [Origins].
+  if constexpr (Program::kHasOrigin) {
+    if (steps > 0) sweep.run(1, lanes, steps == 1 ? last_lanes : lanes);
+    for_column_sums(sweep.sums[Program::kSum], [&](int i, T sum) {
+      // The elements in the column's first `count` rows. The last row of all may be short.
+      const auto present = [&](int count) {
+        return count - ((top + count - 1) * args.outer + first + i >= args.numel);
+      };
+      exchange[i] = sum / max(present(min(rows, down)), 1);
+      const Index at = split * args.operands[Program::kSum].split_stride +
+                       outer_offset(args, Program::kSum, first + i);
+      store_origin(args, at, exchange[i], present(rows));
+    });
+    take_columns(sweep.frame[Program::kOrigin]);
+    sweep.clear_sums();
+  }
 
   if (steps > 0) sweep.run(steps, lanes, last_lanes);
 
@@ -115,20 +162,10 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
       if (lanes > 0) F::store(packet, F::encode(sweep.sums[slot]));
       return;
     }
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) exchange[thread * kLanes + i] = sweep.sums[slot].part[i];
-    __syncthreads();
-#pragma unroll 1
-    for (int i = thread; i < columns; i += threads) {
-      T sum = T(0) + exchange[i];
-      if (down > 1) {
-        TORCHOPS_UNROLL
-        for (int y = 1; y < kWarps; ++y) sum += y < down ? exchange[y * args.across + i] : 0;
-      }
+    for_column_sums(sweep.sums[slot], [&](int i, T sum) {
       const Index at = in_line ? i * output.stride[1] : outer_offset(args, slot, first + i);
       Element::store(output.data, output.dtype, start + at, sum);
-    }
-    __syncthreads();
+    });
   });
 }
 

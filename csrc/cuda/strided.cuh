@@ -36,23 +36,24 @@ __global__ void __launch_bounds__(kBlock)
   const int along = blockDim.x / args.across;
   const int fast = args.outer_is_fastest ? args.across : along;
   const int near = threadIdx.x & (fast - 1), far = threadIdx.x >> (__ffs(fast) - 1);
-  Index minor = blockIdx.x;
+  Index minor = block_of(args);
   const Index major = divide(minor, args.tasks_per_row);
   const Index split = args.outer_is_fastest ? major : minor;
   const Index outer =
       args.outer_is_fastest ? minor * args.across + near : major * args.across + far;
   const int turn = args.outer_is_fastest ? far : near;
 
-  Index origin[kSlots];
-  find_outer<Program>(args, outer, origin);
+  Index start[kSlots];
+  find_outer<Program>(args, outer, start);
 
   await_earlier_kernels(args.sum_follows);
   FrameOf<Program, V> frame(params_of<T>(args));
   CompensatedSum<T> sums[kSlots];
   const Index begin = split * args.chunk;
   const int length = args.inner - begin < args.chunk ? args.inner - begin : args.chunk;
-#pragma unroll 1
-  for (int done = 0; done < length; done += along * kLanes) {
+  T origin = 0;
+  // Takes kLanes elements for each thread, from inner position `done` of the chunk on.
+  const auto step = [&](int done) {
     bool exists[kLanes];
     Index index[kLanes], at[kLanes][kSlots];
     TORCHOPS_UNROLL
@@ -60,7 +61,7 @@ __global__ void __launch_bounds__(kBlock)
       const int position = done + i * along + turn;
       exists[i] = position < length && outer < args.outer;
       index[i] = begin + position;
-      for_used_slots<Program>([&](auto slot) { at[i][slot] = origin[slot]; });
+      for_used_slots<Program>([&](auto slot) { at[i][slot] = start[slot]; });
     }
 #pragma unroll 1
     for (int axis = 0; axis < args.inner_rank; ++axis) {
@@ -102,6 +103,7 @@ __global__ void __launch_bounds__(kBlock)
       }
     });
 
+    if constexpr (Program::kHasOrigin) frame[Program::kOrigin] = origin;
     Program::prepare(frame);
     Program::apply(frame);
 
@@ -131,14 +133,12 @@ __global__ void __launch_bounds__(kBlock)
           bytes[at[i][slot] >> 3] = bits >> threadIdx.x % kWarp;
       }
     });
-  }
+  };
 
+  // The sum over the threads of one outer position, in the one whose turn is 0.
   __shared__ T exchange[kBlock];
-  for_slots<Program, Role::kReduced>([&](auto slot) {
-    const auto& output = args.operands[slot];
-    if (!output.data) return;
-    const int spacing = args.outer_is_fastest ? args.across : 1;
-    T sum = sums[slot].total();
+  const int spacing = args.outer_is_fastest ? args.across : 1;
+  const auto sum_of_turns = [&](T sum) {
 #pragma unroll 1
     for (int half = along / 2; half > 0; half /= 2) {
       // Each thread hands its sum over once, so no cell is written after it was read.
@@ -146,10 +146,31 @@ __global__ void __launch_bounds__(kBlock)
       __syncthreads();
       if (turn < half) sum += exchange[threadIdx.x + half * spacing];
     }
-    if (turn == 0 && outer < args.outer) {
-      Element::store(output.data, output.dtype, origin[slot] + split * output.split_stride, sum);
-    }
     __syncthreads();
+    return sum;
+  };
+  const bool stores = turn == 0 && outer < args.outer;
+  const auto place_of = [&](int slot) { return start[slot] + split * args.operands[slot].split_stride; };
+
+  // The sample is the first step. See Note [Origins].
+  if constexpr (Program::kHasOrigin) {
+    step(0);
+    origin = sum_of_turns(sums[Program::kSum].total()) / min(length, along * kLanes);
+    if (stores) store_origin(args, place_of(Program::kSum), origin, length);
+    if (turn == 0) exchange[threadIdx.x] = origin;
+    __syncthreads();
+    origin = exchange[threadIdx.x - turn * spacing];
+    sums[Program::kSum] = sums[Program::kSquares] = {};
+  }
+
+#pragma unroll 1
+  for (int done = 0; done < length; done += along * kLanes) step(done);
+
+  for_slots<Program, Role::kReduced>([&](auto slot) {
+    const auto& output = args.operands[slot];
+    if (!output.data) return;
+    const T sum = sum_of_turns(sums[slot].total());
+    if (stores) Element::store(output.data, output.dtype, place_of(slot), sum);
   });
 }
 

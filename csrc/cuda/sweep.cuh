@@ -36,6 +36,10 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
 
   TORCHOPS_INLINE explicit Sweep(const VectorArguments<Program>& args)
       : Base(args), frame(params_of<Compute<kType>>(args)) {
+    clear_sums();
+  }
+
+  TORCHOPS_INLINE void clear_sums() {
     for_slots<Program, Role::kReduced>([&](auto slot) { sums[slot] = V(0); });
   }
 

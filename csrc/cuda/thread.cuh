@@ -20,11 +20,11 @@ TORCHOPS_INLINE void prefetch(const void* address) {
 // the L2 cache, and call this before they load or store anything.
 //
 // By default the next kernel starts once all our blocks have ended. It is let in sooner only if it
-// is our own sum, because other libraries have kernels that read before they wait.
-TORCHOPS_INLINE void await_earlier_kernels(bool sum_follows) {
+// is our own, because other libraries have kernels that read before they wait.
+TORCHOPS_INLINE void await_earlier_kernels(bool ours_follows) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (sum_follows) asm volatile("griddepcontrol.launch_dependents;");
+  if (ours_follows) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -25,6 +25,8 @@ constexpr int packets_in_batch(int inputs, int room = kPacketsInFlight) {
 }
 // The elements that a thread of the strided kernel has in flight.
 constexpr int kStridedLanes = 4;
+// The same for the partial sums of a finishing launch.
+constexpr int kFinishBatch = 4;
 
 // The most steps of a warp of the list kernel, which share the cost of finding its member.
 constexpr int kListRounds = 4;

@@ -54,13 +54,19 @@ struct ProgramInfo {
   // A more general program, for a CPU that has no kernel of this one; or null. It has each slot
   // that this one uses, in the same place.
   const ProgramInfo* fallback;
+  bool for_short_planes = false, has_origin = false;  // as in ProgramDefaults
   // For each float type, what cpu::find_kernel has found.
   mutable std::atomic<const void*> on_cpu[4] = {};
 };
 
 template <class Program, const ProgramInfo* kFallback = nullptr>
 inline constexpr ProgramInfo kProgramInfo{typeid(Program), Program::header, Program::roles,
-                                          Program::kSlots, kFallback};
+                                          Program::kSlots, kFallback, Program::kForShortPlanes, Program::kHasOrigin};
+
+// Note [Reversed passes]
+// A pass that reads a tensor from its end meets first what the pass before it left in the cache. It
+// also leaves the tensor's start there for the pass after it. So the first of two passes over one
+// tensor takes its tasks in reverse. That does not change the order of any sum.
 
 struct Call {
   const ProgramInfo* program = nullptr;   // null for a generated one, which comes with its kernel
@@ -74,6 +80,7 @@ struct Call {
   const void* kernel = nullptr;  // of a generated program, for the loop that was chosen
   bool is_sum = false;           // it adds up the partial sums of another call
   bool sum_follows = false;      // the next launch adds up partial sums
+  bool reverses = false;         // see Note [Reversed passes]
 
   void take_slots(const Role* roles, int count) {
     slots = count;
@@ -88,6 +95,12 @@ struct Call {
       if (operands[i].data && operands[i].role == role) return true;
     }
     return false;
+  }
+  // The broadcast operands that are tensors, which each task has to look up.
+  int broadcast_tensors() const {
+    int count = 0;
+    for (int i = 0; i < slots; ++i) count += operands[i].data && operands[i].role == Role::kBroadcast;
+    return count;
   }
   bool has_broadcast() const { return has(Role::kBroadcast) || has(Role::kReduced); }
   bool has_mask() const { return has(Role::kMaskIn) || has(Role::kMaskOut); }

@@ -24,6 +24,8 @@ Plan plan_sum(const Call& call) {
   return plan;
 }
 
+bool takes_short_planes(const Call& call) { return call.program && call.program->for_short_planes; }
+
 // Cuts `length` into runs of at most `longest`.
 Index run_length(Index length, Index longest) {
   return even_chunk(length, longest, std::min(longest, kRunMultiple));
@@ -31,7 +33,13 @@ Index run_length(Index length, Index longest) {
 
 Plan plan_planes(const Call& call, int axes, Index longest) {
   Plan plan = as_planes(call, axes);
-  plan.chunk = run_length(extent(plan.inner), longest);
+  if (!takes_short_planes(call)) {
+    plan.chunk = run_length(extent(plan.inner), longest);
+    return plan;
+  }
+  const Index most = longest * (kPlanesRun / kLongestRun), length = extent(plan.inner);
+  plan.chunk = length <= most ? length : run_length(length, most);
+  plan.across = length <= most ? std::min(most / length, extent(plan.outer)) : 1;
   return plan;
 }
 
@@ -65,6 +73,14 @@ Plan plan_rows(const Call& call, Index longest) {
   return plan;
 }
 
+// Whether planes of this length are better than rows. Rows look up a broadcast operand, and leave a
+// partial sum, once for each column, so they must be many.
+bool suits_planes(const Call& call, Index length) {
+  if (length >= kShortestRun) return true;
+  if (!takes_short_planes(call) || length == 1) return false;
+  return length >= kShortestRun / 4 || length > 4 * extent(fold_rows(call).inner);
+}
+
 }  // namespace
 
 Plan plan_cpu(const Call& call, const Forced& forced) {
@@ -75,7 +91,7 @@ Plan plan_cpu(const Call& call, const Forced& forced) {
   }
 
   int axes = constant_axes(call);
-  bool planes = period_axes(call) == 0 || leading_extent(call, axes) >= kShortestRun;
+  bool planes = period_axes(call) == 0 || suits_planes(call, leading_extent(call, axes));
   if (forced.loop) check_fit(call, *forced.loop);
   if (forced.loop && forced.loop != Loop::kStrided) planes = forced.loop != Loop::kRows;
   // A long first axis is a plane of its own, so that no run spans a gap between rows of a view.

@@ -18,6 +18,8 @@ constexpr Index kFewRows = 16;
 // Partial sums up to this many are still in the L2 cache when they are added up.
 constexpr Index kCachedTerms = Index{1} << 22;
 
+Index knob(const char* n, Index d) { const char* v = getenv(n); return v ? atoll(v) : d; }
+
 Index ceil_pow2(Index n) {
   Index power = 1;
   while (power < n) power *= 2;
@@ -66,7 +68,7 @@ class Selector {
     const Index plane = constant_axes(call_) > 0 && rank_ <= kVectorAxes ? call_.axes[0].size : 0;
     if (plane == extent(call_.axes)) return planes();
     // A plane that starts inside a packet costs its warp two slow steps, so it must be longer.
-    if (plane >= (plane % 8 == 0 ? 4 : 32) * warp_width_) return planes();
+    if (plane >= (plane % 8 == 0 ? knob("K_PLANE", 4) : 32) * warp_width_) return planes();
 
     std::optional<Plan> by_rows = rows(contiguous, warp_width_ / 4);
     if (by_rows && extent(by_rows->inner) >= kFewRows) return *std::move(by_rows);
@@ -94,10 +96,11 @@ class Selector {
   // Either way a small call is spread over the whole GPU first.
   Index steps(Index unreduced) const {
     const Index spread =
-        ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * block_ * lanes_);
+        ceil_div(extent(call_.axes), knob("K_SPREAD", 4) * multiprocessors_ * block_ * lanes_);
+    if (call_.broadcast_tensors() > 2) unreduced *= knob("K_MUL", 2);
     return std::min(spread, reduces_ ? most_steps() : unreduced);
   }
-  Index most_steps() const { return 4 * lanes_; }
+  Index most_steps() const { return knob("K_MOST", 4) * lanes_; }
 
   Plan planes() const {
     Plan plan = as_planes(call_, 1);

@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include <utility>
+
 namespace torchops {
 
 void collapse(Call& call) {
@@ -53,6 +55,33 @@ void divert_sums(Call& call, Plan& plan, int slot, void* scratch, Call& sum) {
   }
   sum.axes.push_back({plan.splits(), {dense, 0}});
   output = {scratch, sum.dtype, Role::kReduced, dense};
+}
+
+Partials divert_to_finisher(Call& call, Plan& plan, int fields,
+                            c10::function_ref<void*(size_t)> allocate) {
+  c10::SmallVector<int, 2> slots;
+  for (int i = 0; i < call.slots; ++i) {
+    if (call.operands[i].role == Role::kReduced) slots.push_back(i);
+  }
+  Index totals = 1, terms = plan.splits();
+  for (const Axis& axis : plan.outer) (axis.stride[slots[0]] ? totals : terms) *= axis.size;
+
+  // What neighbouring threads write should be adjacent.
+  const bool totals_are_fastest = !plan.outer.empty() && plan.outer[0].stride[slots[0]] != 0;
+  const DType dtype = compute_type(call.dtype);
+  const Partials partials{allocate(totals * terms * fields * size_of(dtype)), terms,
+                          totals_are_fastest ? fields : fields * terms,
+                          totals_are_fastest ? fields * totals : fields};
+  for (size_t field = 0; field < slots.size(); ++field) {
+    Index next_term = partials.term_stride;
+    for (Axis& axis : plan.outer) {
+      Index& stride = axis.stride[slots[field]];
+      stride = stride ? stride * partials.total_stride : std::exchange(next_term, next_term * axis.size);
+    }
+    char* const data = static_cast<char*>(partials.data) + field * size_of(dtype);
+    call.operands[slots[field]] = {data, dtype, Role::kReduced, next_term};
+  }
+  return partials;
 }
 
 }  // namespace torchops

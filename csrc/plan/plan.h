@@ -1,9 +1,12 @@
 // The selector: which loop runs a call, and how the work is cut up.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <optional>
 #include <stdexcept>
 
+#include "finisher.h"
 #include "plan/call.h"
 
 namespace torchops {
@@ -53,9 +56,9 @@ Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
 // The kinds of kernel that a GPU has, each in cuda/<name>.cuh.
-enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved, kList };
+enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved, kList, kFinish };
 inline constexpr std::array kKernelKindNames = {"flat",    "rows",        "planes",
-                                                "strided", "interleaved", "list"};
+                                                "strided", "interleaved", "list", "finish"};
 
 // The kind that runs a plan. The flat kernel takes no tensor as a broadcast operand, so such a call
 // runs as a single plane.
@@ -76,6 +79,12 @@ bool sums_are_final(const Plan& plan, int slot);
 // Points a reduced output at `scratch`, which holds extent(outer) * splits() values of the compute
 // type, and makes `sum`, a new call, add those up into the output.
 void divert_sums(Call& call, Plan& plan, int slot, void* scratch, Call& sum);
+
+// Lays out the partial sums of all reduced outputs for a finishing launch, with `fields` values in
+// each. Those outputs have the same strides, which number their totals. `allocate` is given a size
+// in bytes.
+Partials divert_to_finisher(Call& call, Plan& plan, int fields,
+                            c10::function_ref<void*(size_t)> allocate);
 
 // What torchops.explain reports of a launch.
 struct Geometry {

@@ -20,6 +20,8 @@ inline MaybeTensor optional(Tensor tensor) {
   return tensor.defined() ? std::optional(std::move(tensor)) : std::nullopt;
 }
 
+inline Tensor or_undefined(const MaybeTensor& tensor) { return tensor ? *tensor : Tensor(); }
+
 // For PyTorch's interfaces, which take std::vector.
 inline std::vector<Tensor> as_vector(Tensors&& tensors) {
   return {std::make_move_iterator(tensors.begin()), std::make_move_iterator(tensors.end())};

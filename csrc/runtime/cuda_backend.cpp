@@ -69,6 +69,12 @@ Geometry launch_list_on_gpu(const CallList& list, size_t& begin) {
 
 const Backend cuda_backend = {plan_on_gpu, launch_on_gpu, launch_list_on_gpu};
 
+void finish_on_gpu(const ProgramInfo& info, Finishing& finisher, DType dtype, int device) {
+  const Call call{.program = &info, .dtype = dtype, .slots = 0, .device = device};
+  cuda::launch_finisher(finisher, device, built_in_kernel(call, KernelKind::kFinish),
+                        torch_private::current_cuda_stream(device));
+}
+
 const std::string& why_unsupported(int device) {
   static auto& reasons = *new Memo<int, std::string>;
   return reasons.get(device, [&] {

@@ -9,6 +9,9 @@ namespace torchops {
 
 extern const Backend cuda_backend;
 
+// Launches a finisher, whose partial sums are of `dtype`.
+void finish_on_gpu(const ProgramInfo& info, Finishing& finisher, DType dtype, int device);
+
 // Why no kernel can run on this GPU, in one sentence. Empty if kernels can.
 const std::string& why_unsupported(int device);
 

@@ -23,12 +23,6 @@ const Backend& backend_for(c10::Device device) {
   return cuda_backend;
 }
 
-DType dtype_of(at::ScalarType type) {
-  const auto found = std::find(kScalarTypes.begin(), kScalarTypes.end(), type);
-  TORCH_INTERNAL_ASSERT(found != kScalarTypes.end(), "torchops: no loop reads ", type);
-  return DType(found - kScalarTypes.begin());
-}
-
 Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
   const Forced wish = forced();
   try {
@@ -40,6 +34,12 @@ Plan plan_for(const Backend& backend, const Call& call, const Label& label) {
                 ") does not fit this ", label.backward ? "backward" : "call", " of ", label.op,
                 ": ", reason.what());
   }
+}
+
+Geometry launch_once(const Backend& backend, Call& call, const Plan& plan) {
+  RECORD_FUNCTION(std::string("torchops::") + (call.is_sum ? "sum" : kLoopNames[int(plan.loop)]),
+                  c10::ArrayRef<const c10::IValue>());
+  return backend.launch(call, plan);
 }
 
 // Launches a call, and then a Sum for each reduced output of which the loop leaves partial sums.
@@ -62,12 +62,7 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
     divert_sums(call, plan, slot, added.scratch.get(), added.sum);
   }
   call.sum_follows = !sums.empty();
-  Geometry geometry;
-  {
-    RECORD_FUNCTION(std::string("torchops::") + (call.is_sum ? "sum" : kLoopNames[int(plan.loop)]),
-                    c10::ArrayRef<const c10::IValue>());
-    geometry = backend.launch(call, plan);
-  }
+  const Geometry geometry = launch_once(backend, call, plan);
   int launches = 0;
   for (auto& [sum, scratch] : sums) {
     collapse(sum);
@@ -84,6 +79,12 @@ extern "C" __attribute__((visibility("default"))) void torchops_attach(const Bac
   cpu_backend = cpu;
 }
 
+DType dtype_of(at::ScalarType type) {
+  const auto found = std::find(kScalarTypes.begin(), kScalarTypes.end(), type);
+  TORCH_INTERNAL_ASSERT(found != kScalarTypes.end(), "torchops: no loop reads ", type);
+  return DType(found - kScalarTypes.begin());
+}
+
 at::DimVector axis_order(const Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   at::DimVector order(sizes.size());
@@ -96,9 +97,14 @@ at::DimVector axis_order(const Tensor& tensor) {
 
 Launch::Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
                const Tensor& like, at::IntArrayRef order)
+    : Launch(label, program, params, like, like.sizes(),
+             order.empty() ? at::IntArrayRef(axis_order(like)) : order) {}
+
+Launch::Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
+               const Tensor& like, at::IntArrayRef shape, at::IntArrayRef order)
     : Launch(label, {program.roles, size_t(program.slots)}, params,
              is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(), like.device(),
-             like.sizes(), order.empty() ? at::IntArrayRef(axis_order(like)) : order) {
+             shape, order) {
   call_.program = &program;
 }
 
@@ -117,7 +123,7 @@ Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<doub
   for (size_t i = 0; i < order.size(); ++i) call_.axes[i].size = shape[axis(i)];
 }
 
-void Launch::attach(int slot, const Tensor& tensor, int64_t dim) {
+Operand& Launch::point_at(int slot, const Tensor& tensor) {
   Operand& operand = call_.operands[slot];
   const bool read_only = operand.role == Role::kInput || operand.role == Role::kBroadcast ||
                          operand.role == Role::kMaskIn;
@@ -127,6 +133,17 @@ void Launch::attach(int slot, const Tensor& tensor, int64_t dim) {
               tensor.sizes(), " has no memory behind it");
   operand.dtype = dtype_of(tensor.scalar_type());
   if (operand.is_full()) dtype_ = c10::promoteTypes(dtype_, tensor.scalar_type());
+  return operand;
+}
+
+void Launch::attach(int slot, const Tensor& tensor, at::IntArrayRef strides, int64_t offset) {
+  Operand& operand = point_at(slot, tensor);
+  operand.data = static_cast<char*>(operand.data) + offset * size_of(operand.dtype);
+  for (size_t i = 0; i < order_.size(); ++i) call_.axes[i].stride[slot] = strides[axis(i)];
+}
+
+void Launch::attach(int slot, const Tensor& tensor, int64_t dim) {
+  const Operand& operand = point_at(slot, tensor);
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   Index dense = 1;  // a mask's stride: see Note [Mask layout]
   for (size_t i = 0; i < order_.size(); dense *= call_.axes[i++].size) {
@@ -175,6 +192,32 @@ bool Launch::run(FindKernel find) {
   if (find && !call_.kernel) return false;
   start(plan);
   return true;
+}
+
+void Launch::check_forced() {
+  if (forced().loop || forced().block_size) prepare({});
+}
+
+Launch::Unfinished Launch::run_to_partials(at::IntArrayRef strides) {
+  int fields = call_.program->has_origin ? 2 : 0;
+  for (int slot = 0; slot < call_.slots; ++slot) {
+    if (call_.operands[slot].role != Role::kReduced) continue;
+    ++fields;
+    call_.operands[slot].data = this;  // present for the selector; its memory depends on the plan
+    for (size_t i = 0; i < order_.size(); ++i) call_.axes[i].stride[slot] = strides[axis(i)];
+  }
+  call_.reverses = !getenv("K_FORWARD");
+  call_.sum_follows = getenv("K_EARLY");
+  Plan plan = prepare({});
+
+  const c10::OptionalDeviceGuard guard(to_guard(device_));
+  Unfinished left{.dtype = compute_type(call_.dtype)};
+  left.partials = divert_to_finisher(call_, plan, fields, [&](size_t bytes) {
+    left.memory = allocator_of(device_.type()).allocate(bytes);
+    return left.memory.get();
+  });
+  report(label_, kLoopNames[int(plan.loop)], launch_once(backend_, call_, plan), /*sums=*/1);
+  return left;
 }
 
 bool Batch::add(Launch& launch, size_t params, Launch::FindKernel find) {

@@ -18,6 +18,8 @@ inline constexpr std::array kScalarTypes = {at::kHalf, at::kBFloat16, at::kFloat
                                             at::kChar, at::kByte,     at::kInt,   at::kShort,
                                             at::kLong, at::kBool};
 
+DType dtype_of(at::ScalarType type);
+
 // A tensor's axes from the slowest to the fastest.
 at::DimVector axis_order(const Tensor& tensor);
 
@@ -28,6 +30,9 @@ class Launch {
   // The loop covers the shape of `like` on its device, in the given order of axes, or else its own.
   Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
          const Tensor& like, at::IntArrayRef order = {});
+  // The same over any shape. Its operands are then given with_strides().
+  Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
+         const Tensor& like, at::IntArrayRef shape, at::IntArrayRef order);
   // For a generated program, whose arithmetic is at least as wide as `narrowest`.
   Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<double> params,
          at::ScalarType narrowest, c10::Device device, at::IntArrayRef shape,
@@ -42,6 +47,11 @@ class Launch {
     if (tensor.defined() && call_.operands[slot].role != Role::kUnused) attach(slot, tensor, dim);
     return *this;
   }
+  // The same for a tensor that starts `offset` elements in, with a stride for each axis of the loop.
+  Launch& with_strides(int slot, const Tensor& tensor, at::IntArrayRef strides, int64_t offset = 0) {
+    if (tensor.defined() && call_.operands[slot].role != Role::kUnused) attach(slot, tensor, strides, offset);
+    return *this;
+  }
   // Note [Pairs]
   // The even and the odd elements of a tensor, as in `x[..., ::2]` and `x[..., 1::2]`, would each
   // take the strided loop. Together they are one contiguous operand of twice the width. So a loop
@@ -52,6 +62,18 @@ class Launch {
   // `find` gives the kernel of a generated program. If it has none, run() only returns false.
   using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
   bool run(FindKernel find = {});
+  // Raises now if torchops.force does not fit, for an op that writes something before it runs this.
+  void check_forced();
+
+  // What run_to_partials() leaves. See runtime/finish.h.
+  struct Unfinished {
+    Partials partials{};
+    DType dtype;
+    c10::DataPtr memory;
+  };
+  // Runs the loop in reverse, and leaves the partial sums of all its reduced outputs. `strides` has
+  // one for each axis of the loop, and numbers their totals.
+  Unfinished run_to_partials(at::IntArrayRef strides);
 
  private:
   friend class Batch;
@@ -61,6 +83,9 @@ class Launch {
   void start(Plan& plan);
 
   void attach(int slot, const Tensor& tensor, int64_t dim);
+  void attach(int slot, const Tensor& tensor, at::IntArrayRef strides, int64_t offset);
+  // Sets all of an operand but its strides.
+  Operand& point_at(int slot, const Tensor& tensor);
   int64_t axis(size_t fastest_first) const { return order_[order_.size() - 1 - fastest_first]; }
 
   const Backend& backend_;

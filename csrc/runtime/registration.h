@@ -14,6 +14,12 @@ namespace torchops {
 
 inline std::string name_in(const std::string& schema) { return schema.substr(0, schema.find('(')); }
 
+// A schema's arguments without their marks of being written, such as `(a!)`.
+inline std::string without_writes(std::string arguments) {
+  for (size_t mark; (mark = arguments.find("!)")) != std::string::npos;) arguments.erase(mark - 2, 4);
+  return arguments;
+}
+
 // Defines an op that chooses its own path. Left to their fallbacks, vmap would loop over the batch
 // and functionalize would raise.
 template <class Kernel>
@@ -45,7 +51,7 @@ void define_op(torch::Library& library, const Forms& forms, const std::string& a
   const std::string op = public_name(forms.result.empty() ? forms.in_place : forms.result);
   const std::string op_in_place = public_name(forms.in_place);
   define_composite(library,
-                   "_check." + forms.check + "(" + arguments +
+                   "_check." + forms.check + "(" + without_writes(arguments) +
                        ", *, bool in_place=False, Tensor? into=None) -> ()",
                    [=](Arguments... args, bool in_place, const MaybeTensor& out) {
                      Family call = checked(

@@ -13,7 +13,7 @@ import torch
 import torchops
 from tests.support.description import Near
 from tests.support.drawing import WITHOUT_MEMORY, Odd, PerDevice
-from tests.support.random_calls import OPS, answer, draw_call, find_op
+from tests.support.random_calls import OPS, answer, draw_call, find_op, updates
 
 SHARD = 500
 SHORT, FULL = 4000, 100_000
@@ -145,6 +145,10 @@ def run(name, call, spoiled, memory):
     if not (spoiled and OPS[name].stock):
         stock = OPS[name].stock or any(launch.kernel == "reference" for launch in launches)
         check_results(name, call, results, memory, stock)
+        for key, expected in updates(name, {k: plain(v) for k, v in call.items()}).items():
+            expected.check(placed[key], stock, key)
+            if not isinstance(call[key], Odd) or call[key].how in ("inference", "needs a gradient"):
+                memory.allow(plain(call[key]), placed[key])
     for argument in op._schema.arguments:
         if argument.alias_info and argument.alias_info.is_write and str(argument.type) == "Tensor":
             assert results[0] is placed[argument.name]
@@ -161,7 +165,8 @@ def check(seed, device, red_zone=RED_ZONE):
         # The reference calls PyTorch's gelu, which fails in oneDNN on more than 12 axes.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             outcome = run(name, call, spoiled, memory)
-        memory.assert_untouched()
+        if not (spoiled and OPS[name].stock and OPS[name].updates):
+            memory.assert_untouched()
     except Exception as error:
         lines = [f"  {key} = {describe(value)}" for key, value in call.items()]
         heading = f"seed {seed}: torchops::{name} on {device}, with {spoiled or 'nothing'} spoiled"

@@ -4,8 +4,9 @@ import torch
 
 import torchops
 from tests.support.bounds import assert_same
+from tests.support.catalogue import FIRST, INF
 from tests.support.description import promoted
-from tests.support.ops import binary
+from tests.support.ops import binary, norm
 from tests.support.ops.activation import PARAMETERS, Terms
 
 
@@ -72,6 +73,46 @@ def check_call(
     expected = terms.gradients(grad.cpu(), slope, result, dtypes, shapes, unrounded_terms=True)
     for name, actual in grads.items():
         expected[name].check(actual, what=f"gradient of {name}")
+    return out
+
+
+def check_norm(
+    x, groups=None, row=FIRST["identity"], residual=None, training=True, grad=None, *, affine=True, dtype=None, eps=1e-5
+):
+    """Checks group_norm, or batch_norm if there are no `groups`. Returns the output."""
+    like = {"dtype": promoted(x, torch.float32), "device": x.device}
+    weight, bias, mean, var = torch.randn(4, x.size(1)).to(**like)
+    if row.domain != (-INF, INF):  # a normalised value is within a few units of 0
+        weight, bias = weight / 100, row.sample(x.size(1), **like).clamp(*row.domain)
+    mean, var = (None, None) if groups else (mean + x.mean().nan_to_num(), var.exp())
+    given = x, *((weight, bias) if affine else (None, None)), residual
+    leaves = x, weight, bias, residual = [t if t is None else t.detach().requires_grad_() for t in given]
+    before = _on_cpu(mean), _on_cpu(var)
+    exact = norm.norm_of(x, groups, weight, bias, residual, row.act, row.params, eps, training, *before)
+
+    joined = {"residual": residual, "act": row.act, "params": row.params}
+    if groups:
+        out = torchops.group_norm(x, groups, weight, bias, eps, **joined, dtype=dtype)
+    else:
+        out = torchops.batch_norm(x, mean, var, weight, bias, training, 0.25, eps, **joined)
+    exact.output(dtype or promoted(x, residual)).check(out, what="output")
+    for is_variance, running in enumerate(() if groups else (mean, var)):
+        if training:
+            exact.running(before[is_variance], 0.25, is_variance).check(running, what="running statistic")
+        else:
+            assert_same(running, before[is_variance])
+
+    grad = torch.empty_like(out).copy_(torch.randn(x.shape)) if grad is None else grad.to(out.dtype)
+    untouched = grad.clone()
+    out.backward(grad)
+    assert_same(grad, untouched)
+    slope = row.from_output and row.from_output(_on_cpu(out).double())
+    is_stored = residual is not None or slope is not None or grad.stride() != out.stride()
+    dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
+    expected = exact.gradients(grad, training, dtypes, slope, is_stored)
+    for name, leaf, gradient in zip(("x", "weight", "bias", "residual"), leaves, expected, strict=True):
+        if leaf is not None:
+            gradient.check(leaf.grad, what=f"gradient of {name}")
     return out
 
 

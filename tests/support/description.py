@@ -29,6 +29,8 @@ class Op(NamedTuple):
     blind: bool = False
     # It returns False or no results for a tensor that the fused kernels cannot take.
     may_decline: bool = False
+    # As `answer`, for the arguments that it updates besides: a `Near` for each, by its name.
+    updates: Callable | None = None
 
 
 class Example(NamedTuple):

@@ -73,6 +73,10 @@ def draw_call(seed):
     return name, call, [argument.name for argument in spoiled]
 
 
+def updates(name, call):
+    return _answer_by(OPS[name].updates, **call) if OPS[name].updates else {}
+
+
 def answer(name, call):
     """What the op must return. The answer of a public op is also offered `in_place`."""
     form = {} if name[0] == "_" else {"in_place": name.partition(".")[0].endswith("_")}

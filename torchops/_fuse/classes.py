@@ -17,21 +17,17 @@ from torchops._fuse.exact_class import wrapping_hook
 from torchops._fuse.findings import Findings
 from torchops._fuse.queue import enter
 from torchops._fuse.survey import twin_of
-from torchops._fuse.twins import OVERRIDES, Twins
+from torchops._fuse.twins import OVERRIDES, STOCK, Twins, stock_class
 
 # transformers reaches the second by way of its registry of ways to run experts.
 _METHODS = ("forward", "_apply_gate")
-_TWINS, _STOCK = "_torchops_twins", "_torchops_stock"
+_TWINS = "_torchops_twins"
 _classes: weakref.WeakValueDictionary[Any, type[nn.Module]] = weakref.WeakValueDictionary()
-
-
-def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
-    return cast(type[nn.Module], vars(kind).get(_STOCK, kind))
 
 
 def methods_of(kind: type[nn.Module]) -> dict[str, Any]:
     """The stock functions that a fused class overrides."""
-    stock = getattr(kind, _STOCK, kind)
+    stock = getattr(kind, STOCK, kind)
     found = {name: inspect.getattr_static(stock, name, None) for name in _METHODS}
     return {name: function for name, function in found.items() if type(function) is FunctionType}
 
@@ -73,7 +69,7 @@ def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     # A class method is given the stock class, since it may set that class's attributes.
     found = {name: inspect.getattr_static(stock, name) for name in dir(stock) if name[:2] != "__"}
     members |= {n: getattr(stock, n) for n, member in found.items() if type(member) is classmethod}
-    members |= {"__reduce_ex__": __reduce_ex__, _STOCK: stock}
+    members |= {"__reduce_ex__": __reduce_ex__, STOCK: stock}
     # A metaclass or an `__init_subclass__` may register the class, so it is made without them.
     make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
     is_watched = any("__init_subclass__" in vars(base) for base in stock.__mro__[:-1])
@@ -93,7 +89,7 @@ def blank(stock: type[nn.Module], recompute: bool) -> nn.Module:
 
 def is_built_on_fused(module: nn.Module) -> bool:
     """Whether something, such as fully_shard, has derived the module's class from a fused one."""
-    return hasattr(type(module), _STOCK) and stock_class(type(module)) is type(module)
+    return hasattr(type(module), STOCK) and stock_class(type(module)) is type(module)
 
 
 def obstacle(module: nn.Module) -> str:
@@ -116,7 +112,7 @@ def obstacle(module: nn.Module) -> str:
 
 def _bound_forwards(module: nn.Module) -> list[str]:
     """The attributes that hold its class's forward, as accelerate's wrapper leaves them."""
-    own = type(module).forward, getattr(type(module), _STOCK, type(module)).forward
+    own = type(module).forward, getattr(type(module), STOCK, type(module)).forward
     methods = ((n, m) for n, m in vars(module).items() if type(m) is MethodType)
     return [name for name, m in methods if m.__self__ is module and m.__func__ in own]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, TENSORS, Op
+from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, NORMS, TENSORS, Op, Product
 from torchops._fuse.sites.convolution import FOLLOWERS
 from torchops._fuse.twins import Step
 
@@ -16,6 +16,8 @@ from torchops._fuse.twins import Step
 _LONGEST, _WIDEST = 32, 6
 # Numbers of the built-in activations that code tends to compute or to store, and not to write out.
 _KNOWN = frozenset((math.sqrt(2), 1 / math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 1.702))
+# The ops that can only start a queue.
+_FIRST = frozenset((*CONVOLUTIONS, *NORMS))
 _step_of = attrgetter("step")
 
 
@@ -51,6 +53,9 @@ class Pending(abc.ABC):
     def flush(self) -> Any:
         """Runs the steps."""
 
+    def starts_with_norm(self) -> bool:
+        return bool(self.queued) and self.queued[0].op.name in NORMS
+
     def share(self, x: Any) -> Any:
         """A variable's value for a step, when the variable will be read again."""
         if type(x) is Deferred:
@@ -84,7 +89,7 @@ class Pending(abc.ABC):
             if not self._can_follow(step, op, args, writes):
                 args = [self.value(x) for x in args]
         if not self.queued:
-            self.writes = writes
+            self.writes = writes or op.name in NORMS  # which update running statistics
         self.queued.append(result := Deferred(step, op, args, names, self.owner))
         return result
 
@@ -105,17 +110,17 @@ class Pending(abc.ABC):
             if len(tensors) >= _WIDEST or len(queued) >= _LONGEST:
                 return False
         # A step that comes again is in a loop, whose every turn would add its tensors.
-        return op.name not in CONVOLUTIONS and (op is HALF or step not in map(_step_of, queued))
+        return op.name not in _FIRST and (op is HALF or step not in map(_step_of, queued))
 
-    def take(self, fed: Deferred | None = None) -> tuple[list[Any], tuple[Any, ...]]:
+    def take(self, fed: Deferred | None = None, by: Product | None = None) -> tuple[list[Any], tuple[Any, ...]]:
         """Empties the queue into slots. Returns their values, and the entries that describe them.
 
-        A step's slot has its `Deferred`. `fed` is a step whose result only a product reads. Every
-        call makes entries, so they are plain tuples:
+        A step's slot has its `Deferred`. `fed` is a step whose result is read only `by` a product.
+        Every call makes entries, so they are plain tuples:
 
         - a tensor: (Tensor, dtype, device, whether it needs a gradient, shape, strides);
         - a constant: (its type, its value), or (its type,) for a number that may change;
-        - a step: (Op, its op, its arguments' slots, its keywords, holders, is_fed, any_size).
+        - a step: (Op, its op, its arguments' slots, its keywords, holders, its product, any_size).
         """
         values: list[Any] = []
         entries: list[Any] = []
@@ -139,7 +144,7 @@ class Pending(abc.ABC):
             slots[id(node)] = len(values)
             values.append(node)
             entries.append(
-                (Op, node.op, (*operands,), node.names, node.holders, node is fed, step.any_size)
+                (Op, node.op, (*operands,), node.names, node.holders, node is fed and by, step.any_size)
             )
         self.queued, self.writes = [], False
         return values, (*entries,)

@@ -20,8 +20,8 @@ from torchops._fuse.ops import (
     CONVOLUTIONS,
     FUNCTIONS,
     HALF,
-    KEYWORDS,
     METHODS,
+    NORMS,
     OPERATORS,
     SPLITS,
     Op,
@@ -161,7 +161,9 @@ class Expressions(abc.ABC):
             fits = fits and len(args) == 3
         elif op.name in CONVOLUTIONS:
             fits = fits and has_bias_pass(given)
-        if not (fits and tensors and KEYWORDS.issuperset(names)) or op.name in ("dropout", *SPLITS):
+        elif op.name in NORMS:
+            fits = fits and not isinstance(args[0], Tensor)  # as in a standardised weight
+        if not (fits and tensors and op.takes(names)) or op.name in ("dropout", *SPLITS):
             self.set_quiet(node, False)
             return Unknown()
         if all(isinstance(x, Tensor) for x in tensors) and not op.is_in_place(args, names):

@@ -9,11 +9,16 @@ from torch import nn
 from torchops._fuse import lookup, report, sizes
 from torchops._fuse.deferred import Deferred, Pending
 from torchops._fuse.drafts import Path, common, mark
-from torchops._fuse.ops import ACTIVATIONS, Op
+from torchops._fuse.ops import ACTIVATIONS, NORMS, Op
 from torchops._fuse.report import Site
 from torchops._fuse.schedule import Action, schedule
 from torchops._fuse.twins import Twins
-from torchops._torch_private import has_no_hooks
+from torchops._torch_private import children_of, has_no_hooks
+
+
+def is_surveyed(module: nn.Module, method: Any) -> bool:
+    """A layer of PyTorch's keeps its class. Its parent has the site, if it has one."""
+    return bool(children_of(module)) or not (getattr(method, "__module__", None) or "").startswith("torch.")
 
 
 class State(NamedTuple):
@@ -60,7 +65,7 @@ class Findings(Pending):
 
     def meet(self, path: Path, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
         draft, node, _ = path[-1]
-        result = self.add(draft.steps[node], op, lookup.stand_ins(op, args), names)
+        result = self.add(draft.steps[node], op, lookup.stand_ins(op, args, names), names)
         self._paths[result] = path
         return result
 
@@ -87,9 +92,10 @@ class Findings(Pending):
         )
         if is_fed:
             paths.append(product)
-        # Steps that are all in one child give no reason to follow that child's call.
+        # Steps that are all in one child give no reason to follow that child's call, if it has a
+        # survey of its own.
         within = common(paths)[:-1]
-        while within and id(within[-1].module) not in self._names:
+        while within and not self._has_survey(within[-1].module):
             within = within[:-1]
         for action, run in runs:
             self._note(action, run, within, is_read=bool(action.steps[-1].users) or is_fed)
@@ -99,14 +105,20 @@ class Findings(Pending):
         for node in nodes:
             node.value = lookup.result_of(node.op.name)
 
+    def _has_survey(self, module: nn.Module | None) -> bool:
+        return module is not None and id(module) in self._names and is_surveyed(module, type(module).forward)
+
     def _note(self, action: Action, run: list[Deferred], within: Path, is_read: bool) -> None:
         if action.kernel:
             site = self._add_row(run, action.pattern, within=within)
             run[-1].step.sites[run[0].owner] = site
             # On small tensors, a formula with an activation may still leave a gate.
             is_built_in = action.any_size or any(node.op.name in ACTIVATIONS for node in run)
+            least = sizes.BUILT_IN if is_built_in else sizes.FORMULA
+            if run[0].op.name in NORMS:
+                least = sizes.NORM if is_built_in else sizes.LONE_NORM
             for node in run:
-                node.step.allow(sizes.BUILT_IN if is_built_in else sizes.FORMULA)
+                node.step.allow(least)
                 *calls, own = self._paths[node]
                 for call in (own, *(call for call in calls if call.module is not None)):
                     call.draft.step(call.node).sites.setdefault(node.owner, site)

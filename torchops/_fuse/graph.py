@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchops._elementwise.graph import FLOATS
-from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, Op
+from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, NORMS, Op, Product
 from torchops._torch_private import DisableTorchFunction, disable_dispatch_modes
 
 
@@ -25,7 +25,8 @@ class Value:
     names: tuple[str, ...] = ()
     users: list["Value"] = field(default_factory=list)
     holders: int = 0  # of a step: its users, and the variables that may read it later
-    narrow: torch.dtype | None = None  # what autocast will make of it, if only a product reads it
+    product: Product | None = None  # that alone reads it
+    narrow: torch.dtype | None = None  # what autocast will make of it there
     is_large: bool = False  # whether it, or what it is made from, is worth a compilation
     writes: bool = False
     # Of a tensor. The sizes are stand-ins: they tell only which are equal, and which are 1.
@@ -97,11 +98,11 @@ def feeders(root: Value, may_join: Callable[[Value], bool], taken: Iterable[Valu
 
 def probe(entries: Sequence[tuple[Any, ...]]) -> tuple[list[Value], bool]:
     """The values that `Pending.take` described, and whether their steps could be run."""
-    values, fed = [Value(slot) for slot in range(len(entries))], None
+    values = [Value(slot) for slot in range(len(entries))]
     for value, (kind, *details) in zip(values, entries, strict=True):
         if kind is Op:
-            value.op, slots, value.names, value.holders, is_fed, any_size = details
-            value.args, fed = [values[slot] for slot in slots], value if is_fed else fed
+            value.op, slots, value.names, value.holders, product, any_size = details
+            value.args, value.product = [values[slot] for slot in slots], product or None
             value.is_large = any_size or any(x.is_large for x in value.args)
             for x in value.args:
                 x.users.append(value)
@@ -116,7 +117,7 @@ def probe(entries: Sequence[tuple[Any, ...]]) -> tuple[list[Value], bool]:
                 examples.append(x := _example(value, entry, examples))
                 if entry[0] in (Op, Tensor):
                     _label(value, x)
-                    value.narrow = _autocast(x) if value is fed else None
+                    value.narrow = _autocast(x) if value.product else None
     except Exception:  # the real steps will raise it, in their order
         return values, False
     return values, True
@@ -135,6 +136,18 @@ def _autocast(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(x.device.type) if is_cast else None
 
 
+def _fitted(norm: Value, args: list[Any]) -> list[Any]:
+    """A norm's arguments, with one group and as many parameters as its tiny input has channels."""
+    assert norm.op
+    channels, fitted = args[0].size(1), [*args]
+    for name, i in norm.op.named(range(len(args)), norm.names).items():
+        if i and isinstance(x := args[i], Tensor):
+            fitted[i] = x.new_ones(channels).requires_grad_(x.requires_grad)
+        elif name == "num_groups":
+            fitted[i] = 1
+    return fitted
+
+
 @torch.enable_grad()
 def _example(value: Value, entry: tuple[Any, ...], examples: list[Any]) -> Any:
     if entry[0] is Tensor:
@@ -148,6 +161,8 @@ def _example(value: Value, entry: tuple[Any, ...], examples: list[Any]) -> Any:
     args = [examples[x.slot] for x in value.args]
     if value.name in CONVOLUTIONS:
         return args[1].to(_autocast(args[0]) or args[0].dtype).clone()
+    if value.name in NORMS:
+        args = _fitted(value, args)
     saved: list[Tensor] = []
     with saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda x: x):
         result = value.run(args)

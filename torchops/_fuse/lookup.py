@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchops._fuse.deferred import Deferred
-from torchops._fuse.ops import CONSTANTS, CONVOLUTIONS, PLAIN_LOOPS, Op
+from torchops._fuse.ops import CONSTANTS, CONVOLUTIONS, NORMS, PLAIN_LOOPS, Op
 
 _MATRIX, _ROW, _COLUMN = map(torch.Size, ([256, 256], [1, 256], [256, 1]))
 _CPU = torch.device("cpu")
@@ -66,7 +66,7 @@ def either(chosen: Any, others: Iterable[Any]) -> Any:
     return Unknown() if chosen is None else NUMBER
 
 
-def stand_ins(op: Op, args: list[Any]) -> list[Any]:
+def stand_ins(op: Op, args: list[Any], names: tuple[str, ...]) -> list[Any]:
     """A step's arguments, as a schedule takes them. A parameter is taken to broadcast."""
     plain = {id(DTYPE): torch.bfloat16, id(NUMBER): 0.123}
     args = [x.value or x if type(x) is Deferred else plain.get(id(x), x) for x in args]
@@ -74,10 +74,21 @@ def stand_ins(op: Op, args: list[Any]) -> list[Any]:
     args = [Unknown(_COLUMN) if type(x) is Unknown and x.is_gate else x for x in args]
     if op.name in CONVOLUTIONS and args[1:]:
         args[1] = Unknown()
+    if op.name in NORMS:
+        return _of_norm(op, args, names)
     mask = {"where": int(bool(op.method)), "masked_fill": 1}.get(op.name, len(args))
     if mask < len(args) and type(args[mask]) is Unknown:
         args[mask] = Unknown(dtype=torch.bool, requires_grad=False)
     return args
+
+
+def _of_norm(op: Op, args: list[Any], names: tuple[str, ...]) -> list[Any]:
+    """Any norm is taken to be in evaluation mode, which has the same sites and takes a matrix."""
+    usual: dict[str, Any] = {"training": False, "use_input_stats": False, "num_groups": 1}
+    usual |= dict.fromkeys(("running_mean", "running_var"), Unknown(_ROW, requires_grad=False))
+    usual |= dict.fromkeys(("momentum", "eps"), 0.1)
+    given = {i: name for name, i in op.named(range(len(args)), names).items()}
+    return [usual.get(given[i], x) for i, x in enumerate(args)]
 
 
 def result_of(made_by: object) -> Unknown:

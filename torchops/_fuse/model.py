@@ -5,12 +5,10 @@ from typing import Any
 from torch import nn
 
 from torchops._fuse import classes, exact_class
-from torchops._fuse.classes import stock_class
-from torchops._fuse.findings import Findings
+from torchops._fuse.findings import Findings, is_surveyed
 from torchops._fuse.report import Report
 from torchops._fuse.survey import twin_of
-from torchops._fuse.twins import Twins
-from torchops._torch_private import children_of
+from torchops._fuse.twins import Twins, stock_class
 
 
 def fuse_modules(model: nn.Module, recompute: bool) -> Report:
@@ -18,8 +16,7 @@ def fuse_modules(model: nn.Module, recompute: bool) -> Report:
     for name, module in model.named_modules():
         findings = Findings(name, module, Twins(recompute))
         for method, function in classes.methods_of(type(module)).items():
-            # A layer of PyTorch's has no site by itself.
-            if children_of(module) or not (function.__module__ or "").startswith("torch."):
+            if is_surveyed(module, function):
                 findings.twins[method] = twin_of(function, (module,), findings)
         surveys.append((module, findings))
     covered = {id(m) for _, findings in surveys for row in findings.rows() for m in row.children}

@@ -1,6 +1,7 @@
 """The operations that a site may contain, under each of their spellings."""
 
 import ast
+import enum
 import inspect
 import operator
 from collections.abc import Callable, Sequence
@@ -12,6 +13,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchops._ops import activation, drop_ins
+
+
+class Product(enum.Enum):
+    """A layer that is the only reader of a step's result. Under autocast it casts that anyway."""
+
+    LINEAR = enum.auto()
+    CONVOLUTION = enum.auto()
+    # Its weight is channels_last, and so is its result, whatever the layout of its input.
+    CHANNELS_LAST_CONVOLUTION = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +46,11 @@ class Op:
         is_given = "inplace" in self.parameters[: len(args) - len(names)]
         return self.writes or (is_given and bool(args[self.parameters.index("inplace")]))
 
+    def takes(self, names: tuple[str, ...]) -> bool:
+        """Whether a call with these keywords may be in a site. One with `out`, say, may not."""
+        known = self.parameters[1:] if self.name in NORMS else _KEYWORDS
+        return all(name in known for name in names)
+
     def named(self, args: Sequence[Any], names: tuple[str, ...]) -> dict[str, Any]:
         positional = self.parameters[: len(args) - len(names)]
         keywords = zip(reversed(names), reversed(args), strict=False)
@@ -47,6 +62,7 @@ ACTIVATIONS = (
     *("silu", "mish", "softplus", "logsigmoid", "sigmoid", "tanh"),
 )
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+NORMS = ("batch_norm", "group_norm", "instance_norm")
 SPLITS = ("chunk", "split", "tensor_split", "getitem")
 CASTS = ("to", "float", "type_as")
 _POINTWISE = (
@@ -60,10 +76,9 @@ TENSORS = frozenset((torch.Tensor, nn.Parameter))
 CONSTANTS = frozenset((int, float, bool, str, type(None), torch.dtype))
 # Loops over these run none of the model's code.
 PLAIN_LOOPS = (nn.Sequential.__iter__, nn.ModuleList.__iter__, list.__iter__, tuple.__iter__)
-# Any other keyword, such as `out`, keeps a call out of every site.
-KEYWORDS = {"min", "max", "min_val", "max_val", "negative_slope", "alpha", "beta", "threshold"}
-KEYWORDS |= {"approximate", "inplace", "value", "dtype", "bias", "stride", "padding", "dilation"}
-KEYWORDS |= {"groups"}
+_KEYWORDS = {"min", "max", "min_val", "max_val", "negative_slope", "alpha", "beta", "threshold"}
+_KEYWORDS |= {"approximate", "inplace", "value", "dtype", "bias", "stride", "padding", "dilation"}
+_KEYWORDS |= {"groups"}
 
 
 def _method(name: str) -> Op:
@@ -88,7 +103,7 @@ FUNCTIONS = {
     id(function): _function(name, function)
     for home, names in (
         (torch, (*_POINTWISE, *SPLITS[:3], "relu_")),
-        (F, (*ACTIVATIONS, *CONVOLUTIONS, "dropout")),
+        (F, (*ACTIVATIONS, *CONVOLUTIONS, *NORMS, "dropout")),
         (drop_ins, ACTIVATIONS[1:]),
         (activation, ("relu",)),
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchops._fuse import execute, report
+from torchops._fuse import execute, layers, report
 from torchops._fuse.deferred import Deferred, Pending, is_unshared
 from torchops._fuse.ops import (
     CASTS,
@@ -18,11 +18,12 @@ from torchops._fuse.ops import (
     CONVOLUTIONS,
     FUNCTIONS,
     HALF,
-    KEYWORDS,
+    NORMS,
     PLAIN_LOOPS,
     SPLITS,
     TENSORS,
     Op,
+    Product,
     half_of,
 )
 from torchops._fuse.recompute import Recipe, is_product, is_unhooked
@@ -96,23 +97,26 @@ class Queue(Pending):
         """Lets a twin spell an index, as in `queue[..., ::2]`."""
         return index
 
-    def flush(self, fed: Deferred | None = None, narrows: bool = False) -> Recipe | None:
-        """Returns how to make `fed` again, if there is a way that holds no more memory."""
+    def flush(self, fed: Deferred | None = None, by: Product | None = None) -> Recipe | None:
+        """Returns how to make `fed` again, if there is a way that holds no more memory.
+
+        If it is read only `by` a product, it may get another dtype or layout than the stock one.
+        """
         if not (nodes := self.queued):
             return None
         had_grad, self._had_grad = self._had_grad, None
         if had_grad not in (None, torch.is_grad_enabled()):
             with torch.set_grad_enabled(bool(had_grad)):
-                return self.flush(fed, narrows)
+                return self.flush(fed, by)
         self.outcomes |= _OTHER
-        values, entries = self.take(fed if narrows else None)
+        values, entries = self.take(fed, by)
         for node in nodes:
             node.args.clear()  # so that `values` may be all that holds a tensor
         return execute.run(values, entries, self._choose, fed if self._twins.recompute else None)
 
     def read(self, x: Any) -> Any:
         """`x` as a real value, for an operator or a test."""
-        return x if type(x) in _PLAIN and not self.writes else self.value(x)
+        return x if type(x) in (CONSTANTS if self.writes else _PLAIN) else self.value(x)
 
     def unpack(self, x: Any) -> Any:
         return x if type(x) is tuple else self.value(x)
@@ -149,6 +153,14 @@ class Queue(Pending):
             if self._choose(is_product(callee, self._twins.recompute) and is_unhooked(callee)):
                 return self._feed(step, callee, args, kwargs)
             self._decline(step, report.NO_PRODUCT, id(callee))
+        if step.is_convolution and args and is_unshared(args[0]):
+            product = layers.as_convolution(callee)
+            if self._choose(product is not None) and self.starts_with_norm():
+                self.flush(args[0], product or Product.CONVOLUTION)
+        if step.is_shortcut and self.starts_with_norm() and not kwargs:
+            args = (*map(self.real, args),)
+            if self.queued and self._choose(layers.is_shortcut(callee, {*map(id, self.queued[0].args)})):
+                return callee(*args)
         if callee is checkpoint and args:
             return self._now(callee, (self._region(step, args[0]), *args[1:]), kwargs)
         function, given, keywords = resolve(callee, args, kwargs)
@@ -212,7 +224,7 @@ class Queue(Pending):
         """`names` are the keywords of the last values. `op` is given for a call."""
         op = op or step.op
         reason = self._look(step, op, values)
-        if names and op.name not in SPLITS and not KEYWORDS.issuperset(names):
+        if names and op.name not in SPLITS and not op.takes(names):
             reason = report.UNUSUAL
         if op.name in _SPECIAL and reason in ("", report.TOO_SMALL):
             if op.name in SPLITS:
@@ -227,7 +239,8 @@ class Queue(Pending):
         if not reason:
             return self.add(step, op, values, names)
         self._decline(step, reason, self.owner)
-        if reason is report.TOO_SMALL and not (self.writes or op.is_in_place(values, names)):
+        writes = self.writes or op.name in NORMS or op.is_in_place(values, names)
+        if reason is report.TOO_SMALL and not writes:
             return op(values, names)  # which the queued steps need not run before
         return op([*map(self.value, values)], names)
 
@@ -271,7 +284,7 @@ class Queue(Pending):
         if narrows:  # A tensor subclass might not cast its input.
             weights = product.parameters() if isinstance(product, nn.Module) else args[1:2]
             narrows = all(type(weight) in TENSORS for weight in weights)
-        recipe = self.flush(args[0], self._choose(narrows))
+        recipe = self.flush(args[0], Product.LINEAR if self._choose(narrows) else None)
         # Only the innermost hooks apply, and ours would hide those of checkpointing or offloading.
         if not (recipe and can_add_saved_tensors_hooks()):
             self._decline(step, report.NO_RECIPE, id(product))

@@ -11,13 +11,14 @@ from torch import Tensor
 from torchops._elementwise.trace import autocast_dtypes
 from torchops._fuse import report
 from torchops._fuse.graph import Match, Value, probe, whole
-from torchops._fuse.sites import activation, convolution, formula, gate, residual
+from torchops._fuse.ops import NORMS
+from torchops._fuse.sites import activation, convolution, formula, gate, norm, residual
 from torchops._fuse.sizes import FORMULA
 from torchops._torch_private import is_any_autocast_enabled
 
 # Each round offers its matches for a last step. The longest wins, and of equals the first.
 _ROUNDS = (
-    (convolution.matches,),
+    (convolution.matches, norm.matches),
     (residual.matches, activation.matches, gate.matches, formula.matches),
 )
 
@@ -99,7 +100,8 @@ def _schedule(entries: tuple[Any, ...], modes: object) -> list[Action]:
 
 def _stock(step: Value) -> Action:
     tensors = [x for x in step.args if x.dtype]
-    keeps = bool(step.saved) and all(x in step.saved for x in tensors) and not step.writes
+    keeps = bool(step.saved) and all(x in step.saved for x in tensors)
+    keeps = keeps and not step.writes and step.name not in NORMS
     return Action([step], None, [x.slot for x in step.args], step.name, keeps_inputs=keeps)
 
 
@@ -115,6 +117,7 @@ def _site(match: Match) -> Action:
         halves = [half for half in x.users if half in steps and whole(half) is x]
         return x.dtype.itemsize * (len(halves) or x.shape == last.shape) if x.dtype else 0
 
+    keeps = last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype)
     # The next layer is likely to save the result, so it does not count.
     freed = [x for x in stock if x is not last and (x in steps or x.slot < 0)]
     reason = match.reason
@@ -134,5 +137,5 @@ def _site(match: Match) -> Action:
         may_narrow=len(steps) > 2 or not match.any_size,
         overwritten=tuple(x.slot for x in overwritten),
         exposed=tuple((x.slot, not x.is_inside(steps)) for x in exposed),
-        keeps_inputs=last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype),
+        keeps_inputs=keeps and steps[0].name not in NORMS,  # which would update its statistics again
     )

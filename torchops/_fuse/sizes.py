@@ -12,5 +12,7 @@ ANY_SIZE = Least(0, 0)
 # Below these a GPU waits for the host, which a site of few steps keeps longer than the stock ops
 # do. On a CPU, a formula must also be worth its compilation.
 BUILT_IN, FORMULA = Least(0, 2**24), Least(2**15, 2**24)
+# A norm's site saves more passes than the others, and so is worth its host time sooner.
+NORM, LONE_NORM = Least(0, 2**23), Least(2**15, 2**23)
 # From so many steps on, a site saves the host time too.
 LONG = 5

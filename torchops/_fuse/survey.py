@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.checkpoint import checkpoint
 
-from torchops._fuse import lookup, report
+from torchops._fuse import layers, lookup, report
 from torchops._fuse.decorators import decorated, wrapped
 from torchops._fuse.deferred import is_pending, is_unshared
 from torchops._fuse.drafts import Draft, Path, mark
@@ -33,8 +33,8 @@ from torchops._torch_private import children_of
 _DEEPEST = 6  # calls within calls
 _FOREIGN = {"torch", "torchops", *sys.stdlib_module_names}
 # The parts of those whose functions lead to steps.
-_LAYERS = {f"torch.nn.modules.{name}" for name in ("activation", "container", "conv", "dropout")}
-_LAYERS |= {"torch.nn.modules.transformer", "torchops.nn._drop_ins"}
+_KINDS = "activation batchnorm container conv dropout instancenorm normalization transformer"
+_LAYERS = {*(f"torch.nn.modules.{kind}" for kind in _KINDS.split()), "torchops.nn._drop_ins"}
 # With these, a function would see its variables as the twin has them.
 _INTROSPECTION = {"locals", "vars", "eval", "exec", "currentframe"}
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -209,6 +209,10 @@ class Survey(Expressions):
         module = path[-1].module
         if values and is_unshared(values[0]):
             self._offer_to_product(values[0], callee, path)
+        if findings.starts_with_norm() and not any(map(is_pending, values)) and layers.is_shortcut(callee, set()):
+            self.draft.step(node).is_shortcut = True
+            findings.passed.append(path)
+            return Unknown()
         if type(callee) is Unknown and self.path and ast.Starred in map(type, node.args):
             self.draft.relays.append(node)  # as a dispatcher's wrapper passes its arguments on
         if callee is checkpoint and values and not isinstance(values[0], nn.Module):
@@ -237,6 +241,11 @@ class Survey(Expressions):
             inner = callee.modules() if isinstance(callee, nn.Module) else ()
             drops = any(isinstance(m, nn.Dropout) and m.p for m in inner)
             self.findings.flush(x, path, report.DROPOUT if drops else "")
+        elif self.findings.starts_with_norm() and layers.as_convolution(callee):
+            # Only a group or an instance norm widens its result, or gives it another layout.
+            if self.findings.queued[0].op.name != "batch_norm":
+                self.draft.step(path[-1].node).is_convolution = True
+                self.findings.passed.append(path)
         elif isinstance(callee, nn.Linear):
             self.findings.flush(x, path, report.NO_PRODUCT)
 

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from torchops._fuse.report import Site
 from torchops._fuse.rewrite import QUEUE, STEPS
 
 OVERRIDES = "_torchops_overrides"  # on a fused class's method: (itself, the stock class, its name)
+STOCK = "_torchops_stock"  # on a fused class: the stock class
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +28,8 @@ class Step:
     least: sizes.Least = field(default_factory=lambda: sizes.FORMULA)
     any_size: bool = False  # whether it is worth a formula on small tensors too
     is_product: bool = False  # whether it calls a Linear on a site's result
+    is_convolution: bool = False  # whether it calls a convolution on the result of a norm's site
+    is_shortcut: bool = False  # whether it calls a layer that a norm waits for
     is_unpacked: bool = False  # whether it is the right side of `a, b = ...`
 
     def site(self, owner: int) -> Site | None:
@@ -72,6 +75,10 @@ class Twins(dict[str, Twin]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Twins, (self.recompute,)
+
+
+def stock_class(kind: type[nn.Module]) -> type[nn.Module]:
+    return cast(type[nn.Module], vars(kind).get(STOCK, kind))
 
 
 def resolve(callee: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:

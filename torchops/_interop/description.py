@@ -25,6 +25,7 @@ class Role(enum.Enum):
     FULL = enum.auto()  # axis for axis
     BROADCAST = enum.auto()  # from the last axis, as in PyTorch
     ALONG_DIM = enum.auto()  # a vector along the axis `dim`, or broadcast if there is no `dim`
+    WHOLE = enum.auto()  # along reduced axes alone, so that it is never cut
 
 
 class Op(abc.ABC):
@@ -55,6 +56,10 @@ class Op(abc.ABC):
         # The backward must not save the first argument's storage, which any other may share.
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
         return args[0].copy_(self.reference(*copies))  # type: ignore[no-any-return]
+
+    def updated(self, named: Arguments) -> tuple[str, ...]:
+        """The arguments that the call writes to besides its result, as running statistics are."""
+        return ()
 
     def saves_result(self, named: Arguments) -> bool:
         """Whether the backward of a call in place saves what was written."""

@@ -112,7 +112,7 @@ def _axes_of(op: Op, named: Arguments, shape: torch.Size) -> dict[str, Axes]:
         elif op.roles[name] is Role.FULL:
             axes = {axis: axis for axis in range(len(shape))}
         else:
-            axes = broadcast_axes(x, shape)
+            axes = {} if op.roles[name] is Role.WHOLE else broadcast_axes(x, shape)
         found[name] = {axis: own for axis, own in axes.items() if axis not in reduced}
     return found
 
@@ -124,6 +124,12 @@ def call(
     named = op.named(args)
     shape = op.result_shape(named)
     axes = _axes_of(op, named, shape)
+    for name in (name for name in op.updated(named) if name in axes):
+        if not all(placement.is_replicate() for placement in named[name].placements):
+            raise RuntimeError(
+                f"torchops.{op.name}: {name} is updated, so every rank must have all of it, but it "
+                f"is {named[name].placements}"
+            )
     destination: Any = args[0] if inplace else out
     if destination is None:
         cuts = Cuts([(named[name], axes[name]) for name in axes])

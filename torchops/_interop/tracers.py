@@ -65,23 +65,26 @@ def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
         (args, kwargs), lambda a: isinstance(a, Proxy) and proxies.append(a)
     )
     tracer = proxies[0].tracer
-    if path := _path_of_drop_in(tracer):
-        return cast(Tensor, tracer.create_proxy("call_module", path, args[:1], {}))
+    if isinstance(args[0], Proxy) and (node := call_of_drop_in(args[0])) is not None:
+        return node
     function = getattr(sys.modules["torchops"], name)
     return cast(Tensor, tracer.create_proxy("call_function", function, args, kwargs))
 
 
-def _path_of_drop_in(tracer: Any) -> str:
-    """The name of the child that torch.fx is in, if that is a drop-in with no hooks.
+def call_of_drop_in(input: Any) -> Tensor | None:
+    """A node that calls the child which torch.fx is in, if that is a drop-in with no hooks.
 
     torch.fx keeps a stock module whole, and graph passes such as quantisation look for it. A hook
     or a wrapper of its forward is being traced, and a call of the module would run it again.
     """
+    tracer = input.tracer
     path, kind = tracer.scope.module_path, tracer.scope.module_type
     if not path or torch_class(kind) is kind:
-        return ""
+        return None
     module = tracer.root.get_submodule(path)
-    return "" if has_forward_hooks(module) or "forward" in vars(module) else path
+    if has_forward_hooks(module) or "forward" in vars(module):
+        return None
+    return cast(Tensor, tracer.create_proxy("call_module", path, (input,), {}))
 
 
 def leaf_of_op(

@@ -13,19 +13,12 @@ from torchops._interop import route
 from torchops._interop.description import Arguments, Op, Role
 from torchops._interop.route import is_ordinary
 from torchops._ops.activation_reference import apply
-from torchops._ops.catalogue import FROM_OUTPUT, PARAMETERS, Params, as_arguments
-from torchops._torch_private import is_exporting
+from torchops._ops.catalogue import FROM_OUTPUT, PARAMETERS, Params, as_arguments, numbers_for_checks
 
 Keep = Literal["mask", "output"]
 # The values of `keep` that are not for users: see Keep in csrc/ops/activation/op.h.
 ROUNDED_OUTPUT: Any = "_rounded_output"
 COPY: Any = "_copy"
-
-# Functions whose checks look at their numbers.
-_WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
-# Functions that both compare a number and select it. Left symbolic, such a number goes stale:
-# AOTAutograd fixes it in the graph, and its cache forgets the guard.
-_FIXED_WHEN_COMPILED = ("clamp", "threshold")
 
 
 class _Activation(Op):
@@ -69,11 +62,7 @@ class _Activation(Op):
         return named.get("act") in FROM_OUTPUT or named.get("keep") in ("output", ROUNDED_OUTPUT)
 
     def for_checks(self, args: tuple[Any, ...]) -> list[Any]:
-        compiled = torch.compiler.is_dynamo_compiling() and not is_exporting()
-        fixed = _WITH_RULES_FOR_NUMBERS + (_FIXED_WHEN_COMPILED if compiled else ())
-        if any(type(arg) is str and arg in fixed for arg in args):
-            return list(args)
-        return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
+        return numbers_for_checks(args)
 
     def as_keywords(self, named: Arguments) -> Arguments:
         tensors = named.pop("first", None), named.pop("second", None)

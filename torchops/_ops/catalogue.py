@@ -1,12 +1,13 @@
 """The built-in functions' names and parameters, as csrc/functions/ defines them."""
 
 from numbers import Real
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from torchops._native import constants
+from torchops._torch_private import is_exporting
 
 Params = float | Tensor | tuple[float | Tensor, ...] | list[float | Tensor]
 # What is passed on as a tensor. A proxy of torch.fx may yet turn out to be a number.
@@ -25,19 +26,33 @@ PARAMETERS: dict[str, tuple[Parameter, ...]] = {
 # Those that are differentiated from their stored output. See Note [Derivatives from the output].
 FROM_OUTPUT = tuple(name for name, *_, from_output in _FUNCTIONS if from_output)
 
+# Functions whose checks look at their numbers.
+_WITH_RULES_FOR_NUMBERS = ("hardtanh", "celu", "softshrink")
+# Functions that both compare a number and select it. Left symbolic, such a number goes stale:
+# AOTAutograd fixes it in the graph, and its cache forgets the guard.
+_FIXED_WHEN_COMPILED = ("clamp", "threshold")
+
 
 def functions() -> tuple[str, ...]:
     """The names that `act` takes."""
     return tuple(name for name in PARAMETERS if not name.startswith("_"))
 
 
-def as_number(op: str, name: str, value: object) -> float:
+def numbers_for_checks(args: tuple[Any, ...]) -> list[Any]:
+    """An op's `for_checks`: its `params` are replaced, unless a check needs their values."""
+    compiled = torch.compiler.is_dynamo_compiling() and not is_exporting()
+    fixed = _WITH_RULES_FOR_NUMBERS + (_FIXED_WHEN_COMPILED if compiled else ())
+    if any(type(arg) is str and arg in fixed for arg in args):
+        return list(args)
+    return [[1.0] * len(arg) if type(arg) is list else arg for arg in args]
+
+
+def as_number(op: str, name: str, value: object, or_tensor: bool = True) -> float:
     if isinstance(value, (torch.SymFloat, torch.SymInt)):
         return cast(float, torch.sym_float(value))
     if not isinstance(value, (float, int, Real)):
-        raise TypeError(
-            f"{op}: {name} must be a number or a tensor, but is a {type(value).__name__}"
-        )
+        expected = "a number or a tensor" if or_tensor else "a number"
+        raise TypeError(f"{op}: {name} must be {expected}, but is a {type(value).__name__}")
     return float(value)
 
 

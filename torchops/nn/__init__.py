@@ -27,6 +27,7 @@ from torchops.nn._drop_ins import (
     Threshold,
 )
 from torchops.nn._elementwise import Elementwise
+from torchops.nn._norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, NormAct
 
 __all__ = [
     "CELU",
@@ -35,9 +36,13 @@ __all__ = [
     "SELU",
     "Activation",
     "AddBias",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "BiasAct",
     "Elementwise",
     "Gated",
+    "GroupNorm",
     "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
@@ -45,6 +50,7 @@ __all__ = [
     "LeakyReLU",
     "LogSigmoid",
     "Mish",
+    "NormAct",
     "PReLU",
     "ReLU",
     "ReLU6",

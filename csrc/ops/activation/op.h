@@ -3,12 +3,12 @@
 #pragma once
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "ops/activation/passes.h"
 #include "runtime/autograd.h"
 #include "runtime/launch.h"
+#include "runtime/mask.h"
 #include "runtime/registration.h"
 
 namespace torchops {
@@ -40,19 +40,6 @@ inline bool can_round(const Terms& terms, const BoundFunction& act, at::ScalarTy
   };
   return terms.bias.defined() || terms.other.defined() ||
          !std::all_of(act.values.begin(), act.values.end(), fits);
-}
-
-// 1 where a mask's bit is set and -1 elsewhere.
-inline Tensor signs_of(const Tensor& mask, const Tensor& like, at::IntArrayRef order) {
-  const Tensor bits = mask.unsqueeze(1).bitwise_right_shift(at::arange(8, mask.options()));
-  c10::SymDimVector strides(order.size());
-  c10::SymInt dense = 1;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    strides[*axis] = dense;
-    dense *= like.sym_size(*axis);
-  }
-  const Tensor set = bits.bitwise_and(1).as_strided_symint(like.sym_sizes(), strides);
-  return set.to(like.scalar_type()).mul(2).sub(1);
 }
 
 // `function` is a key of FUNCTIONS in torchops/_ops/stock_functions.py.

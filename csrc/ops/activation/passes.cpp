@@ -1,36 +1,13 @@
 #include "ops/activation/passes.h"
 
-#include <ATen/ops/empty.h>
-
 #include "ops/activation/choose.h"
 #include "runtime/allocation.h"
 #include "runtime/launch.h"
+#include "runtime/mask.h"
 #include "runtime/registration.h"
-#include "runtime/torch_private.h"
 
 namespace torchops {
 namespace {
-
-c10::SymInt mask_bytes(const Tensor& x) { return (x.sym_numel() + 7) / 8; }
-
-void check_mask(const char* op, const Tensor& mask, const Tensor& x) {
-  check_device(op, {"the mask", mask}, {"grad", x});
-  check_memory(op, {"the mask", mask});
-  TORCH_CHECK(mask.scalar_type() == at::kByte && mask.dim() == 1 && mask.is_contiguous() &&
-                  mask.sym_size(0) == mask_bytes(x),
-              op, ": the mask must be ", mask_bytes(x), " contiguous uint8 values, but is ",
-              mask.scalar_type(), " of shape ", mask.sym_sizes());
-}
-
-// Memory for x's mask. A GPU writes some masks a word at a time, so the storage is rounded up.
-Tensor empty_mask(const Tensor& x) {
-  const at::TensorOptions options = x.options().dtype(at::kByte);
-  if (x.is_meta()) return at::empty_symint({mask_bytes(x)}, options);
-  const int64_t bytes = mask_bytes(x).expect_int();
-  Tensor mask = unfilled_strided({(bytes + 3) / 4 * 4}, {1}, options);
-  torch_private::truncate(mask, bytes);
-  return mask;
-}
 
 // The terms that take the slots of the bias and of the residual.
 struct Addends {
@@ -158,13 +135,6 @@ void check_saved(const char* op, const Tensor& grad, Terms& saved, const Tensor&
   check_float(op, "x", saved.x.scalar_type());
   check_full(op, {"x", saved.is_packed() ? saved.unpacked().x : saved.x}, {"grad", grad});
   if (!has_x) saved.x = Tensor();
-}
-
-void check_order(const char* op, at::IntArrayRef order, int64_t rank) {
-  at::DimVector axes(rank);
-  std::iota(axes.begin(), axes.end(), 0);
-  TORCH_CHECK(std::is_permutation(axes.begin(), axes.end(), order.begin(), order.end()), op,
-              ": order must be a permutation of ", rank, " axes, but is ", order);
 }
 
 void launch_backward(const Tensor& grad, const Terms& saved, const Tensor& kept,

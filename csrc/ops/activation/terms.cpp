@@ -32,8 +32,7 @@ void check_dtype(const char* op, const Terms& terms, int i, Named operand) {
 Terms Terms::of(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& other,
                 const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim,
                 bool gated) {
-  const auto get = [](const MaybeTensor& tensor) { return tensor ? *tensor : Tensor(); };
-  return {x, get(bias), get(other), get(first), get(second), dim, gated};
+  return {x, or_undefined(bias), or_undefined(other), or_undefined(first), or_undefined(second), dim, gated};
 }
 
 Terms Terms::unpacked() const {

@@ -1,0 +1,63 @@
+// A finishing launch on a CPU. It reads few values, so one copy serves every instruction set.
+#pragma once
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/parallel.h"
+#include "cpu/tuning.h"
+#include "finisher.h"
+
+namespace torchops::cpu {
+
+struct Device {
+  static double load(const AnyVector& vector, Index i) {
+    return visit(vector, i, [](auto& element) { return static_cast<double>(element); });
+  }
+  static void store(const AnyVector& vector, Index i, double value) {
+    visit(vector, i, [&](auto& element) { element = value; });
+  }
+  static double sqrt(double x) { return std::sqrt(x); }
+
+ private:
+  template <class Body>
+  static auto visit(const AnyVector& vector, Index i, const Body& body)
+      -> std::invoke_result_t<Body, float&> {
+    const Index at = i * vector.stride;
+    if (vector.dtype == DType::kFloat32) return body(static_cast<float*>(vector.data)[at]);
+    if (vector.dtype == DType::kFloat64) return body(static_cast<double*>(vector.data)[at]);
+    if (vector.dtype == DType::kFloat16) return body(static_cast<c10::Half*>(vector.data)[at]);
+    return body(static_cast<c10::BFloat16*>(vector.data)[at]);
+  }
+};
+
+// The partial sums are of type T.
+template <class Finisher, class T>
+void finish(const Finisher& finisher) {
+  // A term takes as long as several elements of a loop do.
+  constexpr Index kTermsGrain = kGrain / 8;
+  const Partials& partials = finisher.partials;
+  for (int which = 0; which < Finishing::kJobs; ++which) {
+    const Job& job = finisher.jobs[which];
+    const Index grain = std::max<Index>(1, kTermsGrain / (job.members * partials.terms + 1));
+    parallel_for(job.results, grain, [&](Index begin, Index end) {
+      for (Index result = begin; result < end; ++result) {
+        Sums sum{};
+        for (Index member = 0; member < job.members; ++member) {
+          const Index total = result * job.result_stride + member * job.member_stride;
+          Sums part{};
+          for (Index term = 0; term < partials.terms; ++term) {
+            part += finisher.term(total, partials.at<T>(total, term));
+          }
+          sum += finisher.template weighted<Device>(which, total, part);
+        }
+        finisher.template finish<Device, T>(which, result, sum);
+      }
+    });
+  }
+}
+
+}  // namespace torchops::cpu

@@ -1,0 +1,65 @@
+// A finisher is to a finishing launch what a program is to a loop. The launch adds up the partial
+// sums of two reduced outputs in float64, and the finisher makes its results from them.
+//
+// A finisher derives from Finishing, and has a `header` as a program does. It also has:
+//
+//   Sums term(total, partial)            what one partial sum adds to its total
+//   Sums weighted(job, total, sums)      what a total, or any part of it, adds to its result
+//   void finish(job, result, sums)       writes a result
+//
+// The last two take a Device, which has load(vector, i), store(vector, i, value) and sqrt(x).
+#pragma once
+
+#include "common.h"
+
+namespace torchops {
+
+struct Sums {
+  double first, second;
+
+  TORCHOPS_INLINE void operator+=(const Sums& other) {
+    first += other.first;
+    second += other.second;
+  }
+};
+
+// A vector of any float dtype. `data` is null if it is absent.
+struct AnyVector {
+  void* data;
+  DType dtype;
+  Index stride;
+};
+
+// What a loop has left: `terms` partial sums for each element, or total, of its reduced outputs.
+// Each is a few adjacent values of the compute type, one for each of those outputs.
+struct Partials {
+  void* data;
+  Index terms;
+  Index total_stride, term_stride;
+
+  template <class T>
+  TORCHOPS_INLINE const T* at(Index total, Index term) const {
+    return static_cast<const T*>(data) + total * total_stride + term * term_stride;
+  }
+};
+
+// One way of grouping the totals into results. Result r has `members` totals, which start at
+// r * result_stride and are member_stride apart.
+struct Job {
+  Index results = 0, result_stride = 1;
+  Index members = 1, member_stride = 1;
+  // A GPU's launcher sets these: the threads that share a result, and the blocks of the job.
+  int threads = 0;
+  unsigned blocks = 0;
+};
+
+struct Finishing {
+  static constexpr int kJobs = 2;
+
+  Partials partials{};
+  Job jobs[kJobs];
+  // Whether one of our loops is launched next. See Note [Programmatic dependent launch].
+  bool loop_follows = false;
+};
+
+}  // namespace torchops

@@ -1,0 +1,100 @@
+// The finishing launches of batch and group norm, between the two passes of programs.h.
+#pragma once
+
+#include "finisher.h"
+#include "program.h"
+
+namespace torchops {
+
+// Finds each set's mean and rstd, which is 1 / sqrt(variance + eps), and updates the running
+// statistics. With no partial sums, it takes both from the running statistics.
+struct FinishStatistics : Finishing {
+  static constexpr auto header = "ops/norm/finishers.h";
+
+  AnyVector mean, rstd;
+  AnyVector running_mean, running_var;
+  double set_size, momentum, eps;
+
+  // Moves a task's sums from its own origin to that of the set's first task. See Note [Origins].
+  template <class T>
+  TORCHOPS_INLINE Sums term(Index set, const T* task) const {
+    const double shift = double{task[Moments::kOriginField]} - origin<T>(set);
+    const double own = task[Moments::kSumField], sum = own + task[Moments::kCountField] * shift;
+    return {sum, task[Moments::kSquaresField] + (own + sum) * shift};
+  }
+
+  template <class Device>
+  TORCHOPS_INLINE Sums weighted(int, Index, Sums sums) const {
+    return sums;
+  }
+
+  template <class Device, class T>
+  TORCHOPS_INLINE void finish(int, Index set, Sums sums) const {
+    if (partials.terms == 0) {
+      return store<Device>(set, Device::load(running_mean, set), Device::load(running_var, set));
+    }
+    const double distance = sums.first / set_size, center = origin<T>(set) + distance;
+    const double rounded = sums.second / set_size - distance * distance;
+    const double variance = rounded < 0 ? 0 : rounded;
+    store<Device>(set, center, variance);
+    if (!running_mean.data) return;
+    update<Device>(running_mean, set, center);
+    update<Device>(running_var, set, variance * set_size / (set_size - 1));
+  }
+
+ private:
+  template <class T>
+  TORCHOPS_INLINE double origin(Index set) const {
+    return partials.at<T>(set, 0)[Moments::kOriginField];
+  }
+  template <class Device>
+  TORCHOPS_INLINE void store(Index set, double center, double variance) const {
+    Device::store(mean, set, center);
+    Device::store(rstd, set, 1 / Device::sqrt(variance + eps));
+  }
+  template <class Device>
+  TORCHOPS_INLINE void update(const AnyVector& running, Index set, double value) const {
+    Device::store(running, set, (1 - momentum) * Device::load(running, set) + momentum * value);
+  }
+};
+
+// GradientSums leaves a total for each channel of each set. The first job adds up a set's channels,
+// for the slope and the offset of InputGradient. The second adds up a channel's sets, for the
+// gradients of the weight and the bias.
+struct FinishGradients : Finishing {
+  static constexpr auto header = "ops/norm/finishers.h";
+  enum : int { kOfSets, kOfChannels };
+
+  AnyVector rstd, weight;
+  AnyVector slope, offset, grad_weight, grad_bias;
+  double set_size;
+  Index channels, channels_in_set;
+
+  template <class T>
+  TORCHOPS_INLINE Sums term(Index, const T* sums) const {
+    return {sums[0], sums[1]};
+  }
+
+  template <class Device>
+  TORCHOPS_INLINE Sums weighted(int job, Index total, Sums sums) const {
+    if (job == kOfChannels) {
+      return {sums.first, sums.second * Device::load(rstd, total / channels_in_set)};
+    }
+    const double factor = weight.data ? Device::load(weight, total % channels) : 1;
+    return {sums.first * factor, sums.second * factor};
+  }
+
+  template <class Device, class T>
+  TORCHOPS_INLINE void finish(int job, Index i, Sums sums) const {
+    if (job == kOfChannels) {
+      if (grad_bias.data) Device::store(grad_bias, i, sums.first);
+      if (grad_weight.data) Device::store(grad_weight, i, sums.second);
+      return;
+    }
+    const double r = Device::load(rstd, i);
+    Device::store(offset, i, -sums.first / set_size * r);
+    Device::store(slope, i, -sums.second / set_size * r * r * r);
+  }
+};
+
+}  // namespace torchops

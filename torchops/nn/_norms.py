@@ -1,0 +1,127 @@
+"""torch.nn's batch and group norms as drop-ins, and NormAct, which joins one to an activation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchops._interop import route, tracers
+from torchops._interop.route import Route, is_ordinary
+from torchops._interop.stock_class import DropIn
+from torchops._ops import activation, norm
+from torchops._ops.catalogue import PARAMETERS
+from torchops._ops.norm import CHANNELS_LAST, Numbers, as_numbers
+from torchops._torch_private import check_input_rank, is_unbatched, runs_only_forward
+
+_BATCH = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_INSTANCE = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+
+
+def _in_stock_layout(x: Tensor) -> Tensor:
+    """x, or a copy if PyTorch's norms would give their result another order of axes than x has.
+
+    Code after a stock module may count on that order, as `view` does.
+    """
+    if x.is_contiguous():
+        return x
+    is_last = x.dim() in CHANNELS_LAST and x.stride(1) < x.stride(-1)
+    return x.contiguous(memory_format=CHANNELS_LAST[x.dim()] if is_last else torch.contiguous_format)
+
+
+def _batch_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
+    """What a stock batch norm's forward does, with the fused op."""
+    check_input_rank(module, x)
+    training, momentum = module.training, module.momentum
+    mean, var = module.running_mean, module.running_var
+    batches = module.num_batches_tracked if training and module.track_running_stats else None
+    if training and not module.track_running_stats:
+        mean = var = None
+    if momentum is None:  # a plain average of all batches so far
+        momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
+    training = training or (mean is None and var is None)
+    result = norm.batch_norm(x, mean, var, module.weight, module.bias, training, momentum, module.eps, **joined)
+    if batches is not None:  # last, so that a call which is refused is not counted
+        batches.add_(1)
+    return result
+
+
+def _group_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
+    return norm.group_norm(x, module.num_groups, module.weight, module.bias, module.eps, **joined)
+
+
+def _instance_norm(module: Any, x: Tensor, residual: Tensor | None, **joined: Any) -> Tensor:
+    check_input_rank(module, x)
+    if is_unbatched(module, x):
+        return _instance_norm(module, x[None], None if residual is None else residual[None], **joined)[0]
+    tensors = module.running_mean, module.running_var, module.weight, module.bias
+    uses_input = module.training or not module.track_running_stats
+    return norm.instance_norm(x, *tensors, uses_input, module.momentum or 0.0, module.eps, residual=residual, **joined)
+
+
+def _batch_norm_drop_in(module: Any, x: Tensor) -> Tensor:
+    """A tracer is shown the stock forward, and torch.fx keeps the module whole."""
+    if is_ordinary((x,)):
+        return _batch_norm(module, _in_stock_layout(x))
+    way = route.choose((x,))
+    if way is Route.PROXY and (node := tracers.call_of_drop_in(x)) is not None:
+        return node
+    return nn.BatchNorm2d.forward(module, x) if way is Route.TRACER else _batch_norm(module, x)
+
+
+class BatchNorm1d(nn.BatchNorm1d, metaclass=DropIn):
+    def forward(self, input: Tensor) -> Tensor:
+        return _batch_norm_drop_in(self, input)
+
+
+class BatchNorm2d(nn.BatchNorm2d, metaclass=DropIn):
+    def forward(self, input: Tensor) -> Tensor:
+        return _batch_norm_drop_in(self, input)
+
+
+class BatchNorm3d(nn.BatchNorm3d, metaclass=DropIn):
+    def forward(self, input: Tensor) -> Tensor:
+        return _batch_norm_drop_in(self, input)
+
+
+class GroupNorm(nn.GroupNorm, metaclass=DropIn):
+    def forward(self, input: Tensor) -> Tensor:
+        return _group_norm(self, _in_stock_layout(input) if is_ordinary((input,)) else input)
+
+
+_FUSED = {
+    **dict.fromkeys(_BATCH, _batch_norm),
+    **dict.fromkeys(_INSTANCE, _instance_norm),
+    nn.GroupNorm: _group_norm,
+}
+
+
+class NormAct(nn.Module):
+    """act(norm(x) + residual), in the passes of the norm alone.
+
+    `norm` is a batch, group or instance norm of torch.nn, and stays a child of this module. If it is
+    of another class or has a hook, it is called, and `bias_act` does the rest. `act` and `params`
+    are those of `torchops.batch_norm`.
+    """
+
+    def __init__(self, norm: nn.Module, act: str, params: Numbers = ()) -> None:
+        super().__init__()
+        if not isinstance(norm, nn.Module):
+            raise TypeError(f"torchops.nn.NormAct: norm must be a module, but is {norm!r}")
+        given = as_numbers("torchops.nn.NormAct", params) or []
+        activation.activation(torch.empty(0, device="cpu"), act, (*given,))  # checks both
+        self.norm, self.act = norm, act
+        self.params = (*given, *(p.default or 0.0 for p in PARAMETERS[act][len(given) :]))
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        child = self.norm
+        # A tracer is shown the child's call, which graph passes such as quantisation look for.
+        is_traced = route.is_traced() or isinstance(x, torch.fx.Proxy)
+        fused = None if is_traced else _FUSED.get(type(child))
+        if fused is None or not runs_only_forward(child):
+            return activation.bias_act(child(x), None, self.act, self.params, residual=residual)
+        return fused(child, x, residual=residual, act=self.act, params=self.params)
+
+    def extra_repr(self) -> str:
+        names = (p.name for p in PARAMETERS[self.act])
+        shown = (f"{name}={value!r}" for name, value in zip(names, self.params, strict=True))
+        return ", ".join([f"act={self.act!r}", *shown])
