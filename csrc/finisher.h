@@ -3,9 +3,11 @@
 //
 // A finisher derives from Finishing, and has a `header` as a program does. It also has:
 //
-//   Sums term(total, partial)            what one partial sum adds to its total
+//   kFields                              the values in a partial sum
+//   double origin(result)                a number that all of a result's terms need
+//   Sums term(origin, partial)           what one partial sum adds to its total
 //   Sums weighted(job, total, sums)      what a total, or any part of it, adds to its result
-//   void finish(job, result, sums)       writes a result
+//   void finish(job, result, origin, sums)   writes a result
 //
 // The last two take a Device, which has load(vector, i), store(vector, i, value) and sqrt(x).
 #pragma once
@@ -30,16 +32,23 @@ struct AnyVector {
   Index stride;
 };
 
+// What one task leaves for one outer position: a value of the compute type for each reduced output.
+// It is aligned so that a GPU loads it at once.
+template <class T, int kFields>
+struct alignas(kFields * sizeof(T)) Partial {
+  T field[kFields];
+};
+
 // What a loop has left: `terms` partial sums for each element, or total, of its reduced outputs.
-// Each is a few adjacent values of the compute type, one for each of those outputs.
 struct Partials {
   void* data;
   Index terms;
   Index total_stride, term_stride;
 
-  template <class T>
-  TORCHOPS_INLINE const T* at(Index total, Index term) const {
-    return static_cast<const T*>(data) + total * total_stride + term * term_stride;
+  template <class T, int kFields>
+  TORCHOPS_INLINE Partial<T, kFields> at(Index total, Index term) const {
+    const T* const first = static_cast<const T*>(data) + total * total_stride + term * term_stride;
+    return *reinterpret_cast<const Partial<T, kFields>*>(first);
   }
 };
 

@@ -35,8 +35,9 @@ struct ProgramDefaults {
   static constexpr bool kNeedsRegisters = false;
   // Whether each output is an input, its negative or zero, and so needs no rounding.
   static constexpr bool kOnlySelects = false;
-  // Whether it often meets short planes, for which a CPU then has an inner loop of its own.
-  static constexpr bool kForShortPlanes = false;
+  // Whether a task has much to set up, such as several broadcast operands. A GPU then takes long
+  // tasks, and both devices have a loop for short planes.
+  static constexpr bool kSlowToStart = false;
   // Whether it is Moments, which the loop must give an origin.
   static constexpr bool kHasOrigin = false;
   // The inputs that may be absent, one bit per slot.
@@ -106,7 +107,7 @@ struct Sum : ProgramDefaults {
 // leaves the origin and the number of elements beside the task's two partial sums.
 struct Moments : ProgramDefaults {
   static constexpr auto header = "program.h";
-  static constexpr bool kForShortPlanes = true, kHasOrigin = true;
+  static constexpr bool kSlowToStart = true, kHasOrigin = true;
   static constexpr int kSampleRatio = 32;
   enum : int { kX, kOrigin, kSum, kSquares, kSlots };
   static constexpr Role roles[kSlots] = {Role::kInput, Role::kBroadcast, Role::kReduced,

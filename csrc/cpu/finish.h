@@ -45,16 +45,17 @@ void finish(const Finisher& finisher) {
     const Index grain = std::max<Index>(1, kTermsGrain / (job.members * partials.terms + 1));
     parallel_for(job.results, grain, [&](Index begin, Index end) {
       for (Index result = begin; result < end; ++result) {
+        const double origin = finisher.template origin<T>(result);
         Sums sum{};
         for (Index member = 0; member < job.members; ++member) {
           const Index total = result * job.result_stride + member * job.member_stride;
           Sums part{};
           for (Index term = 0; term < partials.terms; ++term) {
-            part += finisher.term(total, partials.at<T>(total, term));
+            part += finisher.term(origin, partials.at<T, Finisher::kFields>(total, term));
           }
           sum += finisher.template weighted<Device>(which, total, part);
         }
-        finisher.template finish<Device, T>(which, result, sum);
+        finisher.template finish<Device>(which, result, origin, sum);
       }
     });
   }

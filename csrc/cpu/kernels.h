@@ -17,7 +17,7 @@ void add_kernel(const ProgramInfo& program, DType dtype, Kernel kernel);
 
 template <class Program, class T>
 Kernel kernel_of() {
-  if constexpr (Program::kForShortPlanes) return {run<Program, T>, run_planes<Program, T>};
+  if constexpr (Program::kSlowToStart) return {run<Program, T>, run_planes<Program, T>};
   return {run<Program, T>};
 }
 

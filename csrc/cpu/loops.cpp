@@ -128,7 +128,7 @@ void short_planes(const Call& call, const Plan& plan, Kernel kernel) {
     store_sums<C>(runner, outputs, first, count, split);
   };
   const Index elements = plan.across * plan.chunk;
-  for_tasks<C>(call, plan, kernel, ceil_div(planes, plan.across) * splits, elements, elements, plan.across, task);
+  for_tasks<C>(call, plan, kernel, ceil_div(planes, plan.across) * splits, elements, elements + kRunMultiple, plan.across, task);
 }
 
 template <class C>

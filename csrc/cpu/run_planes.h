@@ -1,4 +1,4 @@
-// A second inner loop, for the programs that set kForShortPlanes. It takes many planes in one call,
+// A second inner loop, for the programs that set kSlowToStart. It takes many planes in one call,
 // and keeps their broadcast operands and sums in registers, so a plane costs only a few steps more
 // than its elements do.
 #pragma once
@@ -15,53 +15,60 @@ struct Planes {
   Index count, length, pitch;
 
   Index span() const { return (count - 1) * pitch + length; }
+  // The most elements by which a plane's last step goes past its end.
+  Index overrun() const { return -length & (kRunMultiple - 1); }
   // The bytes from one plane's mask to the next's. Each has room for a step that overruns.
   Index mask_pitch() const { return length / 8 + kRunMultiple / 8; }
 };
 
-// As Run, but a broadcast operand or a reduced output has one value for each plane. No output may
-// be an input.
+// As Run, but a broadcast operand or a reduced output has one value for each plane.
+//
+// A plane's last step runs over into the next plane, whose own steps then replace what it wrote
+// there. So with an overrun, each full-size operand must have room for it, and no output may be an
+// input.
 using RunPlanes = void (*)(void* const* data, const double* params, Planes planes);
 
-// The sum of all lanes, by a tree.
+// These add by a tree: the registers of a step, and then the lanes of a register.
 template <class V>
-TORCHOPS_INLINE auto sum_of_lanes(const V& values) {
+TORCHOPS_INLINE auto sum_of_parts(const V& values) {
   static_assert(V::kParts == 4);
-  const auto vector = (values.part[0] + values.part[1]) + (values.part[2] + values.part[3]);
-  typename V::Scalar lanes[V::Unit::kWidth];
-  memcpy(lanes, &vector, sizeof(lanes));
-  TORCHOPS_UNROLL
-  for (int half = V::Unit::kWidth / 2; half > 0; half /= 2) {
-    TORCHOPS_UNROLL
-    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+  return (values.part[0] + values.part[1]) + (values.part[2] + values.part[3]);
+}
+template <class C, class Register>
+TORCHOPS_INLINE C sum_of_lanes(const Register& values) {
+  constexpr int kBytes = sizeof(Register) / 2;
+  if constexpr (kBytes == sizeof(C)) {
+    return values[0] + values[1];
+  } else {
+    typedef C Half __attribute__((vector_size(kBytes)));
+    Half halves[2];
+    memcpy(halves, &values, sizeof(halves));
+    return sum_of_lanes<C>(halves[0] + halves[1]);
   }
-  return lanes[0];
 }
 
-// A plane's last step runs over into the next plane, whose own steps then replace what it wrote
-// there. Only a step that would leave the last plane goes through a padded copy.
 template <class Program, class T>
 __attribute__((flatten)) void run_planes(void* const* data, const double* params, Planes planes) {
   using S = Batch<T, Program::kApproximates>;
   using V = typename S::V;
   using C = Compute<T>;
+  using Register = typename V::Unit::Value;
   constexpr Index kLanes = S::kLanes;
 
   void* at[Program::kSlots];
   TORCHOPS_UNROLL
   for (int slot = 0; slot < Program::kSlots; ++slot) at[slot] = data[slot];
   FrameOf<Program, V> frame(params);
-  V sums[Program::kSlots], totals[Program::kSlots];
-  alignas(kCacheLine) T padded[kLanes] = {};
+  Register sums[Program::kSlots], totals[Program::kSlots];
+  const Index whole = planes.length / kLanes * kLanes;
+  const auto in_last_step = V::from_bits((uint64_t{1} << (planes.length - whole)) - 1);
 
-  const auto step = [&](Index plane, Index i) TORCHOPS_INLINE_LAMBDA {
-    const Index position = plane * planes.pitch + i, left = planes.length - i;
-    const bool overruns = __builtin_expect(position + kLanes > planes.span(), 0);
-    const Index mask_byte = plane * planes.mask_pitch() + i / 8;
+  const auto step = [&](Index plane, Index i, bool is_whole) TORCHOPS_INLINE_LAMBDA {
+    const Index position = plane * planes.pitch + i;
+    const Index mask_byte = plane * planes.mask_pitch() + size_t(i) / 8;
     for_slots<Program, Role::kInput>([&](auto slot) {
       const T* from = static_cast<const T*>(at[slot]) + position;
       prefetch<false, kLanes>(from);
-      if (overruns) from = static_cast<T*>(memcpy(padded, from, left * sizeof(T)));
       S::load(from, frame[slot]);
     });
     for_slots<Program, Role::kMaskIn>([&](auto slot) {
@@ -76,12 +83,10 @@ __attribute__((flatten)) void run_planes(void* const* data, const double* params
       if (!at[slot]) return;
       T* const to = static_cast<T*>(at[slot]) + position;
       prefetch<true, kLanes>(to);
-      S::template store<Program::kOnlySelects>(overruns ? padded : to, frame[slot]);
-      if (overruns) memcpy(to, padded, left * sizeof(T));
+      S::template store<Program::kOnlySelects>(to, frame[slot]);
     });
     for_slots<Program, Role::kReduced>([&](auto slot) {
-      if (left < kLanes) frame[slot] = select(V::from_bits((uint64_t{1} << left) - 1), frame[slot], V(0));
-      sums[slot] = sums[slot] + frame[slot];
+      sums[slot] += sum_of_parts(is_whole ? frame[slot] : select(in_last_step, frame[slot], V(0)));
     });
     for_slots<Program, Role::kMaskOut>([&](auto slot) {
       if (!at[slot]) return;
@@ -94,15 +99,15 @@ __attribute__((flatten)) void run_planes(void* const* data, const double* params
     for_slots<Program, Role::kBroadcast>(
         [&](auto slot) { frame[slot] = V(static_cast<const C*>(at[slot])[plane]); });
     Program::prepare(frame);
-    for_slots<Program, Role::kReduced>([&](auto slot) { totals[slot] = V(0); });
+    for_slots<Program, Role::kReduced>([&](auto slot) { totals[slot] = Register{}; });
     for (Index i = 0; i < planes.length;) {
-      for_slots<Program, Role::kReduced>([&](auto slot) { sums[slot] = V(0); });
+      for_slots<Program, Role::kReduced>([&](auto slot) { sums[slot] = Register{}; });
       const Index end = std::min(planes.length, i + kChain * kLanes);
-      for (; i < end; i += kLanes) step(plane, i);
-      for_slots<Program, Role::kReduced>([&](auto slot) { totals[slot] = totals[slot] + sums[slot]; });
+      for (; i < end; i += kLanes) step(plane, i, i < whole);
+      for_slots<Program, Role::kReduced>([&](auto slot) { totals[slot] += sums[slot]; });
     }
     for_slots<Program, Role::kReduced>([&](auto slot) {
-      if (at[slot]) static_cast<C*>(at[slot])[plane] = sum_of_lanes(totals[slot]);
+      if (at[slot]) static_cast<C*>(at[slot])[plane] = sum_of_lanes<C>(totals[slot]);
     });
   }
 }

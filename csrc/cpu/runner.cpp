@@ -43,6 +43,20 @@ int widest_held(const Call& call) {
   return size;
 }
 
+// Copies to any address, with streaming stores for its whole cache lines.
+void stream_bytes(void* destination, const void* source, Index bytes) {
+  char* const to = static_cast<char*>(destination);
+  const char* const from = static_cast<const char*>(source);
+  Index done = std::min<Index>(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
+  std::memcpy(to, from, done);
+  for (; done + kCacheLine <= bytes; done += kCacheLine) {
+    alignas(kCacheLine) char line[kCacheLine];
+    std::memcpy(line, from + done, kCacheLine);
+    stream<kCacheLine>(to + done, line);
+  }
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
 // Repeats the first `count` elements until there are kRunMultiple.
 void repeat(void* elements, Index count, DType dtype) {
   char* const bytes = static_cast<char*>(elements);
@@ -52,20 +66,27 @@ void repeat(void* elements, Index count, DType dtype) {
   }
 }
 
-}  // namespace
-
-bool is_worth_streaming(const Call& call, const Plan& plan) {
-  if (!kCanStream || plan.numel * size_of(call.dtype) < kStreamedBytes) return false;
+bool writes_in_place(const Call& call) {
   const auto operands = c10::ArrayRef(call.operands.data(), call.slots);
   for (const Operand& output : operands) {
     if (!output.data || output.role != Role::kOutput) continue;
     const auto reads_it = [&](const Operand& input) {
       return input.role == Role::kInput && input.data == output.data;
     };
-    if (std::any_of(operands.begin(), operands.end(), reads_it)) return false;
+    if (std::any_of(operands.begin(), operands.end(), reads_it)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool is_worth_streaming(const Call& call, const Plan& plan) {
+  if (!kCanStream || plan.numel * size_of(call.dtype) < kStreamedBytes) return false;
+  for (const Operand& output : c10::ArrayRef(call.operands.data(), call.slots)) {
+    if (!output.data || output.role != Role::kOutput) continue;
     if (!is_resident(static_cast<char*>(output.data) + plan.numel / 2)) return false;
   }
-  return true;
+  return call.has(Role::kOutput) && !writes_in_place(call);
 }
 
 Runner::Runner(const Call& call, const Plan& plan, Kernel kernel, Index room, bool streams)
@@ -75,6 +96,7 @@ Runner::Runner(const Call& call, const Plan& plan, Kernel kernel, Index room, bo
       buffers_all_(plan.buffers_all),
       has_mask_(call.has_mask()),
       streams_(streams),
+      numel_(plan.numel),
       slot_bytes_(round_up(room, kRunMultiple) * widest_held(call)),
       start_(scratch(call.slots * slot_bytes_)),
       is_direct_(!buffers_all_),
@@ -113,8 +135,19 @@ void Runner::operator()(Index position, Index count, Ring ring) const {
     run_tail(position + whole, count - whole, whole % ring.period, ring.is_constant);
 }
 
+// A result is written where it lies if its plane's last step runs over only into later planes of
+// this call. Otherwise it goes through a buffer, as it does to be streamed.
 void Runner::operator()(Index position, Planes planes) const {
-  const Index span = planes.span();
+  const Index last = ceil_div(planes.overrun(), planes.pitch);
+  Index direct = call_.has(Role::kOutput) ? std::max<Index>(planes.count - last, 0) : planes.count;
+  if (streams_ || (last > 0 && writes_in_place(call_))) direct = 0;
+  const Planes rest{planes.count - direct, planes.length, planes.pitch};
+  if (direct > 0) run_planes(position, 0, {direct, planes.length, planes.pitch}, true);
+  if (rest.count > 0) run_planes(position + direct * planes.pitch, direct, rest, false);
+}
+
+void Runner::run_planes(Index position, Index first, Planes planes, bool writes_directly) const {
+  const Index span = planes.span(), reach = span + planes.overrun();
   const auto for_masks = [&](int slot, const auto& copy) {
     for (Index i = 0; i < planes.count; ++i) {
       copy(position + i * planes.pitch, values<char>(slot) + i * planes.mask_pitch());
@@ -124,22 +157,32 @@ void Runner::operator()(Index position, Planes planes) const {
   void* data[kMaxSlots];
   for (int i = 0; i < call_.slots; ++i) {
     const Operand& operand = call_.operands[i];
-    data[i] = operand.is_full() && !buffers_all_ ? views_[i].find(position, span, held_[i]) : nullptr;
-    if (data[i] || !origins_[i]) continue;
-    data[i] = buffer(i);
-    if (operand.role == Role::kInput) views_[i].gather(position, span, data[i], held_[i]);
-    if (operand.role != Role::kMaskIn) continue;
-    for_masks(i, [&](Index at, char* bits) { gather_bits(operand.data, at, planes.length, bits); });
+    if (operand.is_full()) {
+      const bool is_input = operand.role == Role::kInput;
+      const bool may_stay = !buffers_all_ && position + reach <= numel_ && (is_input || writes_directly);
+      if ((data[i] = may_stay ? views_[i].find(position, reach, held_[i]) : nullptr)) continue;
+      data[i] = buffer(i);
+      if (is_input) views_[i].gather(position, span, data[i], held_[i]);
+    } else if (operand.is_mask()) {
+      data[i] = buffer(i);
+      if (operand.role == Role::kMaskOut) continue;
+      for_masks(i, [&](Index at, char* bits) { gather_bits(operand.data, at, planes.length, bits); });
+    } else {
+      data[i] = origins_[i] ? origins_[i] + first * size_of(held_[i]) : nullptr;
+    }
   }
 
   kernel_.run_planes(data, call_.params.data(), planes);
 
   for (int i = 0; i < call_.slots; ++i) {
     if (data[i] != buffer(i)) continue;
-    if (!call_.operands[i].is_mask()) {
-      write_back(i, position, span, data[i]);
-    } else {
+    const Role role = call_.operands[i].role;
+    if (role == Role::kMaskOut) {
       for_masks(i, [&](Index at, char* bits) { write_back(i, at, planes.length, bits); });
+    } else if (role == Role::kOutput && streams_ && is_direct_) {
+      stream_bytes(address(i, position), data[i], span * size_of(held_[i]));
+    } else {
+      write_back(i, position, span, data[i]);
     }
   }
 }

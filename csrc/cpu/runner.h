@@ -39,7 +39,7 @@ class Runner {
   // which thus takes the same instructions as every other. `count` may exceed `room` only if
   // is_direct() and `position` starts a byte of a mask.
   void operator()(Index position, Index count, Ring ring) const;
-  // The same with the loop for short planes. They may span at most `room` elements.
+  // The same with the loop for short planes. `room` must cover their span, and kRunMultiple more.
   void operator()(Index position, Planes planes) const;
 
  private:
@@ -52,12 +52,14 @@ class Runner {
   void run_direct(Index position, Index count, Ring ring) const;
   void run_buffered(Index position, Index count, Ring ring) const;
   void run_tail(Index position, Index count, Index turn, bool is_constant) const;
+  // `first` is the first plane's place in the buffers of broadcast operands and reduced outputs.
+  void run_planes(Index position, Index first, Planes planes, bool writes_directly) const;
   void write_back(int slot, Index position, Index count, void* from) const;
 
   const Call& call_;
   const Kernel kernel_;
   const bool shares_mask_bytes_, buffers_all_, has_mask_, streams_;
-  const Index slot_bytes_;
+  const Index numel_, slot_bytes_;
   char* const start_;
   bool is_direct_;
   // Each slot's address at position 0, and the bits by which an element moves it.

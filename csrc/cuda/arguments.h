@@ -33,7 +33,7 @@ struct Arguments {
   // A task's number is split * tiles + tile, or, if the inner axes are fastest, tile * splits +
   // split.
   Divisor tasks_per_row;
-  int across;
+  int across, lead;
   bool outer_is_fastest;
   bool has_blocks;  // see Note [Blocks of rows]
   bool shares_mask_bytes;

@@ -16,56 +16,67 @@ struct Device {
   static TORCHOPS_INLINE double sqrt(double x) { return ::sqrt(x); }
 };
 
-// The sum of the sums of `threads` neighbours, in the first of them. Called by the whole block.
-TORCHOPS_INLINE Sums sum_of_neighbours(Sums sum, int threads) {
-  __shared__ Sums of_warps[kWarps];
+// The sum over `threads` neighbours in a warp, in the first of them.
+TORCHOPS_INLINE Sums sum_in_warp(Sums sum, int threads) {
 #pragma unroll 1
-  for (int apart = min(threads, kWarp) / 2; apart > 0; apart /= 2) {
+  for (int apart = threads / 2; apart > 0; apart /= 2) {
     sum += {__shfl_down_sync(kWholeWarp, sum.first, apart),
             __shfl_down_sync(kWholeWarp, sum.second, apart)};
   }
-  if (threads <= kWarp) return sum;
-  const int warp = threadIdx.x / kWarp;
-  if (threadIdx.x % kWarp == 0) of_warps[warp] = sum;
-  __syncthreads();
-  for (int i = 1; (threadIdx.x & (threads - 1)) == 0 && i < threads / kWarp; ++i) sum += of_warps[warp + i];
   return sum;
+}
+
+// The same in a block.
+TORCHOPS_INLINE Sums sum_in_block(Sums sum, int threads) {
+  __shared__ Sums of_warps[kLargestFinishBlock / kWarp];
+  sum = sum_in_warp(sum, min(threads, kWarp));
+  if (threads <= kWarp) return sum;
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, warps = threads / kWarp;
+  if (lane == 0) of_warps[warp] = sum;
+  __syncthreads();
+  return sum_in_warp(of_warps[(warp & -warps) + (lane & (warps - 1))], warps);
 }
 
 // The partial sums are of kType.
 template <class Finisher, DType kType>
-__global__ void __launch_bounds__(kBlock) finish_kernel(const __grid_constant__ Finisher finisher) {
+__global__ void __launch_bounds__(kLargestFinishBlock) finish_kernel(const __grid_constant__ Finisher finisher) {
   using T = Compute<kType>;
   const int which = blockIdx.x >= finisher.jobs[0].blocks;
   const Job& job = finisher.jobs[which];
   const Partials& partials = finisher.partials;
   const Index block = blockIdx.x - (which ? finisher.jobs[0].blocks : 0);
-  const Index result = (block * kBlock + threadIdx.x) >> (__ffs(job.threads) - 1);
+  const Index result = (block * blockDim.x + threadIdx.x) >> (__ffs(job.threads) - 1);
   const int turn = threadIdx.x & (job.threads - 1);
-  const Index terms = result < job.results ? job.members * partials.terms : 0;
+  const bool exists = result < job.results;
+  const Index terms = exists ? job.members * partials.terms : 0;
   await_earlier_kernels(finisher.loop_follows);
 
   // A batch is loaded before any of it is used. Past the end it repeats a term, which is dropped.
+  const double origin = exists ? finisher.template origin<T>(result) : 0;
+  const Index first_total = result * job.result_stride;
   Sums sum{};
 #pragma unroll 1
   for (Index first = turn; first < terms; first += kFinishBatch * job.threads) {
     Index totals[kFinishBatch];
-    Sums batch[kFinishBatch];
+    Partial<T, Finisher::kFields> batch[kFinishBatch];
     TORCHOPS_UNROLL
     for (int i = 0; i < kFinishBatch; ++i) {
       const Index at = min(first + i * job.threads, terms - 1);
       const Index member = job.members == 1 ? 0 : at / partials.terms;
-      totals[i] = result * job.result_stride + member * job.member_stride;
-      batch[i] = finisher.term(totals[i], partials.at<T>(totals[i], at - member * partials.terms));
+      totals[i] = first_total + member * job.member_stride;
+      batch[i] = partials.at<T, Finisher::kFields>(totals[i], at - member * partials.terms);
     }
     TORCHOPS_UNROLL
     for (int i = 0; i < kFinishBatch; ++i) {
-      const Sums part = finisher.template weighted<Device>(which, totals[i], batch[i]);
+      Sums part = finisher.term(origin, batch[i]);
+      if (job.members > 1) part = finisher.template weighted<Device>(which, totals[i], part);
       if (first + i * job.threads < terms) sum += part;
     }
   }
-  sum = sum_of_neighbours(sum, job.threads);
-  if (turn == 0 && result < job.results) finisher.template finish<Device, T>(which, result, sum);
+  sum = sum_in_block(sum, job.threads);
+  if (turn > 0 || !exists) return;
+  if (job.members == 1) sum = finisher.template weighted<Device>(which, first_total, sum);
+  finisher.template finish<Device>(which, result, origin, sum);
 }
 
 }  // namespace torchops::cuda

@@ -40,7 +40,10 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
   args.has_blocks = plan.width != args.outer;
   args.shares_mask_bytes = plan.shares_mask_bytes;
   args.sum_follows = call.sum_follows;
-  args.reverses = call.reverses;
+  // A short last row must be the last step of its warp.
+  args.reverses = call.reverses && args.outer * args.inner == args.numel;
+  const char* lead = getenv(call.has(Role::kReduced) ? "K_LEAD" : "K_LEAD2");
+  args.lead = lead ? atoi(lead) : 2;
   args.inner_rank = static_cast<int>(plan.inner.size());
   args.rank = 0;
   for (const Axes* axes : {&plan.inner, &plan.outer}) {
@@ -123,7 +126,7 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   const auto start = [&](void* args, Index blocks, int across) -> Geometry {
     const int down = plan.block / across;
     gpu.launch(kernel, {checked_grid(blocks), unsigned(across), unsigned(down)}, args, stream);
-    return {kind == KernelKind::kInterleaved ? 1 : lanes, blocks, across, down};
+    return {plan.interleaves || plan.has_short_planes ? 1 : lanes, blocks, across, down};
   };
 
   const int warps = plan.block / kWarp;
@@ -151,23 +154,31 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   describe(args, call, plan);
   if (kind == KernelKind::kRows) {
     const int across = args.across / lanes;
-    describe_steps(args, call, plan, plan.outer[0], plan.block / across);
+    describe_steps(args, call, plan, plan.outer[0], (args.reverses ? -1 : 1) * plan.block / across);
     return start(&args, tasks, across);
   }
   describe_steps(args, call, plan, plan.inner[0], kWarp * lanes);
+  if (kind == KernelKind::kShortPlanes) return start(&args, tasks, plan.block / plan.across);
   return start(&args, ceil_div(tasks, warps), kWarp);
 }
 
 void launch_finisher(Finishing& finisher, int device, const void* kernel, void* stream) {
-  unsigned blocks = 0;
+  const Gpu& gpu = Gpu::at(device);
+  int block = kBlock;
   for (Job& job : finisher.jobs) {
+    // Only a few results can each have a large block at once.
+    const int most = job.results <= gpu.multiprocessors() / 2 ? kLargestFinishBlock : kBlock;
     const Index batches = ceil_div(job.members * finisher.partials.terms, kFinishBatch);
     job.threads = 1;
-    while (job.threads < std::min<Index>(batches, kBlock)) job.threads *= 2;
-    job.blocks = checked_grid(ceil_div(job.results, kBlock / job.threads));
+    while (job.results > 0 && job.threads < std::min<Index>(batches, most)) job.threads *= 2;
+    block = std::max(block, job.threads);
+  }
+  unsigned blocks = 0;
+  for (Job& job : finisher.jobs) {
+    job.blocks = checked_grid(ceil_div(job.results, block / job.threads));
     blocks = checked_grid(Index{blocks} + job.blocks);
   }
-  Gpu::at(device).launch(kernel, {blocks, kBlock, 1}, &finisher, stream);
+  gpu.launch(kernel, {blocks, unsigned(block), 1}, &finisher, stream);
 }
 
 Geometry launch_list(const CallList& list, size_t& begin, void* stream) {

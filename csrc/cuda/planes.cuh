@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     return start[slot] + (begin + in_warp) * args.operands[slot].lane_stride;
   });
 
-  sweep.prefetch_batch(0, (length - in_warp + kWidth - 1) / kWidth);
+  sweep.start_prefetching((length - in_warp + kWidth - 1) / kWidth);
   await_earlier_kernels(args.sum_follows);
 
   for_slots<Program, Role::kBroadcast>([&](auto slot) {

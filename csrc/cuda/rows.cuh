@@ -7,7 +7,7 @@
 namespace torchops::cuda {
 
 template <class Program, DType kType>
-__global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
+__global__ void __launch_bounds__(kBlock, Program::kSlowToStart ? kLongBlocks : SweepShape<Program>::blocks)
     rows_kernel(const __grid_constant__ VectorArguments<Program> args) {
   using S = Sweep<Program, kType>;
   using T = Compute<kType>;
@@ -29,17 +29,18 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   const int rows = args.inner - top < args.chunk ? args.inner - top : args.chunk;
   const int down = blockDim.y;
   const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
-  const Index row = top + threadIdx.y;
+  const Index row = top + (args.reverses ? rows - 1 - static_cast<int>(threadIdx.y) : static_cast<int>(threadIdx.y));
+  Index offsets[Program::kSlots];
+  if (args.has_blocks) find_outer<Program>(args, column, offsets);
   sweep.seek([&](auto slot) {
     const auto& operand = args.operands[slot];
-    return row * operand.stride[0] +
-           (args.has_blocks ? outer_offset(args, slot, column) : column * operand.lane_stride);
+    return row * operand.stride[0] + (args.has_blocks ? offsets[slot] : column * operand.lane_stride);
   });
   const int lanes = lanes_of<kLanes>(args.outer - column);
-  const Index last = (row + (steps - 1) * down) * args.outer + column;
+  const Index last = (top + threadIdx.y + (steps - 1) * down) * args.outer + column;
   const int last_lanes = min(lanes, lanes_of<kLanes>(args.numel - last));
   // Memory is kept busy while the broadcast operands arrive.
-  sweep.prefetch_batch(0, lanes == 0 ? 0 : steps - (last_lanes == 0));
+  sweep.start_prefetching(lanes == 0 ? 0 : steps - (last_lanes == 0));
 
   // Whether the block's columns lie along the first outer axis alone, and so are evenly spaced.
   Index within = first;
@@ -80,7 +81,6 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   };
 
   // Each thread loads one column of all broadcast operands at once, so that their latencies overlap.
-  Index offsets[Program::kSlots];
   find_outer<Program>(args, first + min(thread, columns - 1), offsets);
   await_earlier_kernels(args.sum_follows);
   Element early[Program::kSlots];
@@ -134,15 +134,20 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   });
   Program::prepare(sweep.frame);
 
-  // The sample is each warp's first row. See Note [Origins].
+  // Takes up to `most` of the `left` steps that remain.
+  const auto run = [&](int left, int most) {
+    if (left > 0) sweep.run(min(left, most), lanes, left <= most ? last_lanes : lanes);
+  };
+  // The sample is each warp's first rows. See Note [Origins].
   if constexpr (Program::kHasOrigin) {
-    if (steps > 0) sweep.run(1, lanes, steps == 1 ? last_lanes : lanes);
+    const int sample = (rows - 1) / (down * Program::kSampleRatio) + 1;
+    run(steps, sample);
     for_column_sums(sweep.sums[Program::kSum], [&](int i, T sum) {
       // The elements in the column's first `count` rows. The last row of all may be short.
       const auto present = [&](int count) {
         return count - ((top + count - 1) * args.outer + first + i >= args.numel);
       };
-      exchange[i] = sum / max(present(min(rows, down)), 1);
+      exchange[i] = sum / max(present(min(rows, sample * down)), 1);
       const Index at = split * args.operands[Program::kSum].split_stride +
                        outer_offset(args, Program::kSum, first + i);
       store_origin(args, at, exchange[i], present(rows));
@@ -151,7 +156,29 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     sweep.clear_sums();
   }
 
-  if (steps > 0) sweep.run(steps, lanes, last_lanes);
+  // A long task adds up one chain at a time. The sums of the chains wait in shared memory, since
+  // registers are short.
+  constexpr int kSums = kSlotCount<Program, Role::kReduced>;
+  if constexpr (Program::kSlowToStart && kSums > 0) {
+    __shared__ T earlier[kSums * kLanes][kBlock];
+    constexpr int kChain = chain_length(kLanes);
+#pragma unroll 1
+    for (int done = 0; done < steps; done += kChain) {
+      sweep.clear_sums();
+      run(steps - done, kChain);
+      sweep.advance(kChain);
+      for_slots<Program, Role::kReduced>([&](auto slot) {
+        constexpr int kFirst = kSlotCount<Program, Role::kReduced, decltype(slot)::value> * kLanes;
+        TORCHOPS_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          if (done > 0) sweep.sums[slot].part[i] += earlier[kFirst + i][thread];
+          earlier[kFirst + i][thread] = sweep.sums[slot].part[i];
+        }
+      });
+    }
+  } else {
+    run(steps, steps);
+  }
 
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];

@@ -66,6 +66,24 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
     });
   }
 
+  // Moves on by whole steps, whose bits of a mask may start anywhere.
+  TORCHOPS_INLINE void advance(int steps) {
+    for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) { start_[slot] = packet_at(slot, steps); });
+    for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
+      const Index bits = first_bit_ + static_cast<Index>(steps) * args_.operands[slot].step;
+      start_[slot] += bits >> 3;
+      first_bit_ = bits & 7;
+    });
+    prefetchable_ -= steps;
+  }
+
+  // Asks for the first of this thread's `steps` packets, and lets run() ask for the rest.
+  TORCHOPS_INLINE void start_prefetching(int steps) {
+    prefetchable_ = steps;
+#pragma unroll 1
+    for (int first = 0; first < lead(); first += kBatch) prefetch_batch(first, steps);
+  }
+
   TORCHOPS_INLINE void prefetch_batch(int first, int end) const {
     TORCHOPS_UNROLL
     for (int i = 0; i < kBatch; ++i) {
@@ -95,6 +113,8 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
  private:
   static constexpr int kBatch = SweepShape<Program>::batch;
 
+  TORCHOPS_INLINE int lead() const { return Program::kSlowToStart ? args_.lead * kBatch : kBatch; }
+
   TORCHOPS_INLINE char* packet_at(int slot, int step) const {
     return start_[slot] + static_cast<Index>(step) * args_.operands[slot].step;
   }
@@ -120,7 +140,11 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
         for_slots<Program, Role::kMaskIn>([&](auto slot) { bytes[i] = *byte_at(slot, first + i); });
       }
       // A pass that only reads is back for its next batch at once, and gains nothing.
-      if (args_.writes) prefetch_batch(first + kBatch, mine);
+      if (Program::kSlowToStart) {
+        if (lead()) prefetch_batch(first + lead(), prefetchable_);
+      } else if (args_.writes) {
+        prefetch_batch(first + kBatch, mine);
+      }
       TORCHOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int step = first + i;
@@ -189,17 +213,13 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   TORCHOPS_INLINE void store_bits(unsigned char* byte, int bit, unsigned bits, bool exists) const {
     if (args_.shares_mask_bytes) {
       const int in_word = reinterpret_cast<unsigned long long>(byte) & 3;
-      unsigned* word = reinterpret_cast<unsigned*>(byte - in_word);
-      const int shift = in_word * 8 + bit;
-      const unsigned low = bits << shift, high = __funnelshift_l(bits, 0, shift);
-      if (low) atomicOr(word, low);
-      if (high) atomicOr(word + 1, high);
-      return;
+      return set_bits(reinterpret_cast<unsigned*>(byte - in_word), in_word * 8 + bit, bits);
     }
     store_byte<kLanes>(byte, bit, bits, exists);
   }
 
   char* start_[kSlots];
+  int prefetchable_;
   int first_bit_;  // of the mask, within its first byte
 };
 

@@ -28,6 +28,13 @@ TORCHOPS_INLINE void await_earlier_kernels(bool ours_follows) {
 #endif
 }
 
+// Sets bits of a mask whose other bits belong to other threads, from bit `shift` of `word` on.
+TORCHOPS_INLINE void set_bits(unsigned* word, int shift, unsigned bits) {
+  const unsigned low = bits << shift, high = __funnelshift_l(bits, 0, shift);
+  if (low) atomicOr(word, low);
+  if (high) atomicOr(word + 1, high);
+}
+
 // A 32-bit word holds two 16-bit values, the first in its low half.
 template <DType kType>
 TORCHOPS_INLINE float widen(unsigned word, int half) {

@@ -23,10 +23,19 @@ constexpr int kPacketsInFlight = 4;
 constexpr int packets_in_batch(int inputs, int room = kPacketsInFlight) {
   return inputs == 1 ? room : inputs <= 3 && room > 1 ? room / 2 : 1;
 }
+// The most packets whose terms a thread adds in a row: 4 per lane keeps a float32 sum to a few
+// roundings.
+constexpr int chain_length(int lanes) { return 4 * lanes; }
+// Of a program that is slow to start: the blocks of the rows kernel that share a multiprocessor, and
+// the most chains in a task.
+constexpr int kLongBlocks = 2, kMostChains = 32;
+// The elements of a short plane that one thread takes, and so the longest such plane.
+constexpr int kShortLanes = 8, kShortPlane = kWarp * kShortLanes;
 // The elements that a thread of the strided kernel has in flight.
 constexpr int kStridedLanes = 4;
 // The same for the partial sums of a finishing launch.
 constexpr int kFinishBatch = 4;
+constexpr int kLargestFinishBlock = 1024;
 
 // The most steps of a warp of the list kernel, which share the cost of finding its member.
 constexpr int kListRounds = 4;

@@ -43,19 +43,10 @@ struct FunctionTable<std::integer_sequence<int, kIndex...>> {
     unsigned long long passes;
   };
 
-  // A call sees only copies, or the loop's whole frame would live in memory. They are made register
-  // by register: GCC moves a struct in halves of one, which stalls the load that follows.
+  // A call sees only copies, or the loop's whole frame would live in memory.
   template <class T>
   static TORCHOPS_INLINE T copy(const T& from) {
-    if constexpr (std::is_arithmetic_v<T>) {
-      return from;
-    } else {
-      constexpr int kParts = std::extent_v<decltype(from.part)>;
-      T to;
-      TORCHOPS_UNROLL
-      for (int i = 0; i < kParts; ++i) to.part[i] = from.part[i];
-      return to;
-    }
+    return from;
   }
 
   // A function with no parameters needs only one copy for both kinds of them.

@@ -11,6 +11,20 @@ namespace torchops {
   for (int i = 0; i < N; ++i) result.part[i] = expression; \
   return result;
 
+// GCC's own copy of a struct moves halves of a register, which stalls the load that follows.
+#ifdef __CUDACC__
+#define TORCHOPS_COPIED_BY_PARTS(Type) Type() = default;
+#else
+#define TORCHOPS_COPIED_BY_PARTS(Type)                         \
+  Type() = default;                                            \
+  TORCHOPS_INLINE Type(const Type& other) { *this = other; }   \
+  TORCHOPS_INLINE Type& operator=(const Type& other) {         \
+    TORCHOPS_UNROLL                                            \
+    for (int i = 0; i < N; ++i) part[i] = other.part[i];       \
+    return *this;                                              \
+  }
+#endif
+
 // What each Unit takes from its platform's maths library. Lanes has them as library_exp and so on.
 // clang-format off
 #define TORCHOPS_LIBRARY(unary, binary)                                                        \
@@ -36,6 +50,8 @@ struct Lanes {
   struct Mask {
     typename Unit::Mask part[N];
 
+    TORCHOPS_COPIED_BY_PARTS(Mask)
+
     // clang-format off
     friend TORCHOPS_INLINE Mask operator&(const Mask& a, const Mask& b) {
       TORCHOPS_LANEWISE(Mask, a.part[i] & b.part[i]) }
@@ -57,7 +73,7 @@ struct Lanes {
 
   typename Unit::Value part[N];
 
-  Lanes() = default;
+  TORCHOPS_COPIED_BY_PARTS(Lanes)
   TORCHOPS_INLINE Lanes(Scalar value) {
     TORCHOPS_UNROLL
     for (int i = 0; i < N; ++i) part[i] = Unit::broadcast(value);
@@ -176,5 +192,6 @@ struct Lanes {
 };
 
 #undef TORCHOPS_LANEWISE
+#undef TORCHOPS_COPIED_BY_PARTS
 
 }  // namespace torchops

@@ -54,19 +54,19 @@ struct ProgramInfo {
   // A more general program, for a CPU that has no kernel of this one; or null. It has each slot
   // that this one uses, in the same place.
   const ProgramInfo* fallback;
-  bool for_short_planes = false, has_origin = false;  // as in ProgramDefaults
+  bool is_slow_to_start = false, has_origin = false;  // as in ProgramDefaults
   // For each float type, what cpu::find_kernel has found.
   mutable std::atomic<const void*> on_cpu[4] = {};
 };
 
 template <class Program, const ProgramInfo* kFallback = nullptr>
 inline constexpr ProgramInfo kProgramInfo{typeid(Program), Program::header, Program::roles,
-                                          Program::kSlots, kFallback, Program::kForShortPlanes, Program::kHasOrigin};
+                                          Program::kSlots, kFallback, Program::kSlowToStart, Program::kHasOrigin};
 
 // Note [Reversed passes]
 // A pass that reads a tensor from its end meets first what the pass before it left in the cache. It
 // also leaves the tensor's start there for the pass after it. So the first of two passes over one
-// tensor takes its tasks in reverse. That does not change the order of any sum.
+// tensor takes its tasks in reverse, and on a GPU each task's rows too.
 
 struct Call {
   const ProgramInfo* program = nullptr;   // null for a generated one, which comes with its kernel
@@ -90,17 +90,13 @@ struct Call {
   // Whether the program sees a slot as integers. See Program::kIntegerSlots.
   bool holds_integers(int slot) const { return !program && is_integer(operands[slot].dtype); }
 
+  bool is_slow_to_start() const { return program && program->is_slow_to_start; }
+
   bool has(Role role) const {
     for (int i = 0; i < slots; ++i) {
       if (operands[i].data && operands[i].role == role) return true;
     }
     return false;
-  }
-  // The broadcast operands that are tensors, which each task has to look up.
-  int broadcast_tensors() const {
-    int count = 0;
-    for (int i = 0; i < slots; ++i) count += operands[i].data && operands[i].role == Role::kBroadcast;
-    return count;
   }
   bool has_broadcast() const { return has(Role::kBroadcast) || has(Role::kReduced); }
   bool has_mask() const { return has(Role::kMaskIn) || has(Role::kMaskOut); }

@@ -13,6 +13,8 @@ using namespace cpu;
 constexpr Index kShortestRun = 512;
 // Rows can be shorter, as those of a dense tensor share a run.
 constexpr Index kShortestRow = 256;
+// The same for the loop that takes many planes at once.
+constexpr Index kShortestPlane = 48;
 // Enough tasks for any number of threads, and few enough partial sums to add up at little cost.
 constexpr Index kMostTasks = 512;
 constexpr Index kFewestRows = 32;
@@ -24,8 +26,6 @@ Plan plan_sum(const Call& call) {
   return plan;
 }
 
-bool takes_short_planes(const Call& call) { return call.program && call.program->for_short_planes; }
-
 // Cuts `length` into runs of at most `longest`.
 Index run_length(Index length, Index longest) {
   return even_chunk(length, longest, std::min(longest, kRunMultiple));
@@ -33,7 +33,7 @@ Index run_length(Index length, Index longest) {
 
 Plan plan_planes(const Call& call, int axes, Index longest) {
   Plan plan = as_planes(call, axes);
-  if (!takes_short_planes(call)) {
+  if (!call.is_slow_to_start()) {
     plan.chunk = run_length(extent(plan.inner), longest);
     return plan;
   }
@@ -47,7 +47,7 @@ Plan plan_planes(const Call& call, int axes, Index longest) {
 // that would leave few rows or join rows that lie apart.
 Plan fold_rows(const Call& call) {
   if (const int axis = block_axis(call, kFewestRows / 2)) {
-    Plan plan = as_blocks(call, axis, kShortestRun);
+    Plan plan = as_blocks(call, axis, call.is_slow_to_start() ? kRunMultiple : kShortestRun);
     if (plan.width >= kRunMultiple) return plan;
   }
   const int axes = period_axes(call);
@@ -67,8 +67,9 @@ Plan plan_rows(const Call& call, Index longest) {
   const Index rows = extent(plan.inner);
   plan.across = run_length(plan.width, longest);
   const Index tiles = extent(plan.outer) / plan.width * ceil_div(plan.width, plan.across);
+  const Index tasks = call.is_slow_to_start() ? kMostTasks / 4 : kMostTasks;
   const Index most =
-      std::max({kFewestRows, ceil_div(kGrain, plan.across), ceil_div(rows * tiles, kMostTasks)});
+      std::max({kFewestRows, ceil_div(kGrain, plan.across), ceil_div(rows * tiles, tasks)});
   plan.chunk = even_chunk(rows, most, 1);
   return plan;
 }
@@ -77,8 +78,8 @@ Plan plan_rows(const Call& call, Index longest) {
 // partial sum, once for each column, so they must be many.
 bool suits_planes(const Call& call, Index length) {
   if (length >= kShortestRun) return true;
-  if (!takes_short_planes(call) || length == 1) return false;
-  return length >= kShortestRun / 4 || length > 4 * extent(fold_rows(call).inner);
+  if (!call.is_slow_to_start() || length == 1) return false;
+  return length >= kShortestPlane || length > 4 * extent(fold_rows(call).inner);
 }
 
 }  // namespace

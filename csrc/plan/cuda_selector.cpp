@@ -68,10 +68,11 @@ class Selector {
     const Index plane = constant_axes(call_) > 0 && rank_ <= kVectorAxes ? call_.axes[0].size : 0;
     if (plane == extent(call_.axes)) return planes();
     // A plane that starts inside a packet costs its warp two slow steps, so it must be longer.
-    if (plane >= (plane % 8 == 0 ? knob("K_PLANE", 4) : 32) * warp_width_) return planes();
+    if (plane >= (plane % 8 == 0 ? 4 : 32) * warp_width_) return planes();
 
     std::optional<Plan> by_rows = rows(contiguous, warp_width_ / 4);
     if (by_rows && extent(by_rows->inner) >= kFewRows) return *std::move(by_rows);
+    if (call_.is_slow_to_start() && plane > 1 && plane <= kShortPlane) return short_planes();
     if (plane >= warp_width_ / 2) return planes();
     return by_rows ? *std::move(by_rows) : strided();
   }
@@ -92,21 +93,43 @@ class Selector {
 
  private:
   // How many packets a thread should take. Without a sum, few, for small blocks that drain evenly.
-  // With one, many, for few partial sums; but 4 per lane keeps a float32 sum to a few roundings.
+  // With one, many, for few partial sums, up to a chain.
   // Either way a small call is spread over the whole GPU first.
   Index steps(Index unreduced) const {
     const Index spread =
-        ceil_div(extent(call_.axes), knob("K_SPREAD", 4) * multiprocessors_ * block_ * lanes_);
-    if (call_.broadcast_tensors() > 2) unreduced *= knob("K_MUL", 2);
+        ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * block_ * lanes_);
+    if (call_.is_slow_to_start()) unreduced *= knob("K_MUL", 2);
     return std::min(spread, reduces_ ? most_steps() : unreduced);
   }
-  Index most_steps() const { return knob("K_MOST", 4) * lanes_; }
+  Index most_steps() const { return chain_length(lanes_); }
+
+  // The chunk of a program that is slow to start. Its blocks fill the GPU in as few waves as leave
+  // little of it idle, so each stays for long.
+  Index long_chunk(Index tiles, Index rows, Index down) const {
+    const Index wave = knob("K_WAVE", kLongBlocks) * multiprocessors_ * kBlock / block_;
+    const Index fewest = ceil_div(rows, down * most_steps() * kMostChains);
+    Index splits = std::max(fewest, wave / tiles);
+    const auto fills_its_waves = [&] { return 8 * tiles * splits >= 7 * round_up(tiles * splits, wave); };
+    const Index most = ceil_div(rows, down * 16);
+    while (splits < most && !fills_its_waves()) ++splits;
+    return round_up(ceil_div(rows, splits), down);
+  }
 
   Plan planes() const {
     Plan plan = as_planes(call_, 1);
     const Index most = steps(plan.outer.empty() ? 4 : 8) * warp_width_;
     plan.chunk = even_chunk(extent(plan.inner), most, warp_width_);
     plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
+    return plan;
+  }
+
+  // A block takes `across` whole planes.
+  Plan short_planes() const {
+    Plan plan = as_planes(call_, 1);
+    plan.has_short_planes = true;
+    plan.chunk = extent(plan.inner);
+    plan.across = block_ / ceil_pow2(ceil_div(plan.chunk, kShortLanes));
+    plan.shares_mask_bytes = call_.has(Role::kMaskOut);
     return plan;
   }
 
@@ -158,6 +181,9 @@ class Selector {
     // One split saves the launch that adds up the partial sums.
     const bool one_split = reduces_ && rows <= down * most_steps();
     plan.chunk = one_split ? rows : even_chunk(rows, down * steps(4), down);
+    if (call_.is_slow_to_start()) {
+      plan.chunk = long_chunk(ceil_div(extent(plan.outer), plan.across), rows, down);
+    }
     plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
     return plan;
   }
@@ -207,7 +233,7 @@ Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors) {
   }
   const Selector selector(call, block, multiprocessors);
   Plan plan = forced.loop ? selector.insist(*forced.loop) : selector.select();
-  const bool by_warps = plan.loop == Loop::kFlat || plan.loop == Loop::kPlanes;
+  const bool by_warps = !plan.has_short_planes && (plan.loop == Loop::kFlat || plan.loop == Loop::kPlanes);
   plan.block = by_warps && !forced.block_size ? kPlanesBlock : block;
   return plan;
 }

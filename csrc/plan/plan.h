@@ -46,6 +46,7 @@ struct Plan {
   bool shares_mask_bytes = false;  // tasks meet inside bytes of a mask, which must start out zero
   int block = 0;                   // threads in a GPU's block
   bool interleaves = false;        // a GPU's planes take the kernel in cuda/interleaved.cuh
+  bool has_short_planes = false;   // or the one in cuda/short_planes.cuh
   bool buffers_all = false;        // a CPU copies even operands that it could use where they lie
 
   Index splits() const { return ceil_div(extent(inner), chunk); }
@@ -56,14 +57,15 @@ Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
 // The kinds of kernel that a GPU has, each in cuda/<name>.cuh.
-enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved, kList, kFinish };
+enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved, kList, kShortPlanes, kFinish };
 inline constexpr std::array kKernelKindNames = {"flat",    "rows",        "planes",
-                                                "strided", "interleaved", "list", "finish"};
+                                                "strided", "interleaved", "list", "short_planes", "finish"};
 
 // The kind that runs a plan. The flat kernel takes no tensor as a broadcast operand, so such a call
 // runs as a single plane.
 inline KernelKind kernel_for(const Call& call, const Plan& plan) {
   if (plan.interleaves) return KernelKind::kInterleaved;
+  if (plan.has_short_planes) return KernelKind::kShortPlanes;
   if (plan.loop == Loop::kFlat && !call.has_broadcast()) return KernelKind::kFlat;
   if (plan.loop == Loop::kRows) return KernelKind::kRows;
   return plan.loop == Loop::kStrided ? KernelKind::kStrided : KernelKind::kPlanes;

@@ -207,7 +207,6 @@ Launch::Unfinished Launch::run_to_partials(at::IntArrayRef strides) {
     for (size_t i = 0; i < order_.size(); ++i) call_.axes[i].stride[slot] = strides[axis(i)];
   }
   call_.reverses = !getenv("K_FORWARD");
-  call_.sum_follows = getenv("K_EARLY");
   Plan plan = prepare({});
 
   const c10::OptionalDeviceGuard guard(to_guard(device_));

@@ -27,6 +27,7 @@ SHAPES = {
     "few rows": ((2, 320, 3, 3), 32, LAST),
     "wide groups": ((2, 512, 5, 5), 2, LAST),
     "tiny planes": ((5, 12, 3), 4, {}),
+    "odd short planes": ((3, 10, 13, 13), 5, {}),
     "one channel": ((3, 1, 7001), 1, {}),
 }
 each_shape = pytest.mark.parametrize("name", SHAPES)

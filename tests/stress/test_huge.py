@@ -101,6 +101,31 @@ def test_each_loop(device, copies, loop, row):
         assert_within(gradients[1], expected[1].cpu().double() * copies, bound, "gradient of bias")
 
 
+@pytest.mark.parametrize(
+    ("loop", "groups", "shape"),
+    [("rows", None, (61, 4104)), ("planes", None, (1, 61, 4104)), ("planes", 19, (61, 57, 72))],
+)
+def test_a_norm(device, copies, loop, groups, shape):
+    """Copies of a batch have the batch's own statistics, up to their roundings."""
+
+    def results(x, grad):
+        bias = x.new_zeros(shape[1], dtype=torch.float32).requires_grad_()
+        if groups:
+            out = torchops.group_norm(x.requires_grad_(), groups, bias=bias, act="silu")
+        else:
+            out = torchops.batch_norm(x.requires_grad_(), None, None, None, bias, True, act="silu")
+        last = out[-shape[0] :].clone()
+        out.untyped_storage().resize_(0)  # the backward does not read it
+        grad_x, grad_bias = torch.autograd.grad(out, (x, bias), grad)
+        return last, grad_x[-shape[0] :].clone(), grad_bias / len(x)
+
+    blocks, found = torch.randn(2, *shape, device=device).to(DTYPE), []
+    whole = [repeated(block, copies).flatten(0, 1) for block in blocks]
+    launches = torchops.explain(lambda: found.extend(results(*whole)))
+    assert {launch.kernel for launch in launches} == {loop}
+    torch.testing.assert_close(found, [*results(*blocks)], rtol=2**-6, atol=2**-8)
+
+
 def test_a_packed_gate(device, copies):
     block = torch.randn(BLOCK, device=device).to(DTYPE)
     gate, up = block.chunk(2, -1)

@@ -107,7 +107,7 @@ def check_norm(
     out.backward(grad)
     assert_same(grad, untouched)
     slope = row.from_output and row.from_output(_on_cpu(out).double())
-    is_stored = residual is not None or slope is not None or grad.stride() != out.stride()
+    is_stored = residual is not None or slope is not None or (x.is_cpu and row.smooth)
     dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
     expected = exact.gradients(grad, training, dtypes, slope, is_stored)
     for name, leaf, gradient in zip(("x", "weight", "bias", "residual"), leaves, expected, strict=True):

@@ -166,6 +166,21 @@ def broadcast_operands(mesh):
 
 
 @check
+def running_statistics(mesh):
+    x = torch.randn(5, 4, 3, dtype=torch.float64).to(mesh.device_type)
+    expected = torch.rand(4).to(x), torch.rand(4).to(x)
+    for placement, training in itertools.product([Replicate(), *map(Shard, range(3))], (True, False)):
+        running = [spread(each, mesh, Replicate()).detach().clone() for each in expected]
+        out = torchops.batch_norm(spread(x, mesh, placement), *running, training=training)
+        torch.testing.assert_close(whole(out), F.batch_norm(x, *expected, training=training))
+        torch.testing.assert_close((*map(whole, running),), expected)
+
+    sharded = [spread(each, mesh, Shard(0)).detach() for each in expected]
+    with pytest.raises(RuntimeError, match="every rank must have all of it"):
+        torchops.batch_norm(spread(x, mesh, Shard(1)), *sharded, training=True)
+
+
+@check
 def gates(mesh):
     compare(mesh, torchops.gated, (3, 6))
     compare(mesh, lambda x, a: torchops.gated(x, None, "swish", a), (3, 6), (3,))

@@ -1,6 +1,7 @@
 """Divides queued steps into sites and stock ops. Calls that look alike share the answer."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -115,7 +116,7 @@ def _site(match: Match) -> Action:
     def size(x: Value) -> int:
         """In bytes for each element of the result. What broadcasts is next to nothing."""
         halves = [half for half in x.users if half in steps and whole(half) is x]
-        return x.dtype.itemsize * (len(halves) or x.shape == last.shape) if x.dtype else 0
+        return x.dtype.itemsize * (len(halves) or math.prod(x.shape) == math.prod(last.shape)) if x.dtype else 0
 
     keeps = last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype)
     # The next layer is likely to save the result, so it does not count.

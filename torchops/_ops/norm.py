@@ -55,6 +55,7 @@ class _Norm(Op):
         return numbers_for_checks(args)
 
     def as_keywords(self, named: Arguments) -> Arguments:
+        named.pop("prefers_output", None)
         return named | {"params": (*(named.get("params") or ()),)}
 
 
@@ -100,7 +101,8 @@ def batch_norm(
         numbers = as_numbers("torchops.batch_norm", params)
         return route.call(BATCH_NORM, (*args, residual, act, numbers))
     if is_ordinary(args):
-        return BATCH_NORM.new(*args)
+        # PyTorch lets an empty tensor have no channel axis.
+        return BATCH_NORM.new(*args) if input.dim() > 1 or input.numel() else input.clone()
     if route.wants_stock("batch_norm", args):
         return F.batch_norm(*args)
     return route.call(BATCH_NORM, args)
@@ -128,7 +130,7 @@ def group_norm(
     is_plain = residual is None and act == "identity" and dtype is None
     if not is_plain or type(params) is not tuple or params:
         numbers = as_numbers("torchops.group_norm", params)
-        return route.call(GROUP_NORM, (*args, residual, act, numbers, dtype))
+        return route.call(GROUP_NORM, (*args, residual, act, numbers, False, dtype))
     if is_ordinary(args):
         return GROUP_NORM.new(*args)
     if route.wants_stock("group_norm", args) and _fits_stock_group_norm(input, weight):

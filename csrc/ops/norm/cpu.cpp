@@ -12,7 +12,7 @@ template <class F>
 using BothDirections = Kernels<Normalize<F, false>, Normalize<F, true>,
                                GradientSums<ByArgument<F, false>>, InputGradient<F>>;
 
-const Kernels<Moments, GradientSums<ByArgument<AnyFunction, true>>> general;
+const Kernels<Moments, GradientSums<ByArgument<AnyFunction, true>>, GradientSums<ByOutput<Relu>>> general;
 const BothDirections<AnyFunction> shared;
 const BothDirections<Fixed<Identity>> identity;
 const BothDirections<Fixed<Relu>> relu;

@@ -10,17 +10,25 @@ namespace torchops {
 // statistics. With no partial sums, it takes both from the running statistics.
 struct FinishStatistics : Finishing {
   static constexpr auto header = "ops/norm/finishers.h";
+  static constexpr int kFields = Moments::kFields;
 
   AnyVector mean, rstd;
   AnyVector running_mean, running_var;
   double set_size, momentum, eps;
 
-  // Moves a task's sums from its own origin to that of the set's first task. See Note [Origins].
+  // That of the set's first task. See Note [Origins].
   template <class T>
-  TORCHOPS_INLINE Sums term(Index set, const T* task) const {
-    const double shift = double{task[Moments::kOriginField]} - origin<T>(set);
-    const double own = task[Moments::kSumField], sum = own + task[Moments::kCountField] * shift;
-    return {sum, task[Moments::kSquaresField] + (own + sum) * shift};
+  TORCHOPS_INLINE double origin(Index set) const {
+    return partials.terms ? partials.at<T, kFields>(set, 0).field[Moments::kOriginField] : 0;
+  }
+
+  // Moves a task's sums from its own origin to the set's.
+  template <class T>
+  static TORCHOPS_INLINE Sums term(double origin, const Partial<T, kFields>& task) {
+    const double shift = task.field[Moments::kOriginField] - origin;
+    const double own = task.field[Moments::kSumField];
+    const double sum = own + task.field[Moments::kCountField] * shift;
+    return {sum, task.field[Moments::kSquaresField] + (own + sum) * shift};
   }
 
   template <class Device>
@@ -28,12 +36,12 @@ struct FinishStatistics : Finishing {
     return sums;
   }
 
-  template <class Device, class T>
-  TORCHOPS_INLINE void finish(int, Index set, Sums sums) const {
+  template <class Device>
+  TORCHOPS_INLINE void finish(int, Index set, double origin, Sums sums) const {
     if (partials.terms == 0) {
       return store<Device>(set, Device::load(running_mean, set), Device::load(running_var, set));
     }
-    const double distance = sums.first / set_size, center = origin<T>(set) + distance;
+    const double distance = sums.first / set_size, center = origin + distance;
     const double rounded = sums.second / set_size - distance * distance;
     const double variance = rounded < 0 ? 0 : rounded;
     store<Device>(set, center, variance);
@@ -43,10 +51,6 @@ struct FinishStatistics : Finishing {
   }
 
  private:
-  template <class T>
-  TORCHOPS_INLINE double origin(Index set) const {
-    return partials.at<T>(set, 0)[Moments::kOriginField];
-  }
   template <class Device>
   TORCHOPS_INLINE void store(Index set, double center, double variance) const {
     Device::store(mean, set, center);
@@ -63,6 +67,7 @@ struct FinishStatistics : Finishing {
 // gradients of the weight and the bias.
 struct FinishGradients : Finishing {
   static constexpr auto header = "ops/norm/finishers.h";
+  static constexpr int kFields = 2;
   enum : int { kOfSets, kOfChannels };
 
   AnyVector rstd, weight;
@@ -71,8 +76,13 @@ struct FinishGradients : Finishing {
   Index channels, channels_in_set;
 
   template <class T>
-  TORCHOPS_INLINE Sums term(Index, const T* sums) const {
-    return {sums[0], sums[1]};
+  static TORCHOPS_INLINE double origin(Index) {
+    return 0;
+  }
+
+  template <class T>
+  static TORCHOPS_INLINE Sums term(double, const Partial<T, kFields>& task) {
+    return {task.field[0], task.field[1]};
   }
 
   template <class Device>
@@ -84,8 +94,8 @@ struct FinishGradients : Finishing {
     return {sums.first * factor, sums.second * factor};
   }
 
-  template <class Device, class T>
-  TORCHOPS_INLINE void finish(int job, Index i, Sums sums) const {
+  template <class Device>
+  TORCHOPS_INLINE void finish(int job, Index i, double, Sums sums) const {
     if (job == kOfChannels) {
       if (grad_bias.data) Device::store(grad_bias, i, sums.first);
       if (grad_weight.data) Device::store(grad_weight, i, sums.second);

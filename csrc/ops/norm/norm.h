@@ -39,10 +39,12 @@ struct Norm {
   }
 };
 
-inline Kept kept_for(const BoundFunction& act, bool has_residual) {
+// With `prefers_output`, relu's output takes the place of its mask.
+inline Kept kept_for(const BoundFunction& act, bool has_residual, bool prefers_output = false) {
   const FunctionInfo& info = act.info();
   if (info.from_output == FromOutput::kAlways) return Kept::kOutput;
   if (!has_residual || info.form == Derivative::kConstant) return Kept::kNothing;
+  if (prefers_output && info.name == Relu::name) return Kept::kOutput;
   return info.form == Derivative::kTwoValued ? Kept::kMask : Kept::kResidual;
 }
 

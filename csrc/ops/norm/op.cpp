@@ -18,11 +18,11 @@ class NormAct final : public Differentiable<NormAct> {
  public:
   NormAct() = default;
   // Checks the arguments. Without a `dtype`, the result has that of x and the residual together.
-  NormAct(const char* op, Norm norm, MaybeType dtype) : norm_(std::move(norm)) {
+  NormAct(const char* op, Norm norm, MaybeType dtype, bool prefers_output) : norm_(std::move(norm)) {
     norm_.check(op);
     dtype_ = dtype.value_or(norm_.promoted_type());
     check_float(op, "dtype", dtype_);
-    kept_ = kept_for(norm_.act, norm_.residual.defined());
+    kept_ = kept_for(norm_.act, norm_.residual.defined(), prefers_output);
     name = op;
     differentiable = only(kRunningMean) - 1;
     recorded_shapes = 0;
@@ -108,6 +108,7 @@ class NormAct final : public Differentiable<NormAct> {
     const BoundFunction& act = norm_.act;
     if (kept_ == Kept::kOutput) {
       const Tensor y = extras[kMaskOrOutput].to(grad.scalar_type());
+      if (act.info().name == Relu::name) return at::threshold_backward(grad, y, 0);
       return act.info().name == Tanh::name ? at::tanh_backward(grad, y) : at::sigmoid_backward(grad, y);
     }
     Tensor signs = signs_of(extras[kMaskOrOutput], grad, order_);
@@ -137,14 +138,14 @@ BoundFunction find_act(const char* op, std::string_view act, Numbers params) {
 NormAct batch_norm(const char* op, const Tensor& input, const MaybeTensor& running_mean,
                    const MaybeTensor& running_var, const MaybeTensor& weight, const MaybeTensor& bias,
                    bool training, double momentum, double eps, const MaybeTensor& residual,
-                   std::string_view act, Numbers params) {
+                   std::string_view act, Numbers params, bool prefers_output) {
   return {op, {input, or_undefined(weight), or_undefined(bias), or_undefined(residual), or_undefined(running_mean),
-               or_undefined(running_var), std::nullopt, training, momentum, eps, find_act(op, act, params)}, std::nullopt};
+               or_undefined(running_var), std::nullopt, training, momentum, eps, find_act(op, act, params)}, std::nullopt, prefers_output};
 }
 
 NormAct group_norm(const char* op, const Tensor& input, int64_t num_groups, const MaybeTensor& weight,
                    const MaybeTensor& bias, double eps, const MaybeTensor& residual, std::string_view act,
-                   Numbers params, MaybeType dtype) {
+                   Numbers params, bool prefers_output, MaybeType dtype) {
   Norm norm{.x = input, .weight = or_undefined(weight), .bias = or_undefined(bias), .residual = or_undefined(residual),
             .groups = num_groups, .eps = eps, .act = find_act(op, act, params)};
   // On CUDA, autocast runs PyTorch's group norm in float32.
@@ -152,13 +153,13 @@ NormAct group_norm(const char* op, const Tensor& input, int64_t num_groups, cons
     norm.check_operands(op);
     dtype = c10::promoteTypes(norm.promoted_type(), at::kFloat);
   }
-  return {op, std::move(norm), dtype};
+  return {op, std::move(norm), dtype, prefers_output};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
-  const std::string joined = "Tensor? residual=None, str act='identity', float[]? params=None";
+  const std::string joined = "Tensor? residual=None, str act='identity', float[]? params=None, bool prefers_output=False";
   define_op(m, {"batch_norm"},
             "Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
             "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, " + joined,

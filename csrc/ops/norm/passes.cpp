@@ -27,7 +27,7 @@ void find_statistics(const Norm& norm, const Sets& sets, const Tensor& statistic
   const auto running = norm.training ? vector_to_write : vector_to_read;
   FinishStatistics finisher;
   finisher.jobs[0].results = sets.count;
-  finisher.loop_follows = getenv("K_FOLLOW");
+  finisher.loop_follows = true;
   finisher.mean = vector_to_write(statistics);
   finisher.rstd = second_row(finisher.mean, sets);
   finisher.running_mean = running(norm.running_mean);
@@ -61,7 +61,9 @@ NormResults launch_forward(const Norm& norm, at::ScalarType dtype, bool keeps_ma
   return results;
 }
 
-std::tuple<Tensor, Tensor, MaybeTensor> forward_op(
+// With no mask it returns an empty one, since PyTorch cannot trace an op that both writes to an
+// argument and may return None.
+std::tuple<Tensor, Tensor, Tensor> forward_op(
     const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
     const MaybeTensor& running_mean, const MaybeTensor& running_var, std::optional<int64_t> groups,
     bool training, double momentum, double eps, std::string_view act, at::ArrayRef<double> params,
@@ -76,7 +78,7 @@ std::tuple<Tensor, Tensor, MaybeTensor> forward_op(
   TORCH_CHECK(!keeps_mask || kept_for(norm.act, norm.residual.defined()) == Kept::kMask, op,
               ": this call of ", act, " has no mask to keep");
   auto [out, statistics, mask] = launch_forward(norm, dtype, keeps_mask);
-  return {std::move(out), std::move(statistics), optional(std::move(mask))};
+  return {std::move(out), std::move(statistics), mask.defined() ? mask : unfilled({0}, x.options().dtype(at::kByte))};
 }
 
 // The backward.
@@ -92,7 +94,7 @@ Tensor finish_gradients(const Norm& saved, const Sets& sets, const Tensor& stati
   FinishGradients finisher{};
   if (needs_lines) {
     finisher.jobs[finisher.kOfSets] = {sets.count, sets.channels_in_set, sets.channels_in_set, 1};
-    finisher.loop_follows = getenv("K_FOLLOW");
+    finisher.loop_follows = true;
     finisher.slope = vector_to_write(lines);
     finisher.offset = second_row(finisher.slope, sets);
   }
@@ -122,10 +124,12 @@ void launch_backward(const Tensor& grad, const Norm& saved, const Tensor& statis
   const Sets sets(saved, order);
   const Label label = saved.label().of_backward();
   const bool has_second_pass = saved.training && grads.x.defined();
-  // Where z's gradient takes a third tensor or a gather, the first pass leaves it for the second.
+  // The first pass leaves z's gradient for the second if finding it takes a third tensor, or takes a
+  // CPU longer than a store does. It can wait in the memory of x's.
+  const bool is_costly = kind != Kept::kNothing || (grad.is_cpu() && saved.act.info().form == Derivative::kSmooth);
   Tensor grad_z = grads.z;
-  if (has_second_pass && !grad_z.defined() && (kind != Kept::kNothing || is_scattered(grad, order))) {
-    grad_z = unfilled(grad.sym_sizes(), order, grad.options());
+  if (has_second_pass && is_costly && !grad_z.defined()) {
+    grad_z = grad.dtype() == grads.x.dtype() ? grads.x : unfilled(grad.sym_sizes(), order, grad.options());
   }
 
   Launch first = sets.pass(label, sums_program(saved.act, kind), statistics);
@@ -182,7 +186,8 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
   const Norm saved{.x = x, .weight = or_undefined(weight), .bias = or_undefined(bias), .groups = groups,
                    .training = training, .act = BoundFunction::find(op, act, params)};
   const Tensor kept = or_undefined(maybe_kept);
-  const Kept kind = kept_for(saved.act, /*has_residual=*/kept.defined());
+  const Kept kind = kept_for(saved.act, /*has_residual=*/kept.defined(),
+ /*prefers_output=*/kept.defined() && kept.is_floating_point());
   check_saved(op, grad, saved, statistics, kept, kind);
   check_order(op, order, grad.dim());
 
@@ -195,7 +200,11 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
   const NormGradients grads{wants_x ? unfilled(x.sym_sizes(), order, x.options()) : Tensor(),
                             per_channel(weight_type), per_channel(bias_type),
                             wants_z ? unfilled(x.sym_sizes(), order, grad.options()) : Tensor()};
-  if (has_work(x)) launch_backward(grad, saved, statistics.contiguous(), kept, kind, order, grads);
+  if (has_work(x)) {
+    // One copy is quicker than two passes in the strided loop.
+    const Tensor in_order = is_scattered(grad, order) ? unfilled(x.sym_sizes(), order, grad.options()).copy_(grad) : grad;
+    launch_backward(in_order, saved, statistics.contiguous(), kept, kind, order, grads);
+  }
   return {optional(grads.x), optional(grads.weight), optional(grads.bias), optional(grads.z)};
 }
 
@@ -211,7 +220,7 @@ NormResults norm_forward(const Norm& norm, at::ScalarType dtype, bool keeps_mask
       "torchops::_norm", norm.x, optional(norm.weight), optional(norm.bias), optional(norm.residual),
       optional(norm.running_mean), optional(norm.running_var), norm.groups, norm.training, norm.momentum,
       norm.eps, norm.act.info().name, norm.act.params(), dtype, keeps_mask);
-  return {std::move(out), std::move(statistics), or_undefined(mask)};
+  return {std::move(out), std::move(statistics), keeps_mask ? mask : Tensor()};
 }
 
 Tensors norm_backward(const Tensor& grad, const Norm& saved, const Tensor& statistics,
@@ -226,7 +235,7 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
   define_helper<forward_op>(
       m, "_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor(a!)? running_mean,"
          " Tensor(b!)? running_var, int? groups, bool training, float momentum, float eps, str act,"
-         " float[] params, ScalarType dtype, bool keeps_mask) -> (Tensor, Tensor, Tensor?)");
+         " float[] params, ScalarType dtype, bool keeps_mask) -> (Tensor, Tensor, Tensor)");
   define_helper<backward_op>(
       m, "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor statistics,"
          " Tensor? kept, int? groups, bool training, str act, float[] params, int[] order, bool wants_x,"

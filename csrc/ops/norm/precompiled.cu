@@ -18,7 +18,7 @@ void without_residual() {
 
 template <DType kType>
 void common_calls() {
-  in_both_layouts<kType, Moments, Normalize<Fixed<Relu>, true>, GradientSums<ByMask<Relu::Slopes>>>();
+  in_both_layouts<kType, Moments, Normalize<Fixed<Relu>, true>, GradientSums<ByMask<Relu::Slopes>>, GradientSums<ByOutput<Relu>>>();
   without_residual<kType, Fixed<Identity>>();
   without_residual<kType, Fixed<Relu>>();
   without_residual<kType, Fixed<Silu>>();

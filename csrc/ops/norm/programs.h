@@ -15,7 +15,7 @@ namespace torchops {
 // The slots of z. The mean and rstd have a value for each set, and the next two for each channel.
 struct NormProgram : ProgramDefaults {
   static constexpr auto header = "ops/norm/programs.h";
-  static constexpr bool kForShortPlanes = true;
+  static constexpr bool kSlowToStart = true;
   enum : int { kX, kMean, kRstd, kWeight, kBias, kNormSlots };
   // After the function's own params comes its place in the catalogue.
   static constexpr int kFunctionParam = kMaxFunctionParams;
@@ -95,14 +95,18 @@ struct ByMask : NormBackwardSlots {
   }
 };
 
-// See Note [Derivatives from the output].
+// relu's output can stand for its argument. For the others, see Note [Derivatives from the output].
 template <class F>
 struct ByOutput : NormBackwardSlots {
   static constexpr bool kReadsZ = false, kReadsKept = true, kReadsMask = false;
 
   template <class Frame>
   static TORCHOPS_INLINE auto grad_z(Frame& f) {
-    return f[kGrad] * Fixed<F>::derivative_from_output(f[kKept], f.params[0], f.params[1]);
+    if constexpr (F::form == Derivative::kTwoValued) {
+      return Fixed<F>::gradients(0, f[kGrad], f[kKept], f.params[0], f.params[1]).x;
+    } else {
+      return f[kGrad] * Fixed<F>::derivative_from_output(f[kKept], f.params[0], f.params[1]);
+    }
   }
 };
 

@@ -174,7 +174,7 @@ def draw_norm(draw, grouped=None):
     is_public = "input" in draw.names
     call["dtype"] = draw.choice(DTYPES) if draw.chance(0.3) else None if is_public else promoted(x, call["residual"])
     call["keeps_mask"] = call["residual"] is not None and row.act in TWO_VALUED and draw.chance(0.7)
-    return call
+    return call | {"prefers_output": draw.chance(0.5)}
 
 
 def draw_backward(draw):
@@ -186,7 +186,7 @@ def draw_backward(draw):
     call["order"], call["kept"] = draw.order(x.dim()), call["residual"]
     if FIRST[act].from_output:
         call["kept"] = draw.tensor(x.shape, call["dtype"], torch.rand, like=x)
-    elif act in TWO_VALUED and call["residual"] is not None:
+    elif act in TWO_VALUED and call["residual"] is not None and (act != "relu" or draw.chance(0.5)):
         call["kept"] = torch.randint(256, ((x.numel() + 7) // 8,), dtype=torch.uint8)
     for name in ("weight", "bias"):
         call[f"{name}_dtype"] = draw.choice([None, x.dtype, torch.float32])
@@ -212,12 +212,11 @@ def forward(**call):
 
 
 def forward_helper(**call):
-    norm, mask = _norm_of_call(**call), None
+    norm = _norm_of_call(**call)
     statistics = torch.stack([norm.mean, norm.rstd])
     deviation = norm.variance.sqrt() if call["training"] else 0
     bound = ROUNDINGS * norm.eps * torch.stack([norm.mean.abs() + deviation, norm.rstd])
-    if call["keeps_mask"]:
-        mask = Near(torch.zeros((call["x"].numel() + 7) // 8), torch.uint8, None)
+    mask = Near(torch.zeros(call["keeps_mask"] * (call["x"].numel() + 7) // 8), torch.uint8, None)
     is_defined = call["x"].numel() and norm.is_defined
     return [norm.output(call["dtype"]), Near(statistics, norm.compute, bound if is_defined else None), mask]
 
@@ -239,6 +238,8 @@ def backward(grad, x, weight, bias, statistics, kept, groups, training, act, par
     slope = residual = None
     if row.from_output:
         slope = row.from_output(kept.double())
+    elif kept is not None and act == "relu" and kept.is_floating_point():
+        slope = (kept > 0).double()
     elif kept is not None and act in TWO_VALUED:
         on, off = {"leaky_relu": (1, *numbers), "hardsigmoid": (*numbers[:1], 0)}.get(act, (1, 0))
         slope = TORCH.where(bits_of(kept, x.shape, order), on, off)

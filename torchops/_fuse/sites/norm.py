@@ -14,7 +14,7 @@ from torchops._fuse.sites.activation import TWO_SLOPES, Activation, ending_in
 from torchops._ops.catalogue import FROM_OUTPUT
 from torchops._ops.norm import BATCH_NORM, CHANNELS_LAST, GROUP_NORM, instance_norm
 
-# Each takes the stock function's arguments, and then (residual, act, params, the result's dtype).
+# Each takes the stock function's arguments, and then (residual, act, params, prefers_output, dtype).
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     "batch_norm": lambda *args: BATCH_NORM.new(*args[:-1]),
     "group_norm": GROUP_NORM.new,
@@ -66,18 +66,20 @@ def _match(norm: Value, residual: Value | None, act: Activation) -> Match:
         x, *args = [known[i] for i in order]
         if not args[-1] > 0:  # an eps that releases of PyTorch refuse in different ways
             return None
-        x = x if layout is torch.preserve_format else x.contiguous(memory_format=layout)
-        return run(x, *args, values[count] if residual else None, name, [*values[first_param:]] or None, dtype)
+        x = x if layout is torch.preserve_format else x.clone(memory_format=layout)
+        return run(x, *args, values[count] if residual else None, name, [*values[first_param:]] or None, True, dtype)
 
+    # A copy of x is the kernel's own, and takes the place of the stock norm's.
+    saves = [each for each in _saved(given, residual, act) if each is not x or layout is torch.preserve_format]
     parts = [norm.name.replace("_", " "), *["residual"] * bool(residual), *[name] * bool(act.steps)]
-    return Match(" + ".join(parts), steps, inputs, kernel, _saved(given, residual, act), any_size=len(steps) > 1, reason=reason)
+    return Match(" + ".join(parts), steps, inputs, kernel, saves, any_size=len(steps) > 1, reason=reason)
 
 
 def _layout(x: Value, norm: Value, last: Value, has_residual: bool) -> torch.memory_format | None:
     """What x must be copied to first, since the kernel's result has x's layout. None if nothing fits."""
     channels_last = CHANNELS_LAST.get(len(x.shape))
     if last.product is Product.CHANNELS_LAST_CONVOLUTION and channels_last and not has_residual:
-        return channels_last
+        return torch.preserve_format if x.layout[-1] else channels_last
     if x.layout == norm.layout:
         return torch.preserve_format
     *axes, is_last = norm.layout
