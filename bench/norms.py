@@ -27,13 +27,19 @@ class Norm:
 
     @property
     def name(self) -> str:
-        terms = ["group_norm" if self.groups else "batch_norm", *["residual"] * self.residual, self.act]
+        terms = [
+            "group_norm" if self.groups else "batch_norm",
+            *["residual"] * self.residual,
+            self.act,
+        ]
         words = [
             f"lone {terms[0]}" if self.act == "identity" else "+".join(terms),
             "x".join(map(str, self.shape)),
             str(self.dtype).removeprefix("torch."),
         ]
-        return " ".join(words + ["channels_last"] * self.channels_last + ["chain"] * (self.chain > 1))
+        return " ".join(
+            words + ["channels_last"] * self.channels_last + ["chain"] * (self.chain > 1)
+        )
 
     @property
     def fewest_bytes(self) -> float:
@@ -46,29 +52,45 @@ class Norm:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
 
         def full() -> Tensor:
-            return torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=layout).normal_()
+            return torch.empty(
+                self.shape, dtype=self.dtype, device=device, memory_format=layout
+            ).normal_()
 
         weight, bias = torch.rand(2, self.shape[1], device=device)
         operands = {"x": full(), "weight": weight + 0.5, "bias": bias - 0.5}
         operands |= {"residual": full()} if self.residual else {}
         if not self.groups:
-            operands |= {"running_mean": torch.zeros_like(bias), "running_var": torch.ones_like(bias)}
+            operands |= {
+                "running_mean": torch.zeros_like(bias),
+                "running_var": torch.ones_like(bias),
+            }
         return operands, [full()]
 
     @functools.cached_property
     def fused(self) -> Callable[..., Tensor]:
         act, groups = self.act, self.groups
         if groups:
-            return lambda x, weight, bias, residual=None: torchops.group_norm(x, groups, weight, bias, residual=residual, act=act)
-        return lambda x, weight, bias, running_mean, running_var, residual=None: torchops.batch_norm(
-            x, running_mean, running_var, weight, bias, True, residual=residual, act=act
+            return lambda x, weight, bias, residual=None: torchops.group_norm(
+                x, groups, weight, bias, residual=residual, act=act
+            )
+        return lambda x, weight, bias, running_mean, running_var, residual=None: (
+            torchops.batch_norm(
+                x, running_mean, running_var, weight, bias, True, residual=residual, act=act
+            )
         )
 
     @functools.cached_property
     def stock(self) -> Callable[..., Tensor]:
         act, groups = STOCK[self.act], self.groups
 
-        def batch(x: Tensor, weight: Tensor, bias: Tensor, running_mean: Tensor, running_var: Tensor, residual: Tensor | None = None) -> Tensor:
+        def batch(
+            x: Tensor,
+            weight: Tensor,
+            bias: Tensor,
+            running_mean: Tensor,
+            running_var: Tensor,
+            residual: Tensor | None = None,
+        ) -> Tensor:
             z = F.batch_norm(x, running_mean, running_var, weight, bias, True)
             return act(z if residual is None else z + residual)
 
@@ -92,11 +114,21 @@ _MAIN = [
 ON_GPU = [*_MAIN, *(replace(row, dtype=float16) for row in _MAIN if not row.groups)]
 
 # Each has 16 MiB or a little more.
-_NEAR = [(64, 3, 224, 224), (64, 24, 75, 75), (32, 64, 64, 64), (176, 256, 14, 14), (336, 512, 7, 7)]
+_NEAR = [
+    (64, 3, 224, 224),
+    (64, 24, 75, 75),
+    (32, 64, 64, 64),
+    (176, 256, 14, 14),
+    (336, 512, 7, 7),
+]
 _NEAR += [(84, 2048, 7, 7), (2, 64, 256, 256), (2, 320, 115, 115), (2, 2048, 46, 46)]
 NEAR_ON_GPU = [
     Norm(act, shape, dtype, groups and math.gcd(groups, shape[1]), channels_last=last)
-    for act, dtype, groups in (("relu", bfloat16, None), ("relu", float16, None), ("silu", bfloat16, 32))
+    for act, dtype, groups in (
+        ("relu", bfloat16, None),
+        ("relu", float16, None),
+        ("silu", bfloat16, 32),
+    )
     for shape in _NEAR
     for last in (True, False)
 ]

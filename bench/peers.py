@@ -43,7 +43,9 @@ def _libraries(workload: Workload, device: str) -> dict[str, Peer]:
     return {}
 
 
-def peers_of(workload: Workload | Formula | Norm, device: str, *, with_compile: bool) -> dict[str, Peer]:
+def peers_of(
+    workload: Workload | Formula | Norm, device: str, *, with_compile: bool
+) -> dict[str, Peer]:
     peers = {"torchops": Peer(workload.fused), "eager": Peer(workload.stock)}
     if with_compile:
         torch.compiler.reset()

@@ -24,7 +24,7 @@ struct Device {
 
  private:
   template <class Body>
-  static auto visit(const AnyVector& vector, Index i, const Body& body)
+  static TORCHOPS_INLINE auto visit(const AnyVector& vector, Index i, const Body& body)
       -> std::invoke_result_t<Body, float&> {
     const Index at = i * vector.stride;
     if (vector.dtype == DType::kFloat32) return body(static_cast<float*>(vector.data)[at]);

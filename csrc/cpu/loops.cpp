@@ -38,8 +38,8 @@ Broadcasts broadcasts(const Call& call, const Plan& plan, Role role) {
 
 // Calls body(runner, task) for each task, each about `elements` long, on PyTorch's threads.
 template <class C, class Body>
-void for_tasks(const Call& call, const Plan& plan, Kernel kernel, Index tasks, Index elements, Index room,
-               Index broadcast_room, const Body& body) {
+void for_tasks(const Call& call, const Plan& plan, Kernel kernel, Index tasks, Index elements,
+               Index room, Index broadcast_room, const Body& body) {
   const bool streams = is_worth_streaming(call, plan);
   parallel_for(tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
     const Runner runner(call, plan, kernel, room, streams);
@@ -48,7 +48,8 @@ void for_tasks(const Call& call, const Plan& plan, Kernel kernel, Index tasks, I
         std::fill_n(runner.values<C>(i), broadcast_room, C(call.operands[i].number));
       }
     }
-    for (Index i = begin; i < end; ++i) body(runner, call.reverses ? begin + end - 1 - i : i);
+    for (Index i = begin; i < end; ++i)
+      body(runner, call.finisher_follows ? begin + end - 1 - i : i);
   });
 }
 
@@ -74,13 +75,14 @@ void planes(const Call& call, const Plan& plan, Kernel kernel) {
       output.view.scatter(plane, 1, sums, compute_type(call.dtype), split * output.split_stride);
     }
   };
-  for_tasks<C>(call, plan, kernel, extent(plan.outer) * splits, plan.chunk, plan.chunk, kRunMultiple,
-               task);
+  for_tasks<C>(call, plan, kernel, extent(plan.outer) * splits, plan.chunk, plan.chunk,
+               kRunMultiple, task);
 }
 
 // Writes a task's sums for `count` outer positions, from `first` on.
 template <class C>
-void store_sums(const Runner& runner, const Broadcasts& outputs, Index first, Index count, Index split) {
+void store_sums(const Runner& runner, const Broadcasts& outputs, Index first, Index count,
+                Index split) {
   for (const Broadcast& output : outputs) {
     output.view.scatter(first, count, runner.values<C>(output.slot), kComputeType<C>,
                         split * output.split_stride);
@@ -88,11 +90,13 @@ void store_sums(const Runner& runner, const Broadcasts& outputs, Index first, In
 }
 
 // Runs a task of Moments, as Note [Origins] says. sum(length) leaves the sums of the first `length`
-// inner positions in the runner, and count(i, length) is how many elements outer position i has there.
+// inner positions in the runner, and count(i, length) is how many elements outer position i has
+// there.
 template <class C, class Sum, class Count>
 void find_moments(const Runner& runner, const Broadcasts& outputs, Index first, Index positions,
                   Index split, Index length, const Sum& sum, const Count& count) {
-  C *const origins = runner.values<C>(Moments::kOrigin), *const sums = runner.values<C>(Moments::kSum);
+  C *const origins = runner.values<C>(Moments::kOrigin), *const sums =
+                                                             runner.values<C>(Moments::kSum);
   const Index sample = ceil_div(length, Moments::kSampleRatio);
   std::fill_n(origins, positions, C(0));
   sum(sample);
@@ -101,7 +105,8 @@ void find_moments(const Runner& runner, const Broadcasts& outputs, Index first, 
   store_sums<C>(runner, outputs, first, positions, split);
 
   const auto store = [&](const C* values, int field) {
-    outputs[0].view.scatter(first, positions, values, kComputeType<C>, split * outputs[0].split_stride + field);
+    outputs[0].view.scatter(first, positions, values, kComputeType<C>,
+                            split * outputs[0].split_stride + field);
   };
   for (Index i = 0; i < positions; ++i) sums[i] = count(i, length);
   store(origins, Moments::kOriginField);
@@ -128,7 +133,8 @@ void short_planes(const Call& call, const Plan& plan, Kernel kernel) {
     store_sums<C>(runner, outputs, first, count, split);
   };
   const Index elements = plan.across * plan.chunk;
-  for_tasks<C>(call, plan, kernel, ceil_div(planes, plan.across) * splits, elements, elements + kRunMultiple, plan.across, task);
+  for_tasks<C>(call, plan, kernel, ceil_div(planes, plan.across) * splits, elements,
+               elements + kRunMultiple, plan.across, task);
 }
 
 template <class C>

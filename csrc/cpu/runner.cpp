@@ -159,14 +159,16 @@ void Runner::run_planes(Index position, Index first, Planes planes, bool writes_
     const Operand& operand = call_.operands[i];
     if (operand.is_full()) {
       const bool is_input = operand.role == Role::kInput;
-      const bool may_stay = !buffers_all_ && position + reach <= numel_ && (is_input || writes_directly);
+      const bool may_stay =
+          !buffers_all_ && position + reach <= numel_ && (is_input || writes_directly);
       if ((data[i] = may_stay ? views_[i].find(position, reach, held_[i]) : nullptr)) continue;
       data[i] = buffer(i);
       if (is_input) views_[i].gather(position, span, data[i], held_[i]);
     } else if (operand.is_mask()) {
       data[i] = buffer(i);
       if (operand.role == Role::kMaskOut) continue;
-      for_masks(i, [&](Index at, char* bits) { gather_bits(operand.data, at, planes.length, bits); });
+      for_masks(i,
+                [&](Index at, char* bits) { gather_bits(operand.data, at, planes.length, bits); });
     } else {
       data[i] = origins_[i] ? origins_[i] + first * size_of(held_[i]) : nullptr;
     }

@@ -25,9 +25,10 @@ To converted(From value) {
 
 template <class From, class To>
 void copy(const From* from, Index from_stride, To* to, Index to_stride, Index count) {
-  if (from_stride == 0 && to_stride == 1) {
+  constexpr Index kFewest = 8;  // that are worth starting a vector loop for
+  if (from_stride == 0 && to_stride == 1 && count >= kFewest) {
     std::fill_n(to, count, converted<To>(*from));
-  } else if (from_stride != 1 || to_stride != 1) {
+  } else if (from_stride != 1 || to_stride != 1 || count < kFewest) {
     for (Index i = 0; i < count; ++i) to[i * to_stride] = converted<To>(from[i * from_stride]);
   } else if constexpr (std::is_same_v<From, To>) {
     std::copy_n(from, count, to);

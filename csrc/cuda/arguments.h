@@ -33,13 +33,15 @@ struct Arguments {
   // A task's number is split * tiles + tile, or, if the inner axes are fastest, tile * splits +
   // split.
   Divisor tasks_per_row;
-  int across, lead;
+  int across;
   bool outer_is_fastest;
-  bool has_blocks;  // see Note [Blocks of rows]
+  bool has_blocks;           // see Note [Blocks of rows]
+  bool packets_are_uniform;  // in rows: no broadcast operand varies within a packet
   bool shares_mask_bytes;
   bool steps_are_aligned;  // every packet of a thread is contiguous, and aligned if its first is
   bool writes;             // some full-size output is present
   bool sum_follows;        // see Note [Programmatic dependent launch]
+  bool finisher_follows;   // the same, but it is let in only as a long task ends
   bool reverses;           // see Note [Reversed passes]
   int inner_rank, rank;    // the inner axes come first
   Divisor axes[kAxes];

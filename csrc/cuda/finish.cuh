@@ -8,10 +8,15 @@ namespace torchops::cuda {
 
 struct Device {
   static TORCHOPS_INLINE double load(const AnyVector& vector, Index i) {
-    return Element::fetch(vector.data, vector.dtype, i * vector.stride).decode<double>(vector.dtype);
+    return Element::fetch(vector.data, vector.dtype, i * vector.stride)
+        .decode<double>(vector.dtype);
   }
   static TORCHOPS_INLINE void store(const AnyVector& vector, Index i, double value) {
     Element::store(vector.data, vector.dtype, i * vector.stride, value);
+  }
+  static TORCHOPS_INLINE void prefetch(const AnyVector& vector, Index i) {
+    if (vector.data)
+      cuda::prefetch(static_cast<char*>(vector.data) + i * vector.stride * size_of(vector.dtype));
   }
   static TORCHOPS_INLINE double sqrt(double x) { return ::sqrt(x); }
 };
@@ -39,7 +44,8 @@ TORCHOPS_INLINE Sums sum_in_block(Sums sum, int threads) {
 
 // The partial sums are of kType.
 template <class Finisher, DType kType>
-__global__ void __launch_bounds__(kLargestFinishBlock) finish_kernel(const __grid_constant__ Finisher finisher) {
+__global__ void __launch_bounds__(kLargestFinishBlock)
+    finish_kernel(const __grid_constant__ Finisher finisher) {
   using T = Compute<kType>;
   const int which = blockIdx.x >= finisher.jobs[0].blocks;
   const Job& job = finisher.jobs[which];
@@ -49,6 +55,7 @@ __global__ void __launch_bounds__(kLargestFinishBlock) finish_kernel(const __gri
   const int turn = threadIdx.x & (job.threads - 1);
   const bool exists = result < job.results;
   const Index terms = exists ? job.members * partials.terms : 0;
+  if (exists && turn == 0) finisher.template prefetch<Device>(which, result);
   await_earlier_kernels(finisher.loop_follows);
 
   // A batch is loaded before any of it is used. Past the end it repeats a term, which is dropped.

@@ -10,6 +10,7 @@
 
 #include "cuda/arguments.h"
 #include "cuda/driver.h"
+#include "plan/tables.h"
 
 namespace torchops::cuda {
 namespace {
@@ -40,10 +41,9 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
   args.has_blocks = plan.width != args.outer;
   args.shares_mask_bytes = plan.shares_mask_bytes;
   args.sum_follows = call.sum_follows;
+  args.finisher_follows = call.finisher_follows && !getenv("K_LATE");
   // A short last row must be the last step of its warp.
-  args.reverses = call.reverses && args.outer * args.inner == args.numel;
-  const char* lead = getenv(call.has(Role::kReduced) ? "K_LEAD" : "K_LEAD2");
-  args.lead = lead ? atoi(lead) : 2;
+  args.reverses = call.finisher_follows && args.outer * args.inner == args.numel;
   args.inner_rank = static_cast<int>(plan.inner.size());
   args.rank = 0;
   for (const Axes* axes : {&plan.inner, &plan.outer}) {
@@ -154,6 +154,7 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   describe(args, call, plan);
   if (kind == KernelKind::kRows) {
     const int across = args.across / lanes;
+    args.packets_are_uniform = has_uniform_packets(call, lanes);
     describe_steps(args, call, plan, plan.outer[0], (args.reverses ? -1 : 1) * plan.block / across);
     return start(&args, tasks, across);
   }

@@ -36,11 +36,10 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   const int in_warp = threadIdx.x * kLanes;
   const Index begin = split * args.chunk;
   const int length = args.inner - begin < args.chunk ? args.inner - begin : args.chunk;
-  sweep.seek([&](auto slot) {
-    return start[slot] + (begin + in_warp) * args.operands[slot].lane_stride;
-  });
+  sweep.seek(
+      [&](auto slot) { return start[slot] + (begin + in_warp) * args.operands[slot].lane_stride; });
 
-  sweep.start_prefetching((length - in_warp + kWidth - 1) / kWidth);
+  sweep.prefetch_batch(0, (length - in_warp + kWidth - 1) / kWidth);
   await_earlier_kernels(args.sum_follows);
 
   for_slots<Program, Role::kBroadcast>([&](auto slot) {

@@ -7,9 +7,11 @@
 namespace torchops::cuda {
 
 template <class Program, DType kType>
-__global__ void __launch_bounds__(kBlock, Program::kSlowToStart ? kLongBlocks : SweepShape<Program>::blocks)
+__global__ void __launch_bounds__(kBlock,
+                                  Program::kSlowToStart ? kLongBlocks : SweepShape<Program>::blocks)
     rows_kernel(const __grid_constant__ VectorArguments<Program> args) {
-  using S = Sweep<Program, kType>;
+  // The few blocks of long tasks have registers to spare, unless they evaluate a smooth function.
+  using S = Sweep<Program, kType, Program::kSlowToStart && !Program::kApproximates>;
   using T = Compute<kType>;
   constexpr int kLanes = S::kLanes;
   using F = Format<kType, kLanes>;
@@ -29,18 +31,20 @@ __global__ void __launch_bounds__(kBlock, Program::kSlowToStart ? kLongBlocks : 
   const int rows = args.inner - top < args.chunk ? args.inner - top : args.chunk;
   const int down = blockDim.y;
   const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
-  const Index row = top + (args.reverses ? rows - 1 - static_cast<int>(threadIdx.y) : static_cast<int>(threadIdx.y));
+  const Index row = top + (args.reverses ? rows - 1 - static_cast<int>(threadIdx.y)
+                                         : static_cast<int>(threadIdx.y));
   Index offsets[Program::kSlots];
   if (args.has_blocks) find_outer<Program>(args, column, offsets);
   sweep.seek([&](auto slot) {
     const auto& operand = args.operands[slot];
-    return row * operand.stride[0] + (args.has_blocks ? offsets[slot] : column * operand.lane_stride);
+    return row * operand.stride[0] +
+           (args.has_blocks ? offsets[slot] : column * operand.lane_stride);
   });
   const int lanes = lanes_of<kLanes>(args.outer - column);
   const Index last = (top + threadIdx.y + (steps - 1) * down) * args.outer + column;
   const int last_lanes = min(lanes, lanes_of<kLanes>(args.numel - last));
   // Memory is kept busy while the broadcast operands arrive.
-  sweep.start_prefetching(lanes == 0 ? 0 : steps - (last_lanes == 0));
+  sweep.prefetch_batch(0, lanes == 0 ? 0 : steps - (last_lanes == 0));
 
   // Whether the block's columns lie along the first outer axis alone, and so are evenly spaced.
   Index within = first;
@@ -49,7 +53,7 @@ __global__ void __launch_bounds__(kBlock, Program::kSlowToStart ? kLongBlocks : 
   // With few rows, each column has one thread, and broadcast operands and sums are much of the
   // traffic. This finds the thread's columns of one if they make a packet, and gives null
   // otherwise.
-  const bool alone = in_line && down == 1;
+  const bool alone = !Program::kSlowToStart && in_line && down == 1 && !args.packets_are_uniform;
   const auto packet_of = [&](auto slot, Index start) -> char* {
     const auto& operand = args.operands[slot];
     char* const own = static_cast<char*>(operand.data) + start * F::kSize;
@@ -80,8 +84,14 @@ __global__ void __launch_bounds__(kBlock, Program::kSlowToStart ? kLongBlocks : 
     __syncthreads();
   };
 
-  // Each thread loads one column of all broadcast operands at once, so that their latencies overlap.
-  find_outer<Program>(args, first + min(thread, columns - 1), offsets);
+  // Each thread loads one column of all broadcast operands at once, so that their latencies
+  // overlap. That is its own if a packet's columns share their values, and otherwise one for
+  // `exchange`.
+  find_outer<Program>(
+      args,
+      first + min(args.packets_are_uniform ? static_cast<int>(threadIdx.x) * kLanes : thread,
+                  columns - 1),
+      offsets);
   await_earlier_kernels(args.sum_follows);
   Element early[Program::kSlots];
   for_slots<Program, Role::kBroadcast>([&](auto slot) {
@@ -122,7 +132,12 @@ __global__ void __launch_bounds__(kBlock, Program::kSlowToStart ? kLongBlocks : 
       }
       return;
     }
-    exchange[thread] = early[slot].template decode<T, kIntegers>(operand.dtype);
+    const T loaded = early[slot].template decode<T, kIntegers>(operand.dtype);
+    if (args.packets_are_uniform) {
+      sweep.frame[slot] = loaded;
+      return;
+    }
+    exchange[thread] = loaded;
 #pragma unroll 1
     for (int i = thread + threads; i < args.across; i += threads) {
       const Index at = outer_offset(args, slot, first + min(i, columns - 1));
@@ -179,6 +194,7 @@ __global__ void __launch_bounds__(kBlock, Program::kSlowToStart ? kLongBlocks : 
   } else {
     run(steps, steps);
   }
+  if (args.finisher_follows) let_next_kernel_start();
 
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];

@@ -16,11 +16,14 @@ __global__ void __launch_bounds__(kBlock)
   const int threads = blockDim.x, turn = threadIdx.x;
   const Index plane = static_cast<Index>(block_of(args)) * blockDim.y + threadIdx.y;
   const int length = args.inner;
-  // A thread past the last plane, or a lane past a plane's end, repeats the last and stores nothing.
+  // A thread past the last plane, or a lane past a plane's end, repeats the last and stores
+  // nothing.
   Index start[Program::kSlots];
   find_outer<Program>(args, min(plane, args.outer - 1), start);
   const auto position = [&](int lane) { return min(lane * threads + turn, length - 1); };
-  const auto exists = [&](int lane) { return lane * threads + turn < length && plane < args.outer; };
+  const auto exists = [&](int lane) {
+    return lane * threads + turn < length && plane < args.outer;
+  };
   const auto address = [&](auto slot, int lane) {
     const auto& operand = args.operands[slot];
     constexpr int kSize = size_of(Program::template kStored<decltype(slot)::value, kType>);
@@ -33,7 +36,8 @@ __global__ void __launch_bounds__(kBlock)
     TORCHOPS_UNROLL
     for (int i = 0; i < kShortLanes; ++i) sum += exists(i) ? terms.part[i] : 0;
 #pragma unroll 1
-    for (int apart = threads / 2; apart > 0; apart /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
+    for (int apart = threads / 2; apart > 0; apart /= 2)
+      sum += __shfl_xor_sync(kWholeWarp, sum, apart);
     return sum;
   };
   await_earlier_kernels(args.sum_follows);
@@ -43,7 +47,8 @@ __global__ void __launch_bounds__(kBlock)
     constexpr DType kStored = Program::template kStored<decltype(slot)::value, kType>;
     TORCHOPS_UNROLL
     for (int i = 0; i < kShortLanes; ++i) {
-      frame[slot].part[i] = Element::fetch(address(slot, i), kStored, 0).template decode<T>(kStored);
+      frame[slot].part[i] =
+          Element::fetch(address(slot, i), kStored, 0).template decode<T>(kStored);
     }
   });
   for_slots<Program, Role::kMaskIn>([&](auto slot) {
@@ -57,7 +62,8 @@ __global__ void __launch_bounds__(kBlock)
   for_slots<Program, Role::kBroadcast>([&](auto slot) {
     const auto& operand = args.operands[slot];
     frame[slot] = static_cast<T>(operand.number);
-    if (operand.data) load_constant<Program>(slot, frame[slot], operand.data, operand.dtype, start[slot]);
+    if (operand.data)
+      load_constant<Program>(slot, frame[slot], operand.data, operand.dtype, start[slot]);
   });
   Program::prepare(frame);
 

@@ -150,7 +150,9 @@ __global__ void __launch_bounds__(kBlock)
     return sum;
   };
   const bool stores = turn == 0 && outer < args.outer;
-  const auto place_of = [&](int slot) { return start[slot] + split * args.operands[slot].split_stride; };
+  const auto place_of = [&](int slot) {
+    return start[slot] + split * args.operands[slot].split_stride;
+  };
 
   // The sample is the first step. See Note [Origins].
   if constexpr (Program::kHasOrigin) {

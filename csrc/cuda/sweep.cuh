@@ -21,7 +21,9 @@ struct SweepShape {
 
 // A kernel sets the broadcast operands in `frame` and prepares it, seeks each streamed operand,
 // calls run(), and then finds this thread's share of each reduced output in `sums`.
-template <class Program, DType kType>
+//
+// With kDoublesBatch, loads alone keep memory busy, and nothing is prefetched.
+template <class Program, DType kType, bool kDoublesBatch = false>
 class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   using Base = Operands<Program, kType, VectorArguments<Program>>;
   using Base::args_, Base::decode, Base::for_present_inputs, Base::format, Base::kSlots;
@@ -68,20 +70,13 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
 
   // Moves on by whole steps, whose bits of a mask may start anywhere.
   TORCHOPS_INLINE void advance(int steps) {
-    for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) { start_[slot] = packet_at(slot, steps); });
+    for_slots<Program, Role::kInput, Role::kOutput>(
+        [&](auto slot) { start_[slot] = packet_at(slot, steps); });
     for_slots<Program, Role::kMaskIn, Role::kMaskOut>([&](auto slot) {
       const Index bits = first_bit_ + static_cast<Index>(steps) * args_.operands[slot].step;
       start_[slot] += bits >> 3;
       first_bit_ = bits & 7;
     });
-    prefetchable_ -= steps;
-  }
-
-  // Asks for the first of this thread's `steps` packets, and lets run() ask for the rest.
-  TORCHOPS_INLINE void start_prefetching(int steps) {
-    prefetchable_ = steps;
-#pragma unroll 1
-    for (int first = 0; first < lead(); first += kBatch) prefetch_batch(first, steps);
   }
 
   TORCHOPS_INLINE void prefetch_batch(int first, int end) const {
@@ -111,9 +106,7 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   }
 
  private:
-  static constexpr int kBatch = SweepShape<Program>::batch;
-
-  TORCHOPS_INLINE int lead() const { return Program::kSlowToStart ? args_.lead * kBatch : kBatch; }
+  static constexpr int kBatch = SweepShape<Program>::batch * (kDoublesBatch ? 2 : 1);
 
   TORCHOPS_INLINE char* packet_at(int slot, int step) const {
     return start_[slot] + static_cast<Index>(step) * args_.operands[slot].step;
@@ -139,12 +132,9 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
             [&](auto slot) { packets[i][slot] = format(slot).load(packet_at(slot, first + i)); });
         for_slots<Program, Role::kMaskIn>([&](auto slot) { bytes[i] = *byte_at(slot, first + i); });
       }
-      // A pass that only reads is back for its next batch at once, and gains nothing.
-      if (Program::kSlowToStart) {
-        if (lead()) prefetch_batch(first + lead(), prefetchable_);
-      } else if (args_.writes) {
+      // A light pass that only reads is back for its next batch at once, and gains nothing.
+      if (!kDoublesBatch && (args_.writes || Program::kSlowToStart))
         prefetch_batch(first + kBatch, mine);
-      }
       TORCHOPS_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         const int step = first + i;
@@ -219,7 +209,6 @@ class Sweep : Operands<Program, kType, VectorArguments<Program>> {
   }
 
   char* start_[kSlots];
-  int prefetchable_;
   int first_bit_;  // of the mask, within its first byte
 };
 

@@ -17,15 +17,20 @@ TORCHOPS_INLINE void prefetch(const void* address) {
 // Note [Programmatic dependent launch]
 // From Hopper on, a kernel may start while the one before it in the stream drains.
 // Ours find their addresses and prefetch, which is safe as all writes go through
-// the L2 cache, and call this before they load or store anything.
+// the L2 cache, and wait before they load or store anything.
 //
 // By default the next kernel starts once all our blocks have ended. It is let in sooner only if it
 // is our own, because other libraries have kernels that read before they wait.
+TORCHOPS_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 TORCHOPS_INLINE void await_earlier_kernels(bool ours_follows) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (ours_follows) asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  if (ours_follows) let_next_kernel_start();
 }
 
 // Sets bits of a mask whose other bits belong to other threads, from bit `shift` of `word` on.

@@ -26,9 +26,9 @@ constexpr int packets_in_batch(int inputs, int room = kPacketsInFlight) {
 // The most packets whose terms a thread adds in a row: 4 per lane keeps a float32 sum to a few
 // roundings.
 constexpr int chain_length(int lanes) { return 4 * lanes; }
-// Of a program that is slow to start: the blocks of the rows kernel that share a multiprocessor, and
-// the most chains in a task.
-constexpr int kLongBlocks = 2, kMostChains = 32;
+// Of a program that is slow to start: the blocks of the rows kernel that share a multiprocessor,
+// and the most chains in a task.
+constexpr int kLongBlocks = 2, kMostChains = 7;
 // The elements of a short plane that one thread takes, and so the longest such plane.
 constexpr int kShortLanes = 8, kShortPlane = kWarp * kShortLanes;
 // The elements that a thread of the strided kernel has in flight.

@@ -15,13 +15,13 @@ namespace torchops {
 #ifdef __CUDACC__
 #define TORCHOPS_COPIED_BY_PARTS(Type) Type() = default;
 #else
-#define TORCHOPS_COPIED_BY_PARTS(Type)                         \
-  Type() = default;                                            \
-  TORCHOPS_INLINE Type(const Type& other) { *this = other; }   \
-  TORCHOPS_INLINE Type& operator=(const Type& other) {         \
-    TORCHOPS_UNROLL                                            \
-    for (int i = 0; i < N; ++i) part[i] = other.part[i];       \
-    return *this;                                              \
+#define TORCHOPS_COPIED_BY_PARTS(Type)                       \
+  Type() = default;                                          \
+  TORCHOPS_INLINE Type(const Type& other) { *this = other; } \
+  TORCHOPS_INLINE Type& operator=(const Type& other) {       \
+    TORCHOPS_UNROLL                                          \
+    for (int i = 0; i < N; ++i) part[i] = other.part[i];     \
+    return *this;                                            \
   }
 #endif
 

@@ -25,7 +25,7 @@ struct Axis {
 };
 
 // Fastest first.
-using Axes = c10::SmallVector<Axis, 4>;
+using Axes = c10::SmallVector<Axis, 5>;
 
 inline Index extent(const Axes& axes) {
   Index product = 1;
@@ -60,8 +60,9 @@ struct ProgramInfo {
 };
 
 template <class Program, const ProgramInfo* kFallback = nullptr>
-inline constexpr ProgramInfo kProgramInfo{typeid(Program), Program::header, Program::roles,
-                                          Program::kSlots, kFallback, Program::kSlowToStart, Program::kHasOrigin};
+inline constexpr ProgramInfo kProgramInfo{
+    typeid(Program), Program::header,       Program::roles,     Program::kSlots,
+    kFallback,       Program::kSlowToStart, Program::kHasOrigin};
 
 // Note [Reversed passes]
 // A pass that reads a tensor from its end meets first what the pass before it left in the cache. It
@@ -76,11 +77,11 @@ struct Call {
   std::array<Operand, kMaxSlots> operands;
   std::array<double, kMaxParams> params{};
   Axes axes;
-  int device = 0;                // a GPU's index
-  const void* kernel = nullptr;  // of a generated program, for the loop that was chosen
-  bool is_sum = false;           // it adds up the partial sums of another call
-  bool sum_follows = false;      // the next launch adds up partial sums
-  bool reverses = false;         // see Note [Reversed passes]
+  int device = 0;                 // a GPU's index
+  const void* kernel = nullptr;   // of a generated program, for the loop that was chosen
+  bool is_sum = false;            // it adds up the partial sums of another call
+  bool sum_follows = false;       // the next launch adds up partial sums
+  bool finisher_follows = false;  // it is the first of two passes: see Note [Reversed passes]
 
   void take_slots(const Role* roles, int count) {
     slots = count;

@@ -18,8 +18,6 @@ constexpr Index kFewRows = 16;
 // Partial sums up to this many are still in the L2 cache when they are added up.
 constexpr Index kCachedTerms = Index{1} << 22;
 
-Index knob(const char* n, Index d) { const char* v = getenv(n); return v ? atoll(v) : d; }
-
 Index ceil_pow2(Index n) {
   Index power = 1;
   while (power < n) power *= 2;
@@ -98,21 +96,26 @@ class Selector {
   Index steps(Index unreduced) const {
     const Index spread =
         ceil_div(extent(call_.axes), Index{4} * multiprocessors_ * block_ * lanes_);
-    if (call_.is_slow_to_start()) unreduced *= knob("K_MUL", 2);
+    if (call_.is_slow_to_start()) unreduced *= 2;
     return std::min(spread, reduces_ ? most_steps() : unreduced);
   }
   Index most_steps() const { return chain_length(lanes_); }
 
-  // The chunk of a program that is slow to start. Its blocks fill the GPU in as few waves as leave
-  // little of it idle, so each stays for long.
-  Index long_chunk(Index tiles, Index rows, Index down) const {
-    const Index wave = knob("K_WAVE", kLongBlocks) * multiprocessors_ * kBlock / block_;
-    const Index fewest = ceil_div(rows, down * most_steps() * kMostChains);
-    Index splits = std::max(fewest, wave / tiles);
-    const auto fills_its_waves = [&] { return 8 * tiles * splits >= 7 * round_up(tiles * splits, wave); };
-    const Index most = ceil_div(rows, down * 16);
-    while (splits < most && !fills_its_waves()) ++splits;
-    return round_up(ceil_div(rows, splits), down);
+  // Cuts up the rows of a program that is slow to start, for the shortest time. Each wave of blocks
+  // takes as long as its steps and one start, so there is usually one wave.
+  void make_tasks_long(Plan& plan, Index down) const {
+    constexpr Index kStart = 24;  // in steps
+    const Index rows = extent(plan.inner), wave = kLongBlocks * multiprocessors_ * kBlock / block_;
+    const Index tiles = ceil_div(extent(plan.outer), plan.across);
+    const Index fewest = ceil_div(tiles * ceil_div(rows, down * most_steps() * kMostChains), wave);
+    Index shortest = LLONG_MAX;
+    for (Index waves = fewest; waves < fewest + 4; ++waves) {
+      const Index steps = ceil_div(rows, waves * wave / tiles * down);
+      if (const Index time = waves * (steps + kStart); time < shortest) {
+        shortest = time;
+        plan.chunk = steps * down;
+      }
+    }
   }
 
   Plan planes() const {
@@ -181,9 +184,7 @@ class Selector {
     // One split saves the launch that adds up the partial sums.
     const bool one_split = reduces_ && rows <= down * most_steps();
     plan.chunk = one_split ? rows : even_chunk(rows, down * steps(4), down);
-    if (call_.is_slow_to_start()) {
-      plan.chunk = long_chunk(ceil_div(extent(plan.outer), plan.across), rows, down);
-    }
+    if (call_.is_slow_to_start()) make_tasks_long(plan, down);
     plan.shares_mask_bytes = splits_mask_bytes(call_, plan);
     return plan;
   }
@@ -233,7 +234,8 @@ Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors) {
   }
   const Selector selector(call, block, multiprocessors);
   Plan plan = forced.loop ? selector.insist(*forced.loop) : selector.select();
-  const bool by_warps = !plan.has_short_planes && (plan.loop == Loop::kFlat || plan.loop == Loop::kPlanes);
+  const bool by_warps =
+      !plan.has_short_planes && (plan.loop == Loop::kFlat || plan.loop == Loop::kPlanes);
   plan.block = by_warps && !forced.block_size ? kPlanesBlock : block;
   return plan;
 }

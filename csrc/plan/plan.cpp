@@ -76,7 +76,8 @@ Partials divert_to_finisher(Call& call, Plan& plan, int fields,
     Index next_term = partials.term_stride;
     for (Axis& axis : plan.outer) {
       Index& stride = axis.stride[slots[field]];
-      stride = stride ? stride * partials.total_stride : std::exchange(next_term, next_term * axis.size);
+      stride =
+          stride ? stride * partials.total_stride : std::exchange(next_term, next_term * axis.size);
     }
     char* const data = static_cast<char*>(partials.data) + field * size_of(dtype);
     call.operands[slots[field]] = {data, dtype, Role::kReduced, next_term};

@@ -57,9 +57,18 @@ Plan plan_cpu(const Call& call, const Forced& forced);
 Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors);
 
 // The kinds of kernel that a GPU has, each in cuda/<name>.cuh.
-enum class KernelKind { kFlat, kRows, kPlanes, kStrided, kInterleaved, kList, kShortPlanes, kFinish };
-inline constexpr std::array kKernelKindNames = {"flat",    "rows",        "planes",
-                                                "strided", "interleaved", "list", "short_planes", "finish"};
+enum class KernelKind {
+  kFlat,
+  kRows,
+  kPlanes,
+  kStrided,
+  kInterleaved,
+  kList,
+  kShortPlanes,
+  kFinish
+};
+inline constexpr std::array kKernelKindNames = {"flat",        "rows", "planes",       "strided",
+                                                "interleaved", "list", "short_planes", "finish"};
 
 // The kind that runs a plan. The flat kernel takes no tensor as a broadcast operand, so such a call
 // runs as a single plane.

@@ -26,6 +26,10 @@ int constant_axes(const Call& call) {
   return static_cast<int>(count);
 }
 
+bool has_uniform_packets(const Call& call, Index lanes) {
+  return leading_extent(call, constant_axes(call)) % lanes == 0;
+}
+
 int period_axes(const Call& call) {
   int count = static_cast<int>(call.axes.size());
   while (count > 0 && !broadcast_varies(call, call.axes[count - 1])) --count;

@@ -8,6 +8,9 @@ namespace torchops {
 // The number of fastest axes along which no broadcast operand varies: a plane.
 int constant_axes(const Call& call);
 
+// Whether no broadcast operand varies within any `lanes` elements that start a multiple of that in.
+bool has_uniform_packets(const Call& call, Index lanes);
+
 // The fewest fastest axes that hold all variation of the broadcast operands: a period.
 int period_axes(const Call& call);
 

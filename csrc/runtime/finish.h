@@ -14,7 +14,8 @@ namespace torchops {
 // A tensor of one axis, as a finisher reads it. It may be undefined.
 inline AnyVector vector_to_read(const Tensor& tensor) {
   if (!tensor.defined()) return {};
-  return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor.scalar_type()), tensor.stride(-1)};
+  return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor.scalar_type()),
+          tensor.stride(-1)};
 }
 
 // The same for one that it writes.

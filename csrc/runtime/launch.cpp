@@ -103,8 +103,8 @@ Launch::Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<dou
 Launch::Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
                const Tensor& like, at::IntArrayRef shape, at::IntArrayRef order)
     : Launch(label, {program.roles, size_t(program.slots)}, params,
-             is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(), like.device(),
-             shape, order) {
+             is_byte(like.scalar_type()) ? at::kFloat : like.scalar_type(), like.device(), shape,
+             order) {
   call_.program = &program;
 }
 
@@ -206,7 +206,7 @@ Launch::Unfinished Launch::run_to_partials(at::IntArrayRef strides) {
     call_.operands[slot].data = this;  // present for the selector; its memory depends on the plan
     for (size_t i = 0; i < order_.size(); ++i) call_.axes[i].stride[slot] = strides[axis(i)];
   }
-  call_.reverses = !getenv("K_FORWARD");
+  call_.finisher_follows = true;
   Plan plan = prepare({});
 
   const c10::OptionalDeviceGuard guard(to_guard(device_));

@@ -47,9 +47,12 @@ class Launch {
     if (tensor.defined() && call_.operands[slot].role != Role::kUnused) attach(slot, tensor, dim);
     return *this;
   }
-  // The same for a tensor that starts `offset` elements in, with a stride for each axis of the loop.
-  Launch& with_strides(int slot, const Tensor& tensor, at::IntArrayRef strides, int64_t offset = 0) {
-    if (tensor.defined() && call_.operands[slot].role != Role::kUnused) attach(slot, tensor, strides, offset);
+  // The same for a tensor that starts `offset` elements in, with a stride for each axis of the
+  // loop.
+  Launch& with_strides(int slot, const Tensor& tensor, at::IntArrayRef strides,
+                       int64_t offset = 0) {
+    if (tensor.defined() && call_.operands[slot].role != Role::kUnused)
+      attach(slot, tensor, strides, offset);
     return *this;
   }
   // Note [Pairs]

@@ -16,7 +16,8 @@ inline std::string name_in(const std::string& schema) { return schema.substr(0, 
 
 // A schema's arguments without their marks of being written, such as `(a!)`.
 inline std::string without_writes(std::string arguments) {
-  for (size_t mark; (mark = arguments.find("!)")) != std::string::npos;) arguments.erase(mark - 2, 4);
+  for (size_t mark; (mark = arguments.find("!)")) != std::string::npos;)
+    arguments.erase(mark - 2, 4);
   return arguments;
 }
 

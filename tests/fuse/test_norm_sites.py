@@ -53,7 +53,9 @@ def written_out(self, x):
     return self.act(y)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    "layout", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"]
+)
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(
     ("ending", "make"),
@@ -62,7 +64,10 @@ def written_out(self, x):
         (" + relu", lambda norm: nn.Sequential(norm, nn.ReLU(inplace=True))),
         (" + hardtanh", lambda norm: nn.Sequential(norm, nn.Dropout(0), nn.ReLU6())),
         (" + silu", lambda norm: module_of(lambda self, x: F.silu(self.norm(x)), norm=norm)),
-        (" + residual + leaky_relu", lambda norm: module_of(written_out, norm=norm, act=nn.LeakyReLU(0.2))),
+        (
+            " + residual + leaky_relu",
+            lambda norm: module_of(written_out, norm=norm, act=nn.LeakyReLU(0.2)),
+        ),
         (" + residual + sigmoid", lambda norm: module_of(written_out, norm=norm, act=nn.Sigmoid())),
         (" + residual", lambda norm: module_of(lambda self, x: x + self.norm(x), norm=norm)),
     ],
@@ -87,11 +92,18 @@ def functional(self, x):
         (lambda: GroupNormAct(8, 2), ["group norm + relu"]),
         (lambda: module_of(functional, scale=nn.Parameter(torch.ones(8))), ["group norm + silu"]),
         (
-            lambda: module_of(lambda self, x: self.act(self.bn(self.conv(x))), conv=nn.Conv2d(8, 8, 1), bn=nn.BatchNorm2d(8), act=nn.Mish()),
+            lambda: module_of(
+                lambda self, x: self.act(self.bn(self.conv(x))),
+                conv=nn.Conv2d(8, 8, 1),
+                bn=nn.BatchNorm2d(8),
+                act=nn.Mish(),
+            ),
             ["batch norm + mish"],
         ),
         (
-            lambda: BasicBlock(8, 8, downsample=nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))),
+            lambda: BasicBlock(
+                8, 8, downsample=nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+            ),
             ["batch norm + relu", "batch norm + residual + relu", "batch norm"],
         ),
     ],
@@ -146,7 +158,15 @@ def adds_to_the_residual(self, x):
 
 @pytest.mark.parametrize(
     "forward",
-    [reads_the_running_mean, scales_by_the_running_mean, reads_it_before_a_small_norm, reads_the_result_again, shares_its_norm_with_the_shortcut, writes_to_the_bias, adds_to_the_residual],
+    [
+        reads_the_running_mean,
+        scales_by_the_running_mean,
+        reads_it_before_a_small_norm,
+        reads_the_result_again,
+        shares_its_norm_with_the_shortcut,
+        writes_to_the_bias,
+        adds_to_the_residual,
+    ],
 )
 def test_no_write_is_moved_or_lost(device, forward):
     norm = nn.BatchNorm2d(8)
@@ -159,7 +179,9 @@ def test_no_write_is_moved_or_lost(device, forward):
 def test_a_hook_in_the_shortcut_sees_the_updated_statistics(device):
     model, _, _ = twins(BasicBlock(8, 8, downsample=nn.Sequential(nn.Conv2d(8, 8, 1))), device)
     seen = []
-    model.downsample[0].register_forward_pre_hook(lambda *_: seen.append(model.bn2.running_mean.clone()))
+    model.downsample[0].register_forward_pre_hook(
+        lambda *_: seen.append(model.bn2.running_mean.clone())
+    )
     model(torch.randn(SHAPE, dtype=torch.float64, device=device))
     assert torch.equal(seen[0], model.bn2.running_mean)
 
@@ -180,7 +202,9 @@ def test_checkpointing_updates_the_statistics_as_in_the_stock_model(device, reen
     x = torch.randn(SHAPE, dtype=torch.float64, device=device, requires_grad=True)
     for each in (model, stock):
         checkpoint(each, x, use_reentrant=reentrant).sin().sum().backward()
-    torch.testing.assert_close(*([[*m.buffers()], [p.grad for p in m.parameters()]] for m in (model, stock)))
+    torch.testing.assert_close(
+        *([[*m.buffers()], [p.grad for p in m.parameters()]] for m in (model, stock))
+    )
     assert len(ran(report)) == 3
 
 
@@ -196,8 +220,12 @@ def test_a_bad_input_gives_the_stock_error_and_buffers(device, shape):
     torch.testing.assert_close([*model.buffers()], [*stock.buffers()])
 
 
-@pytest.mark.parametrize("of_weight", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"])
-@pytest.mark.parametrize("of_input", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    "of_weight", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"]
+)
+@pytest.mark.parametrize(
+    "of_input", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"]
+)
 def test_a_group_norm_hands_a_convolution_what_it_would_make(device, of_input, of_weight):
     layers = nn.Sequential(nn.Identity(), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3))
     model, stock, _ = twins(layers.to(memory_format=of_weight), device, torch.float32)
@@ -207,7 +235,10 @@ def test_a_group_norm_hands_a_convolution_what_it_would_make(device, of_input, o
         assert launched(model, x) == ["group_norm(silu)"] * 2
     assert (out.dtype, out.stride()) == (expected.dtype, expected.stride())
     assert (out - expected).norm() < 1e-2 * expected.norm()
-    assert [each.dtype for each in saved if each.shape == x.shape] == [torch.float32, torch.bfloat16]
+    assert [each.dtype for each in saved if each.shape == x.shape] == [
+        torch.float32,
+        torch.bfloat16,
+    ]
 
 
 def test_a_site_saves_no_more_than_the_stock_layers(device):
@@ -227,7 +258,9 @@ def test_a_fused_resnet_trains_as_the_stock_one(device):
     labels = torch.tensor(digits.target, device=device)
     shortcut = nn.Sequential(nn.Conv2d(8, 16, 1, 2, bias=False), nn.BatchNorm2d(16))
     stem = nn.Conv2d(1, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()
-    stock = nn.Sequential(*stem, BasicBlock(8, 8), BasicBlock(8, 16, 2, shortcut), nn.Flatten(), nn.Linear(256, 10))
+    stock = nn.Sequential(
+        *stem, BasicBlock(8, 8), BasicBlock(8, 16, 2, shortcut), nn.Flatten(), nn.Linear(256, 10)
+    )
     model = copy.deepcopy(stock.to(device, torch.float64))
     report = torchops.fuse(model)
 

@@ -56,7 +56,9 @@ def test_awkward_shapes(device, name, grouped, dtype):
 def test_every_loop_on_awkward_planes(device, grouped, kernel, block_size, shape):
     x, residual = torch.randn(2, *shape, device=device) + 5
     with torchops.force(kernel, block_size=block_size):
-        launches = torchops.explain(check_norm, x, 2 if grouped else None, FIRST["leaky_relu"], residual)
+        launches = torchops.explain(
+            check_norm, x, 2 if grouped else None, FIRST["leaky_relu"], residual
+        )
     assert {launch.kernel for launch in launches} == {kernel}
 
 
@@ -69,24 +71,38 @@ def test_every_function(device, row):
 
 @st.composite
 def calls(draw):
-    shape = draw(st.lists(st.sampled_from([1, 2, 3, 4, 7, 8, 12, 33, 64, 130]), min_size=2, max_size=5))
+    shape = draw(
+        st.lists(st.sampled_from([1, 2, 3, 4, 7, 8, 12, 33, 64, 130]), min_size=2, max_size=5)
+    )
     groups = draw(st.sampled_from([None, None, 1, shape[1], math.gcd(shape[1], 4)]))
     assume((groups or shape[1]) < math.prod(shape) <= 60_000)
     layouts = st.fixed_dictionaries(
         {"permutation": st.permutations(range(len(shape))), "offset": st.sampled_from([0, 0, 1])},
-        optional={"pads": st.lists(st.sampled_from([0, 0, 3]), min_size=len(shape), max_size=len(shape))},
+        optional={
+            "pads": st.lists(st.sampled_from([0, 0, 3]), min_size=len(shape), max_size=len(shape))
+        },
     )
     own = draw(layouts)
     others = [draw(st.just(own) | layouts) for _ in range(2)]
     return shape, groups, [own, *others]
 
 
-@given(calls(), st.sampled_from(DTYPES), st.sampled_from(KINDS[:3] + KINDS[-2:]), st.tuples(*[st.booleans()] * 3), st.integers(0, 999))
+@given(
+    calls(),
+    st.sampled_from(DTYPES),
+    st.sampled_from(KINDS[:3] + KINDS[-2:]),
+    st.tuples(*[st.booleans()] * 3),
+    st.integers(0, 999),
+)
 def test_properties_of_any_call(device, call, dtype, row, choices, seed):
     torch.manual_seed(seed)
     (shape, groups, layouts), (adds, trains, affine) = call, choices
-    x, residual, grad = (strided_like(torch.randn(shape).to(dtype), device, **layout) for layout in layouts)
-    check_norm(x, groups, row, residual if adds else None, trains or bool(groups), grad, affine=affine)
+    x, residual, grad = (
+        strided_like(torch.randn(shape).to(dtype), device, **layout) for layout in layouts
+    )
+    check_norm(
+        x, groups, row, residual if adds else None, trains or bool(groups), grad, affine=affine
+    )
 
 
 @each_dtype
@@ -103,10 +119,21 @@ def test_a_variance_does_not_cancel(device, name, grouped):
     """Within each set, as many values are 30000 as 30002."""
     shape, groups, layout = SHAPES[name]
     axis = (2 if len(shape) > 2 else 1) if grouped else 0
-    shape, groups = [size * (1 + (i == axis)) for i, size in enumerate(shape)], groups if axis == 2 else 1
-    signs = (torch.arange(shape[axis]) % 2 * 2 - 1.0).view(-1, *[1] * (len(shape) - axis - 1)).expand(shape)
+    shape, groups = (
+        [size * (1 + (i == axis)) for i, size in enumerate(shape)],
+        groups if axis == 2 else 1,
+    )
+    signs = (
+        (torch.arange(shape[axis]) % 2 * 2 - 1.0)
+        .view(-1, *[1] * (len(shape) - axis - 1))
+        .expand(shape)
+    )
     x = strided_like(30001 + signs, device, **layout)
-    out = torchops.group_norm(x, groups, eps=0) if grouped else torchops.batch_norm(x, None, None, training=True, eps=0)
+    out = (
+        torchops.group_norm(x, groups, eps=0)
+        if grouped
+        else torchops.batch_norm(x, None, None, training=True, eps=0)
+    )
     torch.testing.assert_close(out.cpu(), signs, rtol=0, atol=4e-7)
 
 
@@ -127,9 +154,13 @@ DATA = {
 
 @each_norm
 @pytest.mark.parametrize("data", DATA)
-@pytest.mark.parametrize("name", ["tall", "a short last row", "long planes", "small planes", "every other"])
+@pytest.mark.parametrize(
+    "name", ["tall", "a short last row", "long planes", "small planes", "every other"]
+)
 def test_awkward_data(device, name, data, grouped):
-    check_norm(operand(name, device, torch.float32, DATA[data]), SHAPES[name][1] if grouped else None)
+    check_norm(
+        operand(name, device, torch.float32, DATA[data]), SHAPES[name][1] if grouped else None
+    )
 
 
 @each_norm

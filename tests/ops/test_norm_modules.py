@@ -17,7 +17,9 @@ CHILDREN = {
     "batch": lambda **options: nn.BatchNorm2d(4, **options),
     "drop-in": lambda **options: torchops.nn.BatchNorm2d(4, **options),
     "group": lambda affine=True, **_: nn.GroupNorm(2, 4, affine=affine),
-    "instance": lambda **options: nn.InstanceNorm2d(4, **{"affine": True, "track_running_stats": True} | options),
+    "instance": lambda **options: nn.InstanceNorm2d(
+        4, **{"affine": True, "track_running_stats": True} | options
+    ),
 }
 
 
@@ -33,22 +35,33 @@ def life_of(module, function, device, shape=(3, 4, 5, 2)):
     seen = []
     for step in range(4):
         module.train(step < 3).requires_grad_(step != 2)
-        x, residual = (torch.randn(shape).to(device, torch.float64).requires_grad_() for _ in range(2))
+        x, residual = (
+            torch.randn(shape).to(device, torch.float64).requires_grad_() for _ in range(2)
+        )
         out = function(x + step, residual)
         out.sin().sum().backward()
-        grads = [None if each.grad is None else each.grad.clone() for each in (x, residual, *module.parameters())]
+        grads = [
+            None if each.grad is None else each.grad.clone()
+            for each in (x, residual, *module.parameters())
+        ]
         seen.append((out, grads, [each.clone() for each in module.buffers()]))
     return seen
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize(("rank", "shape"), [(1, (5, 4)), (1, (3, 4, 5)), (2, (3, 4, 5, 2)), (3, (2, 4, 3, 2, 2))])
+@pytest.mark.parametrize(
+    ("rank", "shape"), [(1, (5, 4)), (1, (3, 4, 5)), (2, (3, 4, 5, 2)), (3, (2, 4, 3, 2, 2))]
+)
 def test_a_batch_norm_lives_as_the_stock_one(device, rank, shape, options):
     stock = randomised(getattr(nn, f"BatchNorm{rank}d")(4, **options), device)
     ours = getattr(torchops.nn, f"BatchNorm{rank}d")(4, **options).to(device, torch.float64)
     ours.load_state_dict(stock.state_dict())
-    torch.testing.assert_close(*(life_of(m, lambda x, _, m=m: m(x), device, shape) for m in (ours, stock)))
-    assert fused_ops(ours.train(), torch.randn(shape).to(device, torch.float64)) == ["batch_norm"] * 2
+    torch.testing.assert_close(
+        *(life_of(m, lambda x, _, m=m: m(x), device, shape) for m in (ours, stock))
+    )
+    assert (
+        fused_ops(ours.train(), torch.randn(shape).to(device, torch.float64)) == ["batch_norm"] * 2
+    )
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -79,7 +92,9 @@ def test_a_refused_call_is_not_counted(device):
     assert ours.num_batches_tracked == 0
 
 
-@pytest.mark.parametrize("make", [lambda home: home.BatchNorm1d(4), lambda home: home.GroupNorm(2, 4)])
+@pytest.mark.parametrize(
+    "make", [lambda home: home.BatchNorm1d(4), lambda home: home.GroupNorm(2, 4)]
+)
 def test_programs_that_run_with_the_stock_module(device, make):
     """They view the result of a transposed input, write to it, and write to the bias."""
 
@@ -100,7 +115,11 @@ def test_a_hooked_or_foreign_child_is_called(device):
     hooked.norm.register_forward_hook(lambda module, args, out: seen.append(out))
     assert_same(hooked(x, x), (seen[0] + x).relu())
 
-    synced = nn.SyncBatchNorm.convert_sync_batchnorm(torchops.nn.NormAct(nn.BatchNorm2d(4), "relu")).to(device).eval()
+    synced = (
+        nn.SyncBatchNorm.convert_sync_batchnorm(torchops.nn.NormAct(nn.BatchNorm2d(4), "relu"))
+        .to(device)
+        .eval()
+    )
     assert type(synced.norm) is nn.SyncBatchNorm
     assert_same(synced(x), synced.norm(x).relu())
 
@@ -117,8 +136,14 @@ def test_norm_act_checks_its_arguments_and_shows_them():
 
 def network(home):
     torch.manual_seed(1)
-    last = torchops.nn.NormAct(nn.BatchNorm2d(4), "silu") if home is torchops.nn else nn.Sequential(nn.BatchNorm2d(4), nn.SiLU())
-    return nn.Sequential(nn.Conv2d(4, 4, 1), home.BatchNorm2d(4), nn.Tanh(), home.GroupNorm(2, 4), last)
+    last = (
+        torchops.nn.NormAct(nn.BatchNorm2d(4), "silu")
+        if home is torchops.nn
+        else nn.Sequential(nn.BatchNorm2d(4), nn.SiLU())
+    )
+    return nn.Sequential(
+        nn.Conv2d(4, 4, 1), home.BatchNorm2d(4), nn.Tanh(), home.GroupNorm(2, 4), last
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +157,10 @@ def network(home):
     ids=["compile", "export", "strict export", "fx"],
 )
 def test_a_tracer_keeps_the_updates(device, transform):
-    stock, x = network(nn).to(device, torch.float64), torch.randn(3, 4, 5, 2).to(device, torch.float64)
+    stock, x = (
+        network(nn).to(device, torch.float64),
+        torch.randn(3, 4, 5, 2).to(device, torch.float64),
+    )
     model = transform(network(torchops.nn).to(device, torch.float64), x)
     for step in range(2):
         torch.testing.assert_close(model(x + step), stock(x + step))

@@ -14,7 +14,9 @@ from tests.support.observing import launches, saved_by
 from tests.support.processes import python
 
 each_mode = pytest.mark.parametrize("mode", ["training", "eval", "group"])
-with_and_without_residual = pytest.mark.parametrize("adds", [False, True], ids=["alone", "residual"])
+with_and_without_residual = pytest.mark.parametrize(
+    "adds", [False, True], ids=["alone", "residual"]
+)
 
 
 def norm_of(mode, channels, like):
@@ -22,7 +24,9 @@ def norm_of(mode, channels, like):
     if mode == "group":
         return lambda x, *affine, **joined: torchops.group_norm(x, 2, *affine, **joined)
     mean, var = torch.randn(channels).to(like), torch.rand(channels).to(like) + 0.5
-    return lambda x, *affine, **joined: torchops.batch_norm(x, mean, var, *affine, training=mode == "training", **joined)
+    return lambda x, *affine, **joined: torchops.batch_norm(
+        x, mean, var, *affine, training=mode == "training", **joined
+    )
 
 
 def leaves(device, shape, dtype=torch.float32):
@@ -37,7 +41,9 @@ def assert_near(actual, expected):
 
 def test_the_running_variance_is_unbiased(device):
     mean, var = torch.zeros(1, device=device), torch.ones(1, device=device)
-    out = torchops.batch_norm(torch.tensor([[1.0], [5.0]], device=device), mean, var, training=True, eps=0)
+    out = torchops.batch_norm(
+        torch.tensor([[1.0], [5.0]], device=device), mean, var, training=True, eps=0
+    )
     assert_near(torch.cat([out.flatten(), mean, var]), [-1, 1, 0.3, 1.7])
 
 
@@ -73,7 +79,9 @@ def test_gradcheck_and_gradgradcheck(device, mode, row, adds):
     def function(x, weight, bias, residual=None):
         return norm(x, weight, bias, residual=residual, act=row.act, params=row.params)
 
-    assert gradcheck(function, given, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
+    assert gradcheck(
+        function, given, fast_mode=True, check_forward_ad=True, check_batched_grad=True
+    )
     assert gradgradcheck(function, given, fast_mode=True)
 
 
@@ -102,7 +110,9 @@ def test_each_gradient_alone_is_as_with_the_others(device, mode, act, wanted):
 
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-def test_a_backward_neither_updates_nor_rereads_the_running_statistics(device, training, create_graph):
+def test_a_backward_neither_updates_nor_rereads_the_running_statistics(
+    device, training, create_graph
+):
     x, weight, bias, grad = leaves(device, (3, 4, 5), torch.float64)
     running = torch.rand(2, 4).to(x).unbind()
     stock = F.silu(F.batch_norm(x, *map(torch.clone, running), weight, bias, training))
@@ -115,7 +125,10 @@ def test_a_backward_neither_updates_nor_rereads_the_running_statistics(device, t
 
 
 def test_a_stock_backward_survives_our_update_of_its_running_statistics(device):
-    x, running = torch.randn(3, 4, device=device, requires_grad=True), torch.ones(2, 4, device=device)
+    x, running = (
+        torch.randn(3, 4, device=device, requires_grad=True),
+        torch.ones(2, 4, device=device),
+    )
     out = F.batch_norm(x, *running, training=True)
     torchops.batch_norm(x, *running, training=True)
     assert torch.autograd.grad(out.sum(), x)[0].abs().max() < 1e-3
@@ -124,11 +137,20 @@ def test_a_stock_backward_survives_our_update_of_its_running_statistics(device):
 @pytest.mark.parametrize("mode", ["training", "group"])
 @pytest.mark.parametrize(
     ("act", "adds", "more"),
-    [("silu", False, 0), ("relu", False, 0), ("identity", True, 0), ("relu", True, 1 / 32), ("silu", True, 1), ("sigmoid", False, 1)],
+    [
+        ("silu", False, 0),
+        ("relu", False, 0),
+        ("identity", True, 0),
+        ("relu", True, 1 / 32),
+        ("silu", True, 1),
+        ("sigmoid", False, 1),
+    ],
 )
 def test_what_a_backward_saves_besides_x_and_small_vectors(device, mode, act, adds, more):
     x, weight, bias, residual = leaves(device, (2, 4, 32, 32))
-    _, saved = saved_by(lambda: norm_of(mode, 4, x)(x, weight, bias, residual=residual if adds else None, act=act))
+    _, saved = saved_by(
+        lambda: norm_of(mode, 4, x)(x, weight, bias, residual=residual if adds else None, act=act)
+    )
     assert saved[0] is x
     assert sum(each.nbytes for each in saved[1:] if each.numel() > 8) == more * x.nbytes
 
@@ -137,7 +159,11 @@ def test_what_a_backward_saves_besides_x_and_small_vectors(device, mode, act, ad
 def test_few_launches_and_no_stock_op(device, mode, count):
     x, weight, bias, residual = given = leaves(device, (8, 4, 40, 40))
     norm, grad = norm_of(mode, 4, x), torch.randn_like(x)
-    ours, stock = launches(lambda: torch.autograd.grad(norm(x, weight, bias, residual=residual, act="relu"), given, grad))
+    ours, stock = launches(
+        lambda: torch.autograd.grad(
+            norm(x, weight, bias, residual=residual, act="relu"), given, grad
+        )
+    )
     assert (len(ours), ours.count("finish"), stock) == (count, 2, set())
 
 
@@ -157,7 +183,10 @@ def test_dtypes_under_autocast_are_pytorchs(device, dtype):
     x = x.to(dtype)
     with torch.autocast(device, torch.bfloat16):
         for library in (F, torch.ops.torchops):
-            assert library.group_norm(x, 2, weight, bias).dtype == torchops.group_norm(x, 2, weight, bias).dtype
+            assert (
+                library.group_norm(x, 2, weight, bias).dtype
+                == torchops.group_norm(x, 2, weight, bias).dtype
+            )
         assert torchops.batch_norm(x, None, None, weight, bias, True).dtype == dtype
         assert torchops.group_norm(x, 2, weight, bias, dtype=torch.bfloat16).dtype == torch.bfloat16
         with torchops.force("reference"):
@@ -181,7 +210,21 @@ def test_opcheck(device, training, act):
     plain = [each.detach() for each in (x, weight, bias, residual)]
     forward = *plain, mean, var, None, training, 0.1, 1e-5, act, [], x.dtype, act == "relu"
     out, statistics, mask = ops._norm(*forward)
-    backward = out, *plain[:3], statistics, mask if mask.numel() else None, None, training, act, [], [0, 1, 2, 3], True, x.dtype, None, True
+    backward = (
+        out,
+        *plain[:3],
+        statistics,
+        mask if mask.numel() else None,
+        None,
+        training,
+        act,
+        [],
+        [0, 1, 2, 3],
+        True,
+        x.dtype,
+        None,
+        True,
+    )
     for op, args in (
         (ops.batch_norm, (x, mean, var, weight, bias, training, 0.1, 1e-5, residual, act)),
         (ops.group_norm, (x, 2, weight, bias, 1e-5, residual, act)),
@@ -193,21 +236,45 @@ def test_opcheck(device, training, act):
 
 BAD_CALLS = {
     "input must have a batch axis": (RuntimeError, lambda c: {"input": c["weight"]}),
-    "input must be float16, bfloat16, float32 or float64": (RuntimeError, lambda c: {"input": c["input"].long()}),
-    r"weight has shape \[3\], but input of shape \[2, 4, 5\] has 4 channels": (RuntimeError, lambda c: {"weight": c["weight"][:3]}),
+    "input must be float16, bfloat16, float32 or float64": (
+        RuntimeError,
+        lambda c: {"input": c["input"].long()},
+    ),
+    r"weight has shape \[3\], but input of shape \[2, 4, 5\] has 4 channels": (
+        RuntimeError,
+        lambda c: {"weight": c["weight"][:3]},
+    ),
     "running_var has shape": (RuntimeError, lambda c: {"running_var": c["running_var"][:1]}),
-    "bias is float64 and input is float32": (RuntimeError, lambda c: {"bias": c["weight"].double()}),
+    "bias is float64 and input is float32": (
+        RuntimeError,
+        lambda c: {"bias": c["weight"].double()},
+    ),
     "weight is on meta": (RuntimeError, lambda c: {"weight": c["weight"].to("meta")}),
     "residual has shape": (RuntimeError, lambda c: {"residual": c["input"][:1]}),
-    "Expected more than 1 value per channel": (ValueError, lambda c: {"input": c["input"][:1, :, :1]}),
+    "Expected more than 1 value per channel": (
+        ValueError,
+        lambda c: {"input": c["input"][:1, :, :1]},
+    ),
     "both be None or neither": (ValueError, lambda c: {"running_var": None}),
-    "running_var must be defined in evaluation": (RuntimeError, lambda c: {"running_var": None, "training": False}),
+    "running_var must be defined in evaluation": (
+        RuntimeError,
+        lambda c: {"running_var": None, "training": False},
+    ),
     "eps must not be negative": (ValueError, lambda c: {"eps": -1.0}),
     "did you mean 'silu'": (ValueError, lambda c: {"act": "sillu"}),
-    "each of params must be a number, but is a Tensor": (TypeError, lambda c: {"act": "elu", "params": c["weight"]}),
+    "each of params must be a number, but is a Tensor": (
+        TypeError,
+        lambda c: {"act": "elu", "params": c["weight"]},
+    ),
     "weight overlaps running_mean": (RuntimeError, lambda c: {"weight": c["running_mean"]}),
-    "running_var, which overlaps itself": (RuntimeError, lambda c: {"running_var": c["running_var"][:1].expand(4)}),
-    "not differentiable with respect to running_var": (RuntimeError, lambda c: {"running_var": c["weight"].clone().requires_grad_()}),
+    "running_var, which overlaps itself": (
+        RuntimeError,
+        lambda c: {"running_var": c["running_var"][:1].expand(4)},
+    ),
+    "not differentiable with respect to running_var": (
+        RuntimeError,
+        lambda c: {"running_var": c["weight"].clone().requires_grad_()},
+    ),
 }
 
 
@@ -228,7 +295,9 @@ def test_a_loop_that_does_not_fit_the_second_pass_leaves_the_running_statistics(
     assert_same(running, torch.ones(2, 4))
 
 
-@pytest.mark.parametrize(("groups", "message"), [(3, "not divisible by num_groups=3"), (0, "must be positive")])
+@pytest.mark.parametrize(
+    ("groups", "message"), [(3, "not divisible by num_groups=3"), (0, "must be positive")]
+)
 def test_bad_groups(groups, message):
     with pytest.raises(RuntimeError, match=message):
         torchops.group_norm(torch.ones(2, 4, 5), groups)

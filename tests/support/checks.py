@@ -77,7 +77,16 @@ def check_call(
 
 
 def check_norm(
-    x, groups=None, row=FIRST["identity"], residual=None, training=True, grad=None, *, affine=True, dtype=None, eps=1e-5
+    x,
+    groups=None,
+    row=FIRST["identity"],
+    residual=None,
+    training=True,
+    grad=None,
+    *,
+    affine=True,
+    dtype=None,
+    eps=1e-5,
 ):
     """Checks group_norm, or batch_norm if there are no `groups`. Returns the output."""
     like = {"dtype": promoted(x, torch.float32), "device": x.device}
@@ -86,9 +95,13 @@ def check_norm(
         weight, bias = weight / 100, row.sample(x.size(1), **like).clamp(*row.domain)
     mean, var = (None, None) if groups else (mean + x.mean().nan_to_num(), var.exp())
     given = x, *((weight, bias) if affine else (None, None)), residual
-    leaves = x, weight, bias, residual = [t if t is None else t.detach().requires_grad_() for t in given]
+    leaves = x, weight, bias, residual = [
+        t if t is None else t.detach().requires_grad_() for t in given
+    ]
     before = _on_cpu(mean), _on_cpu(var)
-    exact = norm.norm_of(x, groups, weight, bias, residual, row.act, row.params, eps, training, *before)
+    exact = norm.norm_of(
+        x, groups, weight, bias, residual, row.act, row.params, eps, training, *before
+    )
 
     joined = {"residual": residual, "act": row.act, "params": row.params}
     if groups:
@@ -98,7 +111,9 @@ def check_norm(
     exact.output(dtype or promoted(x, residual)).check(out, what="output")
     for is_variance, running in enumerate(() if groups else (mean, var)):
         if training:
-            exact.running(before[is_variance], 0.25, is_variance).check(running, what="running statistic")
+            exact.running(before[is_variance], 0.25, is_variance).check(
+                running, what="running statistic"
+            )
         else:
             assert_same(running, before[is_variance])
 
@@ -110,7 +125,9 @@ def check_norm(
     is_stored = residual is not None or slope is not None or (x.is_cpu and row.smooth)
     dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
     expected = exact.gradients(grad, training, dtypes, slope, is_stored)
-    for name, leaf, gradient in zip(("x", "weight", "bias", "residual"), leaves, expected, strict=True):
+    for name, leaf, gradient in zip(
+        ("x", "weight", "bias", "residual"), leaves, expected, strict=True
+    ):
         if leaf is not None:
             gradient.check(leaf.grad, what=f"gradient of {name}")
     return out

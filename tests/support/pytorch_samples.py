@@ -57,7 +57,12 @@ def compare(found, exact, dtype, what):
         theirs = theirs.double()
         size = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
         torch.testing.assert_close(
-            ours.double(), theirs, rtol=0, atol=tolerance * max(size, 1), equal_nan=True, msg=lambda text: f"{what}: {text}"
+            ours.double(),
+            theirs,
+            rtol=0,
+            atol=tolerance * max(size, 1),
+            equal_nan=True,
+            msg=lambda text: f"{what}: {text}",
         )
 
 
@@ -71,7 +76,12 @@ def check_functions(device):
             call = (sample.input, *sample.args), sample.kwargs
             if sample.kwargs.get("eps", 1) <= 0:  # which only some releases refuse
                 continue
-            compare(outcome(ours, *copied(call)), outcome(stock, *copied(call, torch.float64)), dtype, sample.summary())
+            compare(
+                outcome(ours, *copied(call)),
+                outcome(stock, *copied(call, torch.float64)),
+                dtype,
+                sample.summary(),
+            )
             count += 1
         for bad in info.error_inputs(device) if info.error_inputs_func else ():
             sample = bad.sample_input
@@ -85,16 +95,22 @@ def check_modules(device):
         name = info.module_cls.__name__
         if name not in (*names, "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"):
             continue
-        for sample in info.module_inputs_func(info, device=device, dtype=dtype, requires_grad=True, training=training):
+        for sample in info.module_inputs_func(
+            info, device=device, dtype=dtype, requires_grad=True, training=training
+        ):
             made = sample.constructor_input
             kind = getattr(torchops.nn, name, info.module_cls)
             ours = kind(*made.args, **made.kwargs).to(device, dtype).train(training)
-            stock = info.module_cls(*made.args, **made.kwargs).to(device, torch.float64).train(training)
+            stock = (
+                info.module_cls(*made.args, **made.kwargs).to(device, torch.float64).train(training)
+            )
             joined = torchops.nn.NormAct(copy.deepcopy(ours), "identity")
             call = sample.forward_input.args, sample.forward_input.kwargs
             exact = outcome(stock, *copied(call, torch.float64), stock)
             for module in (ours, joined) if name in names else (joined,):
-                compare(outcome(module, *copied(call), module), exact, dtype, f"{name}, {sample.desc}")
+                compare(
+                    outcome(module, *copied(call), module), exact, dtype, f"{name}, {sample.desc}"
+                )
                 count += 1
     return count
 

@@ -169,7 +169,9 @@ def broadcast_operands(mesh):
 def running_statistics(mesh):
     x = torch.randn(5, 4, 3, dtype=torch.float64).to(mesh.device_type)
     expected = torch.rand(4).to(x), torch.rand(4).to(x)
-    for placement, training in itertools.product([Replicate(), *map(Shard, range(3))], (True, False)):
+    for placement, training in itertools.product(
+        [Replicate(), *map(Shard, range(3))], (True, False)
+    ):
         running = [spread(each, mesh, Replicate()).detach().clone() for each in expected]
         out = torchops.batch_norm(spread(x, mesh, placement), *running, training=training)
         torch.testing.assert_close(whole(out), F.batch_norm(x, *expected, training=training))

@@ -112,7 +112,9 @@ class Pending(abc.ABC):
         # A step that comes again is in a loop, whose every turn would add its tensors.
         return op.name not in _FIRST and (op is HALF or step not in map(_step_of, queued))
 
-    def take(self, fed: Deferred | None = None, by: Product | None = None) -> tuple[list[Any], tuple[Any, ...]]:
+    def take(
+        self, fed: Deferred | None = None, by: Product | None = None
+    ) -> tuple[list[Any], tuple[Any, ...]]:
         """Empties the queue into slots. Returns their values, and the entries that describe them.
 
         A step's slot has its `Deferred`. `fed` is a step whose result is read only `by` a product.
@@ -144,7 +146,15 @@ class Pending(abc.ABC):
             slots[id(node)] = len(values)
             values.append(node)
             entries.append(
-                (Op, node.op, (*operands,), node.names, node.holders, node is fed and by, step.any_size)
+                (
+                    Op,
+                    node.op,
+                    (*operands,),
+                    node.names,
+                    node.holders,
+                    node is fed and by,
+                    step.any_size,
+                )
             )
         self.queued, self.writes = [], False
         return values, (*entries,)

@@ -18,7 +18,9 @@ from torchops._torch_private import children_of, has_no_hooks
 
 def is_surveyed(module: nn.Module, method: Any) -> bool:
     """A layer of PyTorch's keeps its class. Its parent has the site, if it has one."""
-    return bool(children_of(module)) or not (getattr(method, "__module__", None) or "").startswith("torch.")
+    return bool(children_of(module)) or not (getattr(method, "__module__", None) or "").startswith(
+        "torch."
+    )
 
 
 class State(NamedTuple):
@@ -106,7 +108,11 @@ class Findings(Pending):
             node.value = lookup.result_of(node.op.name)
 
     def _has_survey(self, module: nn.Module | None) -> bool:
-        return module is not None and id(module) in self._names and is_surveyed(module, type(module).forward)
+        return (
+            module is not None
+            and id(module) in self._names
+            and is_surveyed(module, type(module).forward)
+        )
 
     def _note(self, action: Action, run: list[Deferred], within: Path, is_read: bool) -> None:
         if action.kernel:

@@ -38,5 +38,9 @@ def as_convolution(layer: Any) -> Product | None:
     if type(weight) not in TENSORS or not runs_only_forward(layer):
         return None
     layout = CHANNELS_LAST.get(weight.dim())
-    is_last = layout and weight.stride(1) < weight.stride(-1) and weight.is_contiguous(memory_format=layout)
+    is_last = (
+        layout
+        and weight.stride(1) < weight.stride(-1)
+        and weight.is_contiguous(memory_format=layout)
+    )
     return Product.CHANNELS_LAST_CONVOLUTION if is_last else Product.CONVOLUTION

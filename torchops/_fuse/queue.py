@@ -159,7 +159,9 @@ class Queue(Pending):
                 self.flush(args[0], product or Product.CONVOLUTION)
         if step.is_shortcut and self.starts_with_norm() and not kwargs:
             args = (*map(self.real, args),)
-            if self.queued and self._choose(layers.is_shortcut(callee, {*map(id, self.queued[0].args)})):
+            if self.queued and self._choose(
+                layers.is_shortcut(callee, {*map(id, self.queued[0].args)})
+            ):
                 return callee(*args)
         if callee is checkpoint and args:
             return self._now(callee, (self._region(step, args[0]), *args[1:]), kwargs)

@@ -116,7 +116,11 @@ def _site(match: Match) -> Action:
     def size(x: Value) -> int:
         """In bytes for each element of the result. What broadcasts is next to nothing."""
         halves = [half for half in x.users if half in steps and whole(half) is x]
-        return x.dtype.itemsize * (len(halves) or math.prod(x.shape) == math.prod(last.shape)) if x.dtype else 0
+        return (
+            x.dtype.itemsize * (len(halves) or math.prod(x.shape) == math.prod(last.shape))
+            if x.dtype
+            else 0
+        )
 
     keeps = last.needs_grad and all(x in match.saves for x in match.inputs if x.dtype)
     # The next layer is likely to save the result, so it does not count.
@@ -138,5 +142,6 @@ def _site(match: Match) -> Action:
         may_narrow=len(steps) > 2 or not match.any_size,
         overwritten=tuple(x.slot for x in overwritten),
         exposed=tuple((x.slot, not x.is_inside(steps)) for x in exposed),
-        keeps_inputs=keeps and steps[0].name not in NORMS,  # which would update its statistics again
+        keeps_inputs=keeps
+        and steps[0].name not in NORMS,  # which would update its statistics again
     )

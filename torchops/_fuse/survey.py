@@ -209,7 +209,11 @@ class Survey(Expressions):
         module = path[-1].module
         if values and is_unshared(values[0]):
             self._offer_to_product(values[0], callee, path)
-        if findings.starts_with_norm() and not any(map(is_pending, values)) and layers.is_shortcut(callee, set()):
+        if (
+            findings.starts_with_norm()
+            and not any(map(is_pending, values))
+            and layers.is_shortcut(callee, set())
+        ):
             self.draft.step(node).is_shortcut = True
             findings.passed.append(path)
             return Unknown()

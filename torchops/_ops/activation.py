@@ -13,7 +13,13 @@ from torchops._interop import route
 from torchops._interop.description import Arguments, Op, Role
 from torchops._interop.route import is_ordinary
 from torchops._ops.activation_reference import apply
-from torchops._ops.catalogue import FROM_OUTPUT, PARAMETERS, Params, as_arguments, numbers_for_checks
+from torchops._ops.catalogue import (
+    FROM_OUTPUT,
+    PARAMETERS,
+    Params,
+    as_arguments,
+    numbers_for_checks,
+)
 
 Keep = Literal["mask", "output"]
 # The values of `keep` that are not for users: see Keep in csrc/ops/activation/op.h.

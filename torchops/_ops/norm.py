@@ -163,18 +163,45 @@ def instance_norm(
         )
     samples, channels, *spatial = input.shape
     if running_mean is None and running_var is None:
-        dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
+        dtype = (
+            input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
+        )
         return group_norm(
-            input, channels, weight, bias, eps, residual=residual, act=act, params=params, dtype=dtype
+            input,
+            channels,
+            weight,
+            bias,
+            eps,
+            residual=residual,
+            act=act,
+            params=params,
+            dtype=dtype,
         )
 
     # Each sample updates a copy of the running statistics, and the copies are then averaged.
-    mean, var, *affine = [None if each is None else each.repeat(samples) for each in (running_mean, running_var, weight, bias)]
+    mean, var, *affine = [
+        None if each is None else each.repeat(samples)
+        for each in (running_mean, running_var, weight, bias)
+    ]
     if residual is not None and residual.shape != input.shape:
-        raise RuntimeError(f"torchops: residual has shape {list(residual.shape)}, but must have the shape of input, {list(input.shape)}")
+        raise RuntimeError(
+            f"torchops: residual has shape {list(residual.shape)}, but must have the shape of input, {list(input.shape)}"
+        )
     as_one = 1, samples * channels, *spatial
     residual = None if residual is None else residual.reshape(as_one)
-    result = batch_norm(input.reshape(as_one), mean, var, affine[0], affine[1], True, momentum, eps, residual=residual, act=act, params=params)
+    result = batch_norm(
+        input.reshape(as_one),
+        mean,
+        var,
+        affine[0],
+        affine[1],
+        True,
+        momentum,
+        eps,
+        residual=residual,
+        act=act,
+        params=params,
+    )
     for running, copies in ((running_mean, mean), (running_var, var)):
         assert running is not None and copies is not None
         running.copy_(copies.view(samples, channels).mean(0))

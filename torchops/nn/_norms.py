@@ -25,7 +25,9 @@ def _in_stock_layout(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return x
     is_last = x.dim() in CHANNELS_LAST and x.stride(1) < x.stride(-1)
-    return x.contiguous(memory_format=CHANNELS_LAST[x.dim()] if is_last else torch.contiguous_format)
+    return x.contiguous(
+        memory_format=CHANNELS_LAST[x.dim()] if is_last else torch.contiguous_format
+    )
 
 
 def _batch_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
@@ -39,7 +41,9 @@ def _batch_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
     if momentum is None:  # a plain average of all batches so far
         momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
     training = training or (mean is None and var is None)
-    result = norm.batch_norm(x, mean, var, module.weight, module.bias, training, momentum, module.eps, **joined)
+    result = norm.batch_norm(
+        x, mean, var, module.weight, module.bias, training, momentum, module.eps, **joined
+    )
     if batches is not None:  # last, so that a call which is refused is not counted
         batches.add_(1)
     return result
@@ -52,10 +56,14 @@ def _group_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
 def _instance_norm(module: Any, x: Tensor, residual: Tensor | None, **joined: Any) -> Tensor:
     check_input_rank(module, x)
     if is_unbatched(module, x):
-        return _instance_norm(module, x[None], None if residual is None else residual[None], **joined)[0]
+        return _instance_norm(
+            module, x[None], None if residual is None else residual[None], **joined
+        )[0]
     tensors = module.running_mean, module.running_var, module.weight, module.bias
     uses_input = module.training or not module.track_running_stats
-    return norm.instance_norm(x, *tensors, uses_input, module.momentum or 0.0, module.eps, residual=residual, **joined)
+    return norm.instance_norm(
+        x, *tensors, uses_input, module.momentum or 0.0, module.eps, residual=residual, **joined
+    )
 
 
 def _batch_norm_drop_in(module: Any, x: Tensor) -> Tensor:

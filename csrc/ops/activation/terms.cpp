@@ -32,7 +32,9 @@ void check_dtype(const char* op, const Terms& terms, int i, Named operand) {
 Terms Terms::of(const Tensor& x, const MaybeTensor& bias, const MaybeTensor& other,
                 const MaybeTensor& first, const MaybeTensor& second, std::optional<int64_t> dim,
                 bool gated) {
-  return {x, or_undefined(bias), or_undefined(other), or_undefined(first), or_undefined(second), dim, gated};
+  return {
+      x,    or_undefined(bias), or_undefined(other), or_undefined(first), or_undefined(second), dim,
+      gated};
 }
 
 Terms Terms::unpacked() const {

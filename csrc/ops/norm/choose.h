@@ -34,13 +34,15 @@ inline const ProgramInfo& normalize_program(const BoundFunction& act, bool has_r
 inline const ProgramInfo& sums_program(const BoundFunction& act, Kept kept) {
   if (kept == Kept::kNothing) return program_for<SumsByArgument>(act);
   if (kept == Kept::kResidual) return program_for<SumsByResidual>(act);
-  if (kept == Kept::kOutput && act.info().name == Relu::name) return kProgramInfo<GradientSums<ByOutput<Relu>>>;
+  if (kept == Kept::kOutput && act.info().name == Relu::name)
+    return kProgramInfo<GradientSums<ByOutput<Relu>>>;
   static constexpr auto table = map_functions([](auto f) -> const ProgramInfo* {
     using F = decltype(f);
     if constexpr (F::form == Derivative::kTwoValued) {
       return &kProgramInfo<GradientSums<ByMask<typename F::Slopes>>>;
     } else {
-      return F::from_output == FromOutput::kAlways ? &kProgramInfo<GradientSums<ByOutput<F>>> : nullptr;
+      return F::from_output == FromOutput::kAlways ? &kProgramInfo<GradientSums<ByOutput<F>>>
+                                                   : nullptr;
     }
   });
   return *table[act.function];

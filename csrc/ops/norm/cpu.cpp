@@ -12,7 +12,8 @@ template <class F>
 using BothDirections = Kernels<Normalize<F, false>, Normalize<F, true>,
                                GradientSums<ByArgument<F, false>>, InputGradient<F>>;
 
-const Kernels<Moments, GradientSums<ByArgument<AnyFunction, true>>, GradientSums<ByOutput<Relu>>> general;
+const Kernels<Moments, GradientSums<ByArgument<AnyFunction, true>>, GradientSums<ByOutput<Relu>>>
+    general;
 const BothDirections<AnyFunction> shared;
 const BothDirections<Fixed<Identity>> identity;
 const BothDirections<Fixed<Relu>> relu;
@@ -20,7 +21,8 @@ const BothDirections<Fixed<Silu>> silu;
 
 const auto by_mask_or_output = map_functions([](auto f) {
   using F = decltype(f);
-  if constexpr (F::form == Derivative::kTwoValued) Kernels<GradientSums<ByMask<typename F::Slopes>>>();
+  if constexpr (F::form == Derivative::kTwoValued)
+    Kernels<GradientSums<ByMask<typename F::Slopes>>>();
   if constexpr (F::from_output == FromOutput::kAlways) Kernels<GradientSums<ByOutput<F>>>();
   return true;
 });

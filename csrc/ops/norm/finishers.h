@@ -16,6 +16,12 @@ struct FinishStatistics : Finishing {
   AnyVector running_mean, running_var;
   double set_size, momentum, eps;
 
+  template <class Device>
+  TORCHOPS_INLINE void prefetch(int, Index set) const {
+    Device::prefetch(running_mean, set);
+    Device::prefetch(running_var, set);
+  }
+
   // That of the set's first task. See Note [Origins].
   template <class T>
   TORCHOPS_INLINE double origin(Index set) const {
@@ -74,6 +80,10 @@ struct FinishGradients : Finishing {
   AnyVector slope, offset, grad_weight, grad_bias;
   double set_size;
   Index channels, channels_in_set;
+
+  // The loop before has just read the weight and the rstds.
+  template <class Device>
+  static TORCHOPS_INLINE void prefetch(int, Index) {}
 
   template <class T>
   static TORCHOPS_INLINE double origin(Index) {

@@ -50,7 +50,8 @@ inline Kept kept_for(const BoundFunction& act, bool has_residual, bool prefers_o
 
 // Whether a backward finds z again, for which it needs the bias.
 inline bool reads_z(const BoundFunction& act, Kept kept) {
-  return kept == Kept::kResidual || (kept == Kept::kNothing && act.info().form != Derivative::kConstant);
+  return kept == Kept::kResidual ||
+         (kept == Kept::kNothing && act.info().form != Derivative::kConstant);
 }
 
 }  // namespace torchops

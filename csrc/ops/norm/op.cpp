@@ -18,7 +18,8 @@ class NormAct final : public Differentiable<NormAct> {
  public:
   NormAct() = default;
   // Checks the arguments. Without a `dtype`, the result has that of x and the residual together.
-  NormAct(const char* op, Norm norm, MaybeType dtype, bool prefers_output) : norm_(std::move(norm)) {
+  NormAct(const char* op, Norm norm, MaybeType dtype, bool prefers_output)
+      : norm_(std::move(norm)) {
     norm_.check(op);
     dtype_ = dtype.value_or(norm_.promoted_type());
     check_float(op, "dtype", dtype_);
@@ -33,8 +34,12 @@ class NormAct final : public Differentiable<NormAct> {
   enum : int { kStatistics, kMaskOrOutput };  // of `extras`
 
   Inputs inputs() override {
-    return {{"input", &norm_.x}, {"weight", &norm_.weight}, {"bias", &norm_.bias}, {"residual", &norm_.residual},
-            {"running_mean", &norm_.running_mean}, {"running_var", &norm_.running_var}};
+    return {{"input", &norm_.x},
+            {"weight", &norm_.weight},
+            {"bias", &norm_.bias},
+            {"residual", &norm_.residual},
+            {"running_mean", &norm_.running_mean},
+            {"running_var", &norm_.running_var}};
   }
 
   Label label() const override { return norm_.label(); }
@@ -46,14 +51,17 @@ class NormAct final : public Differentiable<NormAct> {
 
   void fields(Record& record) override {
     BoundFunction& act = norm_.act;
-    record(act.function, act.values[0], act.values[1], norm_.groups, norm_.training, norm_.eps, kept_, order_);
+    record(act.function, act.values[0], act.values[1], norm_.groups, norm_.training, norm_.eps,
+           kept_, order_);
   }
 
   Tensors reference(const Tensor& /*onto*/) override {
     const Norm& n = norm_;
-    return {call_python("torchops::_norm_reference", n.x, optional(n.weight), optional(n.bias), optional(n.residual),
-                        optional(n.running_mean), optional(n.running_var), n.groups, n.training, n.momentum,
-                        n.eps, n.act.info().name, n.act.params().vec(), dtype_).toTensor()};
+    return {call_python("torchops::_norm_reference", n.x, optional(n.weight), optional(n.bias),
+                        optional(n.residual), optional(n.running_mean), optional(n.running_var),
+                        n.groups, n.training, n.momentum, n.eps, n.act.info().name,
+                        n.act.params().vec(), dtype_)
+                .toTensor()};
   }
 
   Tensors fused_forward(const Tensor& /*out*/, const Tensor& /*onto*/) override {
@@ -109,7 +117,8 @@ class NormAct final : public Differentiable<NormAct> {
     if (kept_ == Kept::kOutput) {
       const Tensor y = extras[kMaskOrOutput].to(grad.scalar_type());
       if (act.info().name == Relu::name) return at::threshold_backward(grad, y, 0);
-      return act.info().name == Tanh::name ? at::tanh_backward(grad, y) : at::sigmoid_backward(grad, y);
+      return act.info().name == Tanh::name ? at::tanh_backward(grad, y)
+                                           : at::sigmoid_backward(grad, y);
     }
     Tensor signs = signs_of(extras[kMaskOrOutput], grad, order_);
     // The next derivative is zero, but as with stock ops it must find the inputs in the graph.
@@ -132,24 +141,37 @@ namespace {
 using Numbers = std::optional<at::ArrayRef<double>>;
 
 BoundFunction find_act(const char* op, std::string_view act, Numbers params) {
-  return BoundFunction::find(op, act, params.value_or(at::ArrayRef<double>()), {}, /*for_users=*/true);
+  return BoundFunction::find(op, act, params.value_or(at::ArrayRef<double>()), {},
+                             /*for_users=*/true);
 }
 
 NormAct batch_norm(const char* op, const Tensor& input, const MaybeTensor& running_mean,
-                   const MaybeTensor& running_var, const MaybeTensor& weight, const MaybeTensor& bias,
-                   bool training, double momentum, double eps, const MaybeTensor& residual,
-                   std::string_view act, Numbers params, bool prefers_output) {
-  return {op, {input, or_undefined(weight), or_undefined(bias), or_undefined(residual), or_undefined(running_mean),
-               or_undefined(running_var), std::nullopt, training, momentum, eps, find_act(op, act, params)}, std::nullopt, prefers_output};
+                   const MaybeTensor& running_var, const MaybeTensor& weight,
+                   const MaybeTensor& bias, bool training, double momentum, double eps,
+                   const MaybeTensor& residual, std::string_view act, Numbers params,
+                   bool prefers_output) {
+  return {op,
+          {input, or_undefined(weight), or_undefined(bias), or_undefined(residual),
+           or_undefined(running_mean), or_undefined(running_var), std::nullopt, training, momentum,
+           eps, find_act(op, act, params)},
+          std::nullopt,
+          prefers_output};
 }
 
-NormAct group_norm(const char* op, const Tensor& input, int64_t num_groups, const MaybeTensor& weight,
-                   const MaybeTensor& bias, double eps, const MaybeTensor& residual, std::string_view act,
-                   Numbers params, bool prefers_output, MaybeType dtype) {
-  Norm norm{.x = input, .weight = or_undefined(weight), .bias = or_undefined(bias), .residual = or_undefined(residual),
-            .groups = num_groups, .eps = eps, .act = find_act(op, act, params)};
+NormAct group_norm(const char* op, const Tensor& input, int64_t num_groups,
+                   const MaybeTensor& weight, const MaybeTensor& bias, double eps,
+                   const MaybeTensor& residual, std::string_view act, Numbers params,
+                   bool prefers_output, MaybeType dtype) {
+  Norm norm{.x = input,
+            .weight = or_undefined(weight),
+            .bias = or_undefined(bias),
+            .residual = or_undefined(residual),
+            .groups = num_groups,
+            .eps = eps,
+            .act = find_act(op, act, params)};
   // On CUDA, autocast runs PyTorch's group norm in float32.
-  if (!dtype && input.defined() && input.is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA)) {
+  if (!dtype && input.defined() && input.is_cuda() &&
+      at::autocast::is_autocast_enabled(at::kCUDA)) {
     norm.check_operands(op);
     dtype = c10::promoteTypes(norm.promoted_type(), at::kFloat);
   }
@@ -159,15 +181,18 @@ NormAct group_norm(const char* op, const Tensor& input, int64_t num_groups, cons
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
-  const std::string joined = "Tensor? residual=None, str act='identity', float[]? params=None, bool prefers_output=False";
+  const std::string joined =
+      "Tensor? residual=None, str act='identity', float[]? params=None, bool prefers_output=False";
   define_op(m, {"batch_norm"},
             "Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor? weight=None, "
-            "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, " + joined,
+            "Tensor? bias=None, bool training=False, float momentum=0.1, float eps=1e-05, " +
+                joined,
             batch_norm);
-  define_op(m, {"group_norm"},
-            "Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, " +
-                joined + ", ScalarType? dtype=None",
-            group_norm);
+  define_op(
+      m, {"group_norm"},
+      "Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, " +
+          joined + ", ScalarType? dtype=None",
+      group_norm);
 }
 
 }  // namespace torchops

@@ -51,7 +51,8 @@ NormResults launch_forward(const Norm& norm, at::ScalarType dtype, bool keeps_ma
   }
   const Sets sets(norm, axis_order(results.out));
   using S = NormalizeSlots;
-  Launch normalize = sets.pass(norm.label(), normalize_program(norm.act, norm.residual.defined()), results.statistics);
+  Launch normalize = sets.pass(norm.label(), normalize_program(norm.act, norm.residual.defined()),
+                               results.statistics);
   normalize.with_strides(S::kResidual, norm.residual, sets.full(norm.residual))
       .with_strides(S::kOut, results.out, sets.full(results.out))
       .with_strides(S::kMask, results.mask, sets.mask())
@@ -64,13 +65,21 @@ NormResults launch_forward(const Norm& norm, at::ScalarType dtype, bool keeps_ma
 // With no mask it returns an empty one, since PyTorch cannot trace an op that both writes to an
 // argument and may return None.
 std::tuple<Tensor, Tensor, Tensor> forward_op(
-    const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
-    const MaybeTensor& running_mean, const MaybeTensor& running_var, std::optional<int64_t> groups,
-    bool training, double momentum, double eps, std::string_view act, at::ArrayRef<double> params,
-    at::ScalarType dtype, bool keeps_mask) {
+    const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
+    const MaybeTensor& residual, const MaybeTensor& running_mean, const MaybeTensor& running_var,
+    std::optional<int64_t> groups, bool training, double momentum, double eps, std::string_view act,
+    at::ArrayRef<double> params, at::ScalarType dtype, bool keeps_mask) {
   const char* op = "torchops._norm";
-  const Norm norm{x, or_undefined(weight), or_undefined(bias), or_undefined(residual),
-                  or_undefined(running_mean), or_undefined(running_var), groups, training, momentum, eps,
+  const Norm norm{x,
+                  or_undefined(weight),
+                  or_undefined(bias),
+                  or_undefined(residual),
+                  or_undefined(running_mean),
+                  or_undefined(running_var),
+                  groups,
+                  training,
+                  momentum,
+                  eps,
                   BoundFunction::find(op, act, params)};
   norm.check(op);
   if (!x.is_meta()) norm.check_writable(op);
@@ -78,7 +87,8 @@ std::tuple<Tensor, Tensor, Tensor> forward_op(
   TORCH_CHECK(!keeps_mask || kept_for(norm.act, norm.residual.defined()) == Kept::kMask, op,
               ": this call of ", act, " has no mask to keep");
   auto [out, statistics, mask] = launch_forward(norm, dtype, keeps_mask);
-  return {std::move(out), std::move(statistics), mask.defined() ? mask : unfilled({0}, x.options().dtype(at::kByte))};
+  return {std::move(out), std::move(statistics),
+          mask.defined() ? mask : unfilled({0}, x.options().dtype(at::kByte))};
 }
 
 // The backward.
@@ -114,26 +124,31 @@ Tensor finish_gradients(const Norm& saved, const Sets& sets, const Tensor& stati
 
 // Whether a loop in this order would have to gather the gradient's elements.
 bool is_scattered(const Tensor& grad, at::IntArrayRef order) {
-  const auto fastest = std::find_if(order.rbegin(), order.rend(), [&](int64_t axis) { return grad.size(axis) > 1; });
+  const auto fastest =
+      std::find_if(order.rbegin(), order.rend(), [&](int64_t axis) { return grad.size(axis) > 1; });
   return fastest != order.rend() && grad.stride(*fastest) > 1;
 }
 
-void launch_backward(const Tensor& grad, const Norm& saved, const Tensor& statistics, const Tensor& kept,
-                     Kept kind, at::IntArrayRef order, const NormGradients& grads) {
+void launch_backward(const Tensor& grad, const Norm& saved, const Tensor& statistics,
+                     const Tensor& kept, Kept kind, at::IntArrayRef order,
+                     const NormGradients& grads) {
   using S = NormBackwardSlots;
   const Sets sets(saved, order);
   const Label label = saved.label().of_backward();
   const bool has_second_pass = saved.training && grads.x.defined();
-  // The first pass leaves z's gradient for the second if finding it takes a third tensor, or takes a
-  // CPU longer than a store does. It can wait in the memory of x's.
-  const bool is_costly = kind != Kept::kNothing || (grad.is_cpu() && saved.act.info().form == Derivative::kSmooth);
+  // The first pass leaves z's gradient for the second if finding it takes a third tensor, or takes
+  // a CPU longer than a store does. It can wait in the memory of x's.
+  const bool is_costly =
+      kind != Kept::kNothing || (grad.is_cpu() && saved.act.info().form == Derivative::kSmooth);
   Tensor grad_z = grads.z;
   if (has_second_pass && is_costly && !grad_z.defined()) {
-    grad_z = grad.dtype() == grads.x.dtype() ? grads.x : unfilled(grad.sym_sizes(), order, grad.options());
+    grad_z = grad.dtype() == grads.x.dtype() ? grads.x
+                                             : unfilled(grad.sym_sizes(), order, grad.options());
   }
 
   Launch first = sets.pass(label, sums_program(saved.act, kind), statistics);
-  first.with_strides(S::kGrad, grad, sets.full(grad)).with_strides(S::kGradZ, grad_z, sets.full(grad_z));
+  first.with_strides(S::kGrad, grad, sets.full(grad))
+      .with_strides(S::kGradZ, grad_z, sets.full(grad_z));
   kind == Kept::kMask ? first.with_strides(S::kMask, kept, sets.mask())
                       : first.with_strides(S::kKept, kept, sets.full(kept));
   if (!saved.training) first.with_strides(S::kGradX, grads.x, sets.full(grads.x));
@@ -145,8 +160,10 @@ void launch_backward(const Tensor& grad, const Norm& saved, const Tensor& statis
   if (!has_second_pass) return;
 
   const Tensor& incoming = grad_z.defined() ? grad_z : grad;
-  sets.pass(label, grad_z.defined() ? kProgramInfo<InputGradient<Fixed<Identity>>>
-                                    : program_for<InputGradient>(saved.act), statistics)
+  sets.pass(label,
+            grad_z.defined() ? kProgramInfo<InputGradient<Fixed<Identity>>>
+                             : program_for<InputGradient>(saved.act),
+            statistics)
       .with_strides(S::kGrad, incoming, sets.full(incoming))
       .with_strides(S::kSlope, lines, sets.per_set())
       .with_strides(S::kOffset, lines, sets.per_set(), sets.count)
@@ -168,7 +185,8 @@ void check_saved(const char* op, const Tensor& grad, const Norm& saved, const Te
                   same_shape(statistics.sym_sizes(), {2, saved.sets()}),
               op, ": statistics must be ", saved.statistics_type(), " of shape [2, ", saved.sets(),
               "], but is ", statistics.scalar_type(), " of shape ", statistics.sym_sizes());
-  TORCH_CHECK(kept.defined() || kind == Kept::kNothing, op, ": ", saved.act.info().name, " needs its output");
+  TORCH_CHECK(kept.defined() || kind == Kept::kNothing, op, ": ", saved.act.info().name,
+              " needs its output");
   if (kind == Kept::kMask) {
     check_mask(op, kept, grad);
   } else if (kept.defined()) {
@@ -179,15 +197,19 @@ void check_saved(const char* op, const Tensor& grad, const Norm& saved, const Te
 
 std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
     const Tensor& grad, const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
-    const Tensor& statistics, const MaybeTensor& maybe_kept, std::optional<int64_t> groups, bool training,
-    std::string_view act, at::ArrayRef<double> params, at::IntArrayRef order, bool wants_x,
-    MaybeType weight_type, MaybeType bias_type, bool wants_z) {
+    const Tensor& statistics, const MaybeTensor& maybe_kept, std::optional<int64_t> groups,
+    bool training, std::string_view act, at::ArrayRef<double> params, at::IntArrayRef order,
+    bool wants_x, MaybeType weight_type, MaybeType bias_type, bool wants_z) {
   const char* op = "torchops._norm_backward";
-  const Norm saved{.x = x, .weight = or_undefined(weight), .bias = or_undefined(bias), .groups = groups,
-                   .training = training, .act = BoundFunction::find(op, act, params)};
+  const Norm saved{.x = x,
+                   .weight = or_undefined(weight),
+                   .bias = or_undefined(bias),
+                   .groups = groups,
+                   .training = training,
+                   .act = BoundFunction::find(op, act, params)};
   const Tensor kept = or_undefined(maybe_kept);
   const Kept kind = kept_for(saved.act, /*has_residual=*/kept.defined(),
- /*prefers_output=*/kept.defined() && kept.is_floating_point());
+                             /*prefers_output=*/kept.defined() && kept.is_floating_point());
   check_saved(op, grad, saved, statistics, kept, kind);
   check_order(op, order, grad.dim());
 
@@ -202,7 +224,9 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
                             wants_z ? unfilled(x.sym_sizes(), order, grad.options()) : Tensor()};
   if (has_work(x)) {
     // One copy is quicker than two passes in the strided loop.
-    const Tensor in_order = is_scattered(grad, order) ? unfilled(x.sym_sizes(), order, grad.options()).copy_(grad) : grad;
+    const Tensor in_order = is_scattered(grad, order)
+                                ? unfilled(x.sym_sizes(), order, grad.options()).copy_(grad)
+                                : grad;
     launch_backward(in_order, saved, statistics.contiguous(), kept, kind, order, grads);
   }
   return {optional(grads.x), optional(grads.weight), optional(grads.bias), optional(grads.z)};
@@ -216,31 +240,35 @@ NormResults norm_forward(const Norm& norm, at::ScalarType dtype, bool keeps_mask
     const at::AutoDispatchBelowADInplaceOrView guard;
     return launch_forward(norm, dtype, keeps_mask);
   }
-  auto [out, statistics, mask] = call_helper<forward_op>(
-      "torchops::_norm", norm.x, optional(norm.weight), optional(norm.bias), optional(norm.residual),
-      optional(norm.running_mean), optional(norm.running_var), norm.groups, norm.training, norm.momentum,
-      norm.eps, norm.act.info().name, norm.act.params(), dtype, keeps_mask);
+  auto [out, statistics, mask] =
+      call_helper<forward_op>("torchops::_norm", norm.x, optional(norm.weight), optional(norm.bias),
+                              optional(norm.residual), optional(norm.running_mean),
+                              optional(norm.running_var), norm.groups, norm.training, norm.momentum,
+                              norm.eps, norm.act.info().name, norm.act.params(), dtype, keeps_mask);
   return {std::move(out), std::move(statistics), keeps_mask ? mask : Tensor()};
 }
 
 Tensors norm_backward(const Tensor& grad, const Norm& saved, const Tensor& statistics,
                       const Tensor& kept, at::IntArrayRef order, const NormWanted& wanted) {
   return tensors_in(call_helper<backward_op>(
-      "torchops::_norm_backward", grad, saved.x, optional(saved.weight), optional(saved.bias), statistics,
-      optional(kept), saved.groups, saved.training, saved.act.info().name, saved.act.params(), order,
-      wanted.x, wanted.weight, wanted.bias, wanted.z));
+      "torchops::_norm_backward", grad, saved.x, optional(saved.weight), optional(saved.bias),
+      statistics, optional(kept), saved.groups, saved.training, saved.act.info().name,
+      saved.act.params(), order, wanted.x, wanted.weight, wanted.bias, wanted.z));
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {
   define_helper<forward_op>(
-      m, "_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor(a!)? running_mean,"
-         " Tensor(b!)? running_var, int? groups, bool training, float momentum, float eps, str act,"
-         " float[] params, ScalarType dtype, bool keeps_mask) -> (Tensor, Tensor, Tensor)");
+      m,
+      "_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor(a!)? running_mean,"
+      " Tensor(b!)? running_var, int? groups, bool training, float momentum, float eps, str act,"
+      " float[] params, ScalarType dtype, bool keeps_mask) -> (Tensor, Tensor, Tensor)");
   define_helper<backward_op>(
-      m, "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor statistics,"
-         " Tensor? kept, int? groups, bool training, str act, float[] params, int[] order, bool wants_x,"
-         " ScalarType? weight_dtype, ScalarType? bias_dtype, bool wants_z)"
-         " -> (Tensor?, Tensor?, Tensor?, Tensor?)");
+      m,
+      "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor statistics,"
+      " Tensor? kept, int? groups, bool training, str act, float[] params, int[] order, bool "
+      "wants_x,"
+      " ScalarType? weight_dtype, ScalarType? bias_dtype, bool wants_z)"
+      " -> (Tensor?, Tensor?, Tensor?, Tensor?)");
 }
 
 }  // namespace torchops

@@ -13,12 +13,14 @@ void in_both_layouts() {
 
 template <DType kType, class F>
 void without_residual() {
-  in_both_layouts<kType, Normalize<F, false>, GradientSums<ByArgument<F, false>>, InputGradient<F>>();
+  in_both_layouts<kType, Normalize<F, false>, GradientSums<ByArgument<F, false>>,
+                  InputGradient<F>>();
 }
 
 template <DType kType>
 void common_calls() {
-  in_both_layouts<kType, Moments, Normalize<Fixed<Relu>, true>, GradientSums<ByMask<Relu::Slopes>>, GradientSums<ByOutput<Relu>>>();
+  in_both_layouts<kType, Moments, Normalize<Fixed<Relu>, true>, GradientSums<ByMask<Relu::Slopes>>,
+                  GradientSums<ByOutput<Relu>>>();
   without_residual<kType, Fixed<Identity>>();
   without_residual<kType, Fixed<Relu>>();
   without_residual<kType, Fixed<Silu>>();

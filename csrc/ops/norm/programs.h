@@ -49,8 +49,10 @@ struct Normalize : NormalizeSlots {
   static constexpr bool kApproximates = F::kMayBeSmooth, kNeedsRegisters = F::kNeedsRegisters;
   static constexpr bool kMasks = kHasResidual && F::kMayHaveMask;
   static constexpr Role roles[kSlots] = {
-      Role::kInput, Role::kBroadcast, Role::kBroadcast, Role::kBroadcast, Role::kBroadcast,
-      only_if(kHasResidual, Role::kInput), Role::kOutput, only_if(kMasks, Role::kMaskOut),
+      Role::kInput,     Role::kBroadcast,
+      Role::kBroadcast, Role::kBroadcast,
+      Role::kBroadcast, only_if(kHasResidual, Role::kInput),
+      Role::kOutput,    only_if(kMasks, Role::kMaskOut),
   };
 
   template <class V>
@@ -91,7 +93,8 @@ struct ByMask : NormBackwardSlots {
   template <class Frame>
   static TORCHOPS_INLINE auto grad_z(Frame& f) {
     const typename Frame::V first(f.params[0]);
-    return select(f.mask, sloped<Slopes::on>(f[kGrad], first), sloped<Slopes::off>(f[kGrad], first));
+    return select(f.mask, sloped<Slopes::on>(f[kGrad], first),
+                  sloped<Slopes::off>(f[kGrad], first));
   }
 };
 
@@ -117,10 +120,18 @@ struct GradientSums : Way {
   using S = NormBackwardSlots;
   static constexpr int kSlots = S::kAllSlots;
   static constexpr Role roles[kSlots] = {
-      Role::kInput, Role::kBroadcast, Role::kBroadcast, Role::kBroadcast,
-      only_if(Way::kReadsZ, Role::kBroadcast), Role::kInput, Role::kOutput,
-      only_if(Way::kReadsKept, Role::kInput), only_if(Way::kReadsMask, Role::kMaskIn),
-      Role::kOutput, Role::kReduced, Role::kReduced,
+      Role::kInput,
+      Role::kBroadcast,
+      Role::kBroadcast,
+      Role::kBroadcast,
+      only_if(Way::kReadsZ, Role::kBroadcast),
+      Role::kInput,
+      Role::kOutput,
+      only_if(Way::kReadsKept, Role::kInput),
+      only_if(Way::kReadsMask, Role::kMaskIn),
+      Role::kOutput,
+      Role::kReduced,
+      Role::kReduced,
   };
 
   template <class V>
@@ -140,9 +151,15 @@ struct InputGradient : ByArgument<F, false> {
   using Way = ByArgument<F, false>;
   static constexpr int kSlots = S::kInputGradientSlots;
   static constexpr Role roles[kSlots] = {
-      Role::kInput, Role::kBroadcast, Role::kBroadcast, Role::kBroadcast,
-      only_if(Way::kReadsZ, Role::kBroadcast), Role::kInput, Role::kOutput,
-      Role::kBroadcast, Role::kBroadcast,
+      Role::kInput,
+      Role::kBroadcast,
+      Role::kBroadcast,
+      Role::kBroadcast,
+      only_if(Way::kReadsZ, Role::kBroadcast),
+      Role::kInput,
+      Role::kOutput,
+      Role::kBroadcast,
+      Role::kBroadcast,
   };
 
   template <class V>

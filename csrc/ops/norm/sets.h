@@ -44,7 +44,9 @@ class Sets {
     return leading(0, stride * channels_in_set, stride);
   }
   at::DimVector per_set() const { return leading(norm_.groups.value_or(0), 1, 0); }
-  at::DimVector per_channel_of_set() const { return leading(norm_.groups ? channels : 0, channels_in_set, 1); }
+  at::DimVector per_channel_of_set() const {
+    return leading(norm_.groups ? channels : 0, channels_in_set, 1);
+  }
   at::DimVector mask() const {
     at::DimVector strides(shape_.size());
     int64_t dense = 1;
@@ -57,7 +59,8 @@ class Sets {
   // A pass that has been given x, which is the first slot of all these programs.
   Launch pass(const Label& label, const ProgramInfo& program) const {
     const BoundFunction& act = norm_.act;
-    Launch launch(label, program, {act.values[0], act.values[1], double(act.function)}, norm_.x, shape_, order_);
+    Launch launch(label, program, {act.values[0], act.values[1], double(act.function)}, norm_.x,
+                  shape_, order_);
     launch.with_strides(NormProgram::kX, norm_.x, full(norm_.x));
     return launch;
   }

@@ -67,19 +67,26 @@ class Norm:
     def average(self, values):
         """Over each set."""
         sets = self.shape[0] * self.groups if self.groups else self.shape[1]
-        return (values if self.groups else values.transpose(0, 1)).reshape(sets, self.set_size).mean(1)
+        return (
+            (values if self.groups else values.transpose(0, 1)).reshape(sets, self.set_size).mean(1)
+        )
 
     def spread(self, of_sets):
         """Each element's value of its set."""
         samples, channels, *spatial = self.shape
         assert of_sets.shape == ((samples * self.groups,) if self.groups else (channels,))
         each = of_sets[:, None].expand(-1, self.set_size)
-        return each.reshape(self.shape) if self.groups else each.reshape(channels, samples, *spatial).transpose(0, 1)
+        return (
+            each.reshape(self.shape)
+            if self.groups
+            else each.reshape(channels, samples, *spatial).transpose(0, 1)
+        )
 
     def at_z(self, function):
         """function(z), and how far z's error can move it."""
         low, exact, high = (
-            function(TORCH, self.z + side * self.z_error, *self.params) + 0 * self.z.nan_to_num(0, 0, 0)
+            function(TORCH, self.z + side * self.z_error, *self.params)
+            + 0 * self.z.nan_to_num(0, 0, 0)
             for side in (-1, 0, 1)
         )
         return exact, torch.maximum((low - exact).abs(), (high - exact).abs()).nan_to_num(INF)
@@ -100,7 +107,9 @@ class Norm:
         size = new.abs() + (0 if is_variance else self.variance.sqrt())
         exact = (1 - momentum) * before.double() + momentum * new
         size = abs(1 - momentum) * before.double().abs() + abs(momentum) * size
-        bound = (1 + is_variance) * ROUNDINGS * self.eps * size + tolerance(exact, before.dtype, 0 * size)
+        bound = (1 + is_variance) * ROUNDINGS * self.eps * size + tolerance(
+            exact, before.dtype, 0 * size
+        )
         return Near(exact, before.dtype, bound if abs(momentum) < 1e30 else None, size)
 
     def gradients(self, grad, training, dtypes, slope=None, is_stored=False):
@@ -122,24 +131,38 @@ class Norm:
                 t.transpose(0, 1).flatten(1).sum(1) for t in (terms, terms.abs(), errors)
             )
             narrowest = min(dtype or of_grad, self.compute, key=lambda dtype: dtype.itemsize)
-            return dtype and self.near(total, dtype, errors + sum_tolerance(total, size, narrowest, self.compute))
+            return dtype and self.near(
+                total, dtype, errors + sum_tolerance(total, size, narrowest, self.compute)
+            )
 
         def mean(values):
             return self.spread(self.average(values))
 
         unit, rstd = self.normalised, self.spread(self.rstd)
         scaled, weight = grad_z * self.weight, self.weight.abs()
-        grad_x, x_error = scaled, weight * (stored if is_stored else error) + ROUNDINGS * self.eps * scaled.abs()
+        grad_x, x_error = (
+            scaled,
+            weight * (stored if is_stored else error) + ROUNDINGS * self.eps * scaled.abs(),
+        )
         if training:
             grad_x = scaled - mean(scaled) - unit * mean(scaled * unit)
             dot_error = mean(x_error * unit.abs() + scaled.abs() * self.error)
-            x_error = x_error + mean(x_error) + unit.abs() * dot_error + 2 * self.error * mean((scaled * unit).abs())
+            x_error = (
+                x_error
+                + mean(x_error)
+                + unit.abs() * dot_error
+                + 2 * self.error * mean((scaled * unit).abs())
+            )
         grad_x = grad_x * rstd
         return [
-            dtypes[0] and self.near(grad_x, dtypes[0], x_error * rstd + tolerance(grad_x, dtypes[0], 0 * grad_x)),
+            dtypes[0]
+            and self.near(
+                grad_x, dtypes[0], x_error * rstd + tolerance(grad_x, dtypes[0], 0 * grad_x)
+            ),
             per_channel(grad_z * unit, error * unit.abs() + grad_z.abs() * self.error, dtypes[1]),
             per_channel(grad_z, error, dtypes[2]),
-            dtypes[3] and self.near(grad_z, dtypes[3], stored + tolerance(grad_z, dtypes[3], 0 * grad_z)),
+            dtypes[3]
+            and self.near(grad_z, dtypes[3], stored + tolerance(grad_z, dtypes[3], 0 * grad_z)),
         ]
 
 
@@ -152,7 +175,11 @@ def draw_norm(draw, grouped=None):
     shape = [*draw.shape(), 2, 3][: draw.randint(2, 5)]
     shape = shape if len(shape) > 1 else [3, *shape]
     channels, dtype = shape[1], draw.choice(DTYPES)
-    groups = draw.choice([g for g in range(1, channels + 1) if channels % g == 0] or [2]) if grouped else None
+    groups = (
+        draw.choice([g for g in range(1, channels + 1) if channels % g == 0] or [2])
+        if grouped
+        else None
+    )
     if math.prod(shape) == (groups or channels):
         shape[0] = 2
     row = draw.choice([FIRST[draw.choice(["identity", "relu", "silu"])], draw.choice(ANYWHERE)])
@@ -160,19 +187,39 @@ def draw_norm(draw, grouped=None):
     x = draw.tensor(shape, dtype, lambda count: torch.randn(count) + center)
 
     def vector(values=torch.randn, writable=False):
-        return draw.tensor([channels], draw.choice([dtype, promoted(dtype, torch.float32)]), values, writable=writable)
+        return draw.tensor(
+            [channels],
+            draw.choice([dtype, promoted(dtype, torch.float32)]),
+            values,
+            writable=writable,
+        )
 
-    call = {"input": x, "x": x, "groups": groups, "num_groups": groups, "momentum": 0.25, "eps": 0.01}
+    call = {
+        "input": x,
+        "x": x,
+        "groups": groups,
+        "num_groups": groups,
+        "momentum": 0.25,
+        "eps": 0.01,
+    }
     call |= {"act": row.act, "params": [*row.params], "training": grouped or draw.chance(0.7)}
     call |= {name: vector() if draw.chance(0.7) else None for name in ("weight", "bias")}
     call |= dict.fromkeys(("residual", "running_mean", "running_var"))
     if draw.chance(0.4):
-        call["residual"] = draw.tensor(shape, dtype if draw.chance(0.8) else draw.choice(DTYPES), like=x)
+        call["residual"] = draw.tensor(
+            shape, dtype if draw.chance(0.8) else draw.choice(DTYPES), like=x
+        )
     if not grouped and (not call["training"] or draw.chance(0.7)):
         call["running_mean"] = vector(lambda count: torch.randn(count) + center, writable=True)
         call["running_var"] = vector(lambda count: away_from_zero(count).abs(), writable=True)
     is_public = "input" in draw.names
-    call["dtype"] = draw.choice(DTYPES) if draw.chance(0.3) else None if is_public else promoted(x, call["residual"])
+    call["dtype"] = (
+        draw.choice(DTYPES)
+        if draw.chance(0.3)
+        else None
+        if is_public
+        else promoted(x, call["residual"])
+    )
     call["keeps_mask"] = call["residual"] is not None and row.act in TWO_VALUED and draw.chance(0.7)
     return call | {"prefers_output": draw.chance(0.5)}
 
@@ -181,7 +228,9 @@ def draw_backward(draw):
     call = draw_norm(draw)
     x, groups, act = call["x"], call["groups"], call["act"]
     sets = x.size(0) * groups if groups else x.size(1)
-    call["statistics"] = draw.tensor([2, sets], promoted(x, torch.float32), lambda count: away_from_zero(count).abs())
+    call["statistics"] = draw.tensor(
+        [2, sets], promoted(x, torch.float32), lambda count: away_from_zero(count).abs()
+    )
     call["grad"] = draw.tensor(x.shape, call["dtype"], like=x)
     call["order"], call["kept"] = draw.order(x.dim()), call["residual"]
     if FIRST[act].from_output:
@@ -193,7 +242,9 @@ def draw_backward(draw):
     return call | {"wants_x": draw.chance(0.8), "wants_z": draw.chance(0.4)}
 
 
-def norm_of(x, groups, weight, bias, residual, act, params, eps, training, running_mean, running_var):
+def norm_of(
+    x, groups, weight, bias, residual, act, params, eps, training, running_mean, running_var
+):
     assert eps >= 0
     statistics = None if training else from_running(running_mean, running_var, eps)
     return Norm(x, groups, weight, bias, residual, act, params, eps, statistics)
@@ -203,7 +254,9 @@ def _norm_of_call(weight, bias, residual, act, params, eps, **call):
     x = call["input"] if "input" in call else call["x"]
     groups = call.get("num_groups", call.get("groups"))
     running = call.get("running_mean"), call.get("running_var")
-    return norm_of(x, groups, weight, bias, residual, act, params, eps, call.get("training", True), *running)
+    return norm_of(
+        x, groups, weight, bias, residual, act, params, eps, call.get("training", True), *running
+    )
 
 
 def forward(**call):
@@ -218,7 +271,11 @@ def forward_helper(**call):
     bound = ROUNDINGS * norm.eps * torch.stack([norm.mean.abs() + deviation, norm.rstd])
     mask = Near(torch.zeros(call["keeps_mask"] * (call["x"].numel() + 7) // 8), torch.uint8, None)
     is_defined = call["x"].numel() and norm.is_defined
-    return [norm.output(call["dtype"]), Near(statistics, norm.compute, bound if is_defined else None), mask]
+    return [
+        norm.output(call["dtype"]),
+        Near(statistics, norm.compute, bound if is_defined else None),
+        mask,
+    ]
 
 
 def updates(**call):
@@ -231,7 +288,9 @@ def updates(**call):
     }
 
 
-def backward(grad, x, weight, bias, statistics, kept, groups, training, act, params, order, **wanted):
+def backward(
+    grad, x, weight, bias, statistics, kept, groups, training, act, params, order, **wanted
+):
     assert sorted(order) == [*range(x.dim())]
     assert grad.shape == x.shape
     row, numbers = full_params(act, params)
@@ -246,7 +305,12 @@ def backward(grad, x, weight, bias, statistics, kept, groups, training, act, par
     elif act not in CONSTANT:
         residual = kept
     norm = Norm(x, groups, weight, bias, residual, act, params, statistics=statistics)
-    dtypes = [wanted["wants_x"] and x.dtype, wanted["weight_dtype"], wanted["bias_dtype"], wanted["wants_z"] and grad.dtype]
+    dtypes = [
+        wanted["wants_x"] and x.dtype,
+        wanted["weight_dtype"],
+        wanted["bias_dtype"],
+        wanted["wants_z"] and grad.dtype,
+    ]
     return norm.gradients(grad, training, [each or None for each in dtypes], slope, is_stored=True)
 
 
@@ -256,7 +320,9 @@ def as_channels(x):
 
 
 def batch_example(batch_norm):
-    return lambda x, weight, bias, residual: batch_norm(as_channels(x), weight, bias, as_channels(residual)).view_as(x)
+    return lambda x, weight, bias, residual: batch_norm(
+        as_channels(x), weight, bias, as_channels(residual)
+    ).view_as(x)
 
 
 def group_example(group_norm):
@@ -272,8 +338,14 @@ OPS = {
 }
 EXAMPLES = {
     "batch_norm": Example(
-        batch_example(lambda x, w, b, r: torchops.batch_norm(x, None, None, w, b, True, eps=0.1, residual=r, act="leaky_relu")),
-        batch_example(lambda x, w, b, r: F.leaky_relu(F.batch_norm(x, None, None, w, b, True, eps=0.1) + r)),
+        batch_example(
+            lambda x, w, b, r: torchops.batch_norm(
+                x, None, None, w, b, True, eps=0.1, residual=r, act="leaky_relu"
+            )
+        ),
+        batch_example(
+            lambda x, w, b, r: F.leaky_relu(F.batch_norm(x, None, None, w, b, True, eps=0.1) + r)
+        ),
         ["ND", "D", "D", "ND"],
     ),
     "group_norm": Example(

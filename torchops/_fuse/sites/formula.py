@@ -19,7 +19,10 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
 
     def may_join(x: Value) -> bool:
         """A step whose result broadcasts is no pass, and stays as it is unless it is a gate's."""
-        return (x.shape == last.shape or x.name in ACTIVATIONS) and x.name not in (*CONVOLUTIONS, *NORMS)
+        return (x.shape == last.shape or x.name in ACTIVATIONS) and x.name not in (
+            *CONVOLUTIONS,
+            *NORMS,
+        )
 
     if last.dtype not in FLOATS or last.op is HALF or not may_join(last):
         return

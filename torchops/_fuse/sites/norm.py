@@ -18,7 +18,9 @@ from torchops._ops.norm import BATCH_NORM, CHANNELS_LAST, GROUP_NORM, instance_n
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     "batch_norm": lambda *args: BATCH_NORM.new(*args[:-1]),
     "group_norm": GROUP_NORM.new,
-    "instance_norm": lambda *args: instance_norm(*args[:8], residual=args[8], act=args[9], params=args[10] or ()),
+    "instance_norm": lambda *args: instance_norm(
+        *args[:8], residual=args[8], act=args[9], params=args[10] or ()
+    ),
 }
 _NO_ACTIVATION = "identity"
 
@@ -31,9 +33,19 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
         yield _match(act.x, None, act)
     elif act.x.name == "add" and len(act.x.args) == 2:
         for norm, residual in (act.x.args, act.x.args[::-1]):
-            is_alike = (norm.shape, norm.layout, norm.device) == (residual.shape, residual.layout, residual.device)
+            is_alike = (norm.shape, norm.layout, norm.device) == (
+                residual.shape,
+                residual.layout,
+                residual.device,
+            )
             is_float = residual.dtype and residual.dtype.is_floating_point
-            if norm.name in NORMS and norm.is_inside([act.x]) and norm is not residual and is_alike and is_float:
+            if (
+                norm.name in NORMS
+                and norm.is_inside([act.x])
+                and norm is not residual
+                and is_alike
+                and is_float
+            ):
                 yield _match(norm, residual, act)
 
 
@@ -46,7 +58,9 @@ def _match(norm: Value, residual: Value | None, act: Activation) -> Match:
 
     # A sigmoid's or a tanh's backward reads its result, so that must keep all its bits.
     dtype = last.narrow if last.narrow and name not in FROM_OUTPUT else last.dtype
-    promoted = torch.promote_types(x.dtype, residual.dtype) if residual and residual.dtype else x.dtype
+    promoted = (
+        torch.promote_types(x.dtype, residual.dtype) if residual and residual.dtype else x.dtype
+    )
     layout = _layout(x, norm, last, has_residual=residual is not None)
     reason = ""
     if last.layout != norm.layout or last.shape != norm.shape or layout is None:
@@ -67,12 +81,26 @@ def _match(norm: Value, residual: Value | None, act: Activation) -> Match:
         if not args[-1] > 0:  # an eps that releases of PyTorch refuse in different ways
             return None
         x = x if layout is torch.preserve_format else x.clone(memory_format=layout)
-        return run(x, *args, values[count] if residual else None, name, [*values[first_param:]] or None, True, dtype)
+        return run(
+            x,
+            *args,
+            values[count] if residual else None,
+            name,
+            [*values[first_param:]] or None,
+            True,
+            dtype,
+        )
 
     # A copy of x is the kernel's own, and takes the place of the stock norm's.
-    saves = [each for each in _saved(given, residual, act) if each is not x or layout is torch.preserve_format]
+    saves = [
+        each
+        for each in _saved(given, residual, act)
+        if each is not x or layout is torch.preserve_format
+    ]
     parts = [norm.name.replace("_", " "), *["residual"] * bool(residual), *[name] * bool(act.steps)]
-    return Match(" + ".join(parts), steps, inputs, kernel, saves, any_size=len(steps) > 1, reason=reason)
+    return Match(
+        " + ".join(parts), steps, inputs, kernel, saves, any_size=len(steps) > 1, reason=reason
+    )
 
 
 def _layout(x: Value, norm: Value, last: Value, has_residual: bool) -> torch.memory_format | None:
@@ -83,12 +111,22 @@ def _layout(x: Value, norm: Value, last: Value, has_residual: bool) -> torch.mem
     if x.layout == norm.layout:
         return torch.preserve_format
     *axes, is_last = norm.layout
-    return channels_last if is_last else torch.contiguous_format if axes == sorted(axes, reverse=True) else None
+    return (
+        channels_last
+        if is_last
+        else torch.contiguous_format
+        if axes == sorted(axes, reverse=True)
+        else None
+    )
 
 
 def _saved(given: dict[str, Any], residual: Value | None, act: Activation) -> list[Value]:
     """The inputs that the backward reads: see kept_for() in csrc/ops/norm/norm.h."""
     is_masked = residual is not None and act.name in (*TWO_SLOPES, "hardsigmoid")
     reads_z = bool(act.steps) and act.name not in FROM_OUTPUT and not is_masked
-    saved = [given["input"], given.get("weight"), *([given.get("bias"), residual] if reads_z else [])]
+    saved = [
+        given["input"],
+        given.get("weight"),
+        *([given.get("bias"), residual] if reads_z else []),
+    ]
     return [x for x in saved if x and x.dtype]
