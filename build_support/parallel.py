@@ -13,7 +13,7 @@ from torch.utils.cpp_extension import BuildExtension
 
 JOBS = int(os.environ.get("MAX_JOBS") or 0) or len(os.sched_getaffinity(0))
 # Where the files that take longest are. They start first, so that the cores finish together.
-SLOWEST = ("csrc/ops/activation/", "build/units/")
+SLOWEST = ("csrc/ops/activation/", "csrc/ops/norm/", "build/units/")
 
 # ninja is beside this Python, whose environment may not have been activated.
 os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])

@@ -1,4 +1,4 @@
-"""The norms against float64, in every loop, layout and dtype, and on data that makes sums cancel."""
+"""The norms against float64, in every loop, layout and dtype, and on data that cancels."""
 
 import math
 
@@ -12,6 +12,8 @@ from tests.support.bounds import assert_same
 from tests.support.catalogue import DTYPES, FIRST, KINDS, each_dtype, each_function
 from tests.support.checks import check_norm
 from tests.support.layouts import AWKWARD, strided_like
+
+pytestmark = pytest.mark.kernels
 
 LAST = {"permutation": [0, 2, 3, 1]}
 # name: shape, groups, and how x lies in memory

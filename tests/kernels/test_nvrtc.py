@@ -18,6 +18,9 @@ from torchops._kernels import cache, gpu, nvrtc
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with torch for CUDA")
 
 BUILT_IN = '#include "ops/activation/programs.h"\n#include "ops/binary/programs.h"\n'
+BUILT_IN += '#include "ops/norm/programs.h"\n#include "ops/norm/finishers.h"\n'
+# The kinds that take any program.
+KINDS = [kind for kind in gpu.KINDS if kind not in ("short_planes", "finish")]
 
 
 def check_compiles(kind, definitions, program, dtype, architecture="sm_90"):
@@ -41,9 +44,25 @@ def compile_both_passes(fn, dtypes, broadcast, loop, architecture="sm_90"):
         check_compiles(loop, program.text, "Program", program.dtype, architecture)
 
 
-@pytest.mark.parametrize("kind", gpu.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_kernel(kind):
     check_built_in(kind, "Forward<Fixed<Silu>, Join::kGate>", torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "program", "dtype"),
+    [
+        ("finish", "FinishStatistics", torch.float64),
+        ("finish", "FinishGradients", torch.float32),
+        ("strided", "Moments", torch.float16),
+        ("rows", "Moments", torch.float64),
+        ("short_planes", "Normalize<Fixed<Relu>, true>", torch.bfloat16),
+        ("short_planes", "GradientSums<ByMask<Relu::Slopes>>", torch.float32),
+    ],
+    ids=str,
+)
+def test_the_norms(kind, program, dtype):
+    check_built_in(kind, program, dtype, "sm_75")
 
 
 FUNCTIONS = re.findall(
@@ -71,7 +90,7 @@ def mixed(program, *dtypes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", gpu.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("program", "dtype"),
     [
@@ -118,7 +137,7 @@ def with_integers(x, mask, small, large):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", gpu.KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("dtype", "broadcast"), [(torch.bfloat16, 0b0100), (torch.float64, 0b1000)]
 )

@@ -88,10 +88,21 @@ def test_links_resolve(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["relu", "add_bias", "activation", "bias_act", "gated", "binary", "fill_"]
+    "name",
+    [
+        "relu",
+        "add_bias",
+        "activation",
+        "bias_act",
+        "gated",
+        "binary",
+        "fill_",
+        "batch_norm",
+        "group_norm",
+    ],
 )
 def test_the_reference_has_the_signature(name):
     parameters = inspect.signature(getattr(torchops, name)).parameters.values()
     signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    page = " ".join(read(ROOT / "docs/reference.md").split())
+    page = " ".join(read(ROOT / f"docs/{'norms' if 'norm' in name else 'reference'}.md").split())
     assert f"torchops.{name}{signature}".replace("'", '"') in page

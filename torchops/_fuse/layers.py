@@ -1,4 +1,4 @@
-"""The stock layers that a norm's site looks past: a shortcut beside it, and a convolution after it."""
+"""The stock layers around a norm's site: a shortcut beside it, and a convolution after it."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _HARMLESS = {nn.Sequential, nn.Identity, nn.GroupNorm, *_CONVOLUTIONS} | {
 def is_shortcut(layer: Any, running: set[int]) -> bool:
     """Whether a queued norm may wait for this layer, as for a ResNet's `downsample`.
 
-    `running` has the ids of the norm's arguments, whose running statistics the layer must not share.
+    `running` has the ids of the norm's arguments, none of which may be a buffer of the layer.
     """
     if stock_class(type(layer)) not in _HARMLESS or not runs_only_forward(layer):
         return False

@@ -124,7 +124,7 @@ def group_norm(
 
     Args:
         residual, act, params: As in `batch_norm`.
-        dtype: The result's. Without it, the result is float32 under CUDA's autocast, as PyTorch's is.
+        dtype: The result's. Without it, CUDA's autocast gives float32, as with PyTorch's.
     """
     args = input, num_groups, weight, bias, eps
     is_plain = residual is None and act == "identity" and dtype is None
@@ -136,73 +136,3 @@ def group_norm(
     if route.wants_stock("group_norm", args) and _fits_stock_group_norm(input, weight):
         return F.group_norm(*args)
     return route.call(GROUP_NORM, args)
-
-
-def instance_norm(
-    input: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-    *,
-    residual: Tensor | None = None,
-    act: str = "identity",
-    params: Numbers = (),
-) -> Tensor:
-    """act(F.instance_norm(input, ...) + residual), by way of the other two norms."""
-    if not use_input_stats:
-        stock = running_mean, running_var, weight, bias, False, momentum, eps
-        return batch_norm(input, *stock, residual=residual, act=act, params=params)
-    if input.dim() < 2 or all(size == 1 for size in input.shape[2:]):
-        raise ValueError(
-            "torchops: Expected more than 1 spatial element when training, got input size "
-            f"{list(input.shape)}"
-        )
-    samples, channels, *spatial = input.shape
-    if running_mean is None and running_var is None:
-        dtype = (
-            input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
-        )
-        return group_norm(
-            input,
-            channels,
-            weight,
-            bias,
-            eps,
-            residual=residual,
-            act=act,
-            params=params,
-            dtype=dtype,
-        )
-
-    # Each sample updates a copy of the running statistics, and the copies are then averaged.
-    mean, var, *affine = [
-        None if each is None else each.repeat(samples)
-        for each in (running_mean, running_var, weight, bias)
-    ]
-    if residual is not None and residual.shape != input.shape:
-        raise RuntimeError(
-            f"torchops: residual has shape {list(residual.shape)}, but must have the shape of input, {list(input.shape)}"
-        )
-    as_one = 1, samples * channels, *spatial
-    residual = None if residual is None else residual.reshape(as_one)
-    result = batch_norm(
-        input.reshape(as_one),
-        mean,
-        var,
-        affine[0],
-        affine[1],
-        True,
-        momentum,
-        eps,
-        residual=residual,
-        act=act,
-        params=params,
-    )
-    for running, copies in ((running_mean, mean), (running_var, var)):
-        assert running is not None and copies is not None
-        running.copy_(copies.view(samples, channels).mean(0))
-    return result.view(input.shape)

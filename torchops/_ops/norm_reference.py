@@ -69,11 +69,13 @@ def _batch_norm(
 def _group_norm(
     x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    """Written out, since PyTorch's may change the layout, and cancels on a channels_last CPU tensor."""
+    """Written out, since on channels_last PyTorch's may change the layout, or cancel."""
     grouped = x.unflatten(1, (groups, x.size(1) // groups))
     axes = [*range(2, grouped.dim())]
     centered = grouped - grouped.mean(axes, keepdim=True)
-    total = (centered * (centered.square().mean(axes, keepdim=True) + eps).rsqrt()).flatten(1, 2)
+    total: Tensor = (centered * (centered.square().mean(axes, keepdim=True) + eps).rsqrt()).flatten(
+        1, 2
+    )
     along_channels = [x.size(1)] + [1] * (x.dim() - 2)
     if weight is not None:
         total = total * weight.reshape(along_channels)

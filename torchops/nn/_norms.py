@@ -1,5 +1,6 @@
 """torch.nn's batch and group norms as drop-ins, and NormAct, which joins one to an activation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchops._interop.route import Route, is_ordinary
 from torchops._interop.stock_class import DropIn
 from torchops._ops import activation, norm
 from torchops._ops.catalogue import PARAMETERS
+from torchops._ops.instance_norm import instance_norm
 from torchops._ops.norm import CHANNELS_LAST, Numbers, as_numbers
 from torchops._torch_private import check_input_rank, is_unbatched, runs_only_forward
 
@@ -53,7 +55,7 @@ def _group_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
     return norm.group_norm(x, module.num_groups, module.weight, module.bias, module.eps, **joined)
 
 
-def _instance_norm(module: Any, x: Tensor, residual: Tensor | None, **joined: Any) -> Tensor:
+def _instance_norm(module: Any, x: Tensor, residual: Tensor | None = None, **joined: Any) -> Tensor:
     check_input_rank(module, x)
     if is_unbatched(module, x):
         return _instance_norm(
@@ -61,7 +63,7 @@ def _instance_norm(module: Any, x: Tensor, residual: Tensor | None, **joined: An
         )[0]
     tensors = module.running_mean, module.running_var, module.weight, module.bias
     uses_input = module.training or not module.track_running_stats
-    return norm.instance_norm(
+    return instance_norm(
         x, *tensors, uses_input, module.momentum or 0.0, module.eps, residual=residual, **joined
     )
 
@@ -96,7 +98,7 @@ class GroupNorm(nn.GroupNorm, metaclass=DropIn):
         return _group_norm(self, _in_stock_layout(input) if is_ordinary((input,)) else input)
 
 
-_FUSED = {
+_FUSED: dict[type, Callable[..., Tensor]] = {
     **dict.fromkeys(_BATCH, _batch_norm),
     **dict.fromkeys(_INSTANCE, _instance_norm),
     nn.GroupNorm: _group_norm,
@@ -106,9 +108,9 @@ _FUSED = {
 class NormAct(nn.Module):
     """act(norm(x) + residual), in the passes of the norm alone.
 
-    `norm` is a batch, group or instance norm of torch.nn, and stays a child of this module. If it is
-    of another class or has a hook, it is called, and `bias_act` does the rest. `act` and `params`
-    are those of `torchops.batch_norm`.
+    `norm` is a batch, group or instance norm of torch.nn, and stays a child of this module. If it
+    is of another class or has a hook, it is called, and `bias_act` does the rest. `act` and
+    `params` are those of `torchops.batch_norm`.
     """
 
     def __init__(self, norm: nn.Module, act: str, params: Numbers = ()) -> None:

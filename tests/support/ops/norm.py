@@ -113,7 +113,7 @@ class Norm:
         return Near(exact, before.dtype, bound if abs(momentum) < 1e30 else None, size)
 
     def gradients(self, grad, training, dtypes, slope=None, is_stored=False):
-        """Those of x, the weight, the bias and z. `slope` is the derivative, if a saved tensor gave it.
+        """Those of x, the weight, the bias and z. `slope` is a derivative from a saved tensor.
 
         With `is_stored`, x's may be made from z's as that was rounded to the gradient's dtype.
         """
