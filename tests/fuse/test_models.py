@@ -102,6 +102,12 @@ def test_convolutions_are_fused_on_a_gpu(monkeypatch):
     )
 
 
+def copied_biases(name):
+    """A norm's site saves a copy of its bias, to which the stock norm lets a model write."""
+    modules = build(name, "cpu", torch.float32).modules()
+    return sum(m.bias.nbytes for m in modules if isinstance(m, torch.nn.BatchNorm2d))
+
+
 @each_model
 def test_saved_bytes(device, name):
     stock = architectures.saved_bytes(name, build(name, device, torch.float32))
@@ -109,7 +115,7 @@ def test_saved_bytes(device, name):
         architectures.saved_bytes(name, fused(name, device, torch.float32, recompute))
         for recompute in (False, True)
     )
-    assert 0 < recomputed <= plain <= stock
+    assert 0 < recomputed <= plain <= stock + copied_biases(name)
     if name in RECOMPUTED:
         assert recomputed < plain
 
@@ -120,7 +126,7 @@ def test_saved_bytes_under_autocast(device, name):
     models.append(build(name, device, torch.float32))
     with torch.autocast(device, torch.bfloat16, cache_enabled=False):
         recomputed, plain, stock = (architectures.saved_bytes(name, model) for model in models)
-    assert 0 < recomputed <= plain <= stock
+    assert 0 < recomputed <= plain <= stock + copied_biases(name)
     if name in RECOMPUTED:
         assert recomputed < plain
 

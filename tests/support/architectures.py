@@ -103,12 +103,12 @@ class Entry:
     smooth: bool = True
 
 
-RELU, SWIGLU = "bias_act(relu)", "gated(silu)"
+RELU, SWIGLU, NORM = "bias_act(relu)", "gated(silu)", "batch_norm(relu)"
 ZOO = {
     "vgg": Entry(vgg, images, 3, {RELU: 3}, smooth=False),
-    "resnet": Entry(lambda: resnet(models.resnet.BasicBlock), images, 3, {RELU: 3}, smooth=False),
+    "resnet": Entry(lambda: resnet(models.resnet.BasicBlock), images, 7, {NORM: 14}, smooth=False),
     "resnet-bottleneck": Entry(
-        lambda: resnet(models.resnet.Bottleneck), images, 3, {RELU: 3}, smooth=False
+        lambda: resnet(models.resnet.Bottleneck), images, 10, {NORM: 20}, smooth=False
     ),
     "squeezenet": Entry(
         lambda: models.squeezenet1_1(num_classes=4),
@@ -141,7 +141,7 @@ ZOO = {
         lambda: {"src": vectors()["x"], "tgt": vectors()["x"]},
     ),
     "timm-vit": Entry(timm_vit, images),
-    "timm-resnet": Entry(timm_resnet, lambda: images(40), 4, {RELU: 4}, smooth=False),
+    "timm-resnet": Entry(timm_resnet, lambda: images(40), 9, {NORM: 18}, smooth=False),
     "timm-mlp": Entry(lambda: timm.layers.Mlp(WIDTH, HIDDEN), vectors),
     "timm-glu": Entry(
         lambda: timm.layers.GluMlp(WIDTH, HIDDEN), vectors, 1, {"elementwise(formula)": 1}

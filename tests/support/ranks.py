@@ -166,6 +166,15 @@ def broadcast_operands(mesh):
 
 
 @check
+def norms(mesh):
+    def batch(x, weight):
+        return torchops.batch_norm(x, None, None, weight, training=True, act="silu")
+
+    compare(mesh, batch, (3, 4, 3), (4,))
+    compare(mesh, lambda x, weight: torchops.group_norm(x, 2, weight, act="silu"), (3, 6, 3), (6,))
+
+
+@check
 def running_statistics(mesh):
     x = torch.randn(5, 4, 3, dtype=torch.float64).to(mesh.device_type)
     expected = torch.rand(4).to(x), torch.rand(4).to(x)

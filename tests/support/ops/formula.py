@@ -90,9 +90,11 @@ def draw_list(draw):
     }
 
 
-def fused_list(formulas, numbers, kinds, arguments):
+def fused_list(formulas, numbers, views, kinds, arguments):
     def check_members(results):
         for i, (kind, result) in enumerate(zip(kinds, results[1], strict=True)):
+            if views[kind]:  # spoiled into a valid view, which tests/formulas has the answers for
+                continue
             elementwise(formulas[kind], arguments[2 * i : 2 * i + 2], numbers[kind][0]).check(
                 result
             )

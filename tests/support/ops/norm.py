@@ -314,19 +314,37 @@ def backward(
     return norm.gradients(grad, training, [each or None for each in dtypes], slope, is_stored=True)
 
 
-def as_channels(x):
-    """An example's operand as [N, D]."""
-    return x.flatten(0, -2)
+def by_rows(norm):
+    """A norm of [N, D] as an example, whose operands may have any leading axes, or be jagged."""
+
+    def example(x, weight, bias, other):
+        if x.is_nested:  # which neither our norms nor PyTorch's take
+            values = example(x.values(), weight, bias, other.values())
+            return torch.nested.nested_tensor_from_jagged(values, x.offsets())
+        rows = torch.cat([each.reshape(-1, each.size(-1)) for each in (x, other)])
+        return norm(rows, weight, bias, rows.sin()).chunk(2)[0].view_as(x)
+
+    return example
 
 
-def batch_example(batch_norm):
-    return lambda x, weight, bias, residual: batch_norm(
-        as_channels(x), weight, bias, as_channels(residual)
-    ).view_as(x)
+def batch_example(x, weight, bias, residual):
+    return torchops.batch_norm(
+        x, None, None, weight, bias, True, eps=0.1, residual=residual, act="leaky_relu"
+    )
 
 
-def group_example(group_norm):
-    return lambda x, weight, bias: group_norm(as_channels(x), weight, bias).view_as(x)
+def stock_batch_example(x, weight, bias, residual):
+    return F.leaky_relu(
+        torch.batch_norm(x, weight, bias, None, None, True, 0, 0.1, False) + residual
+    )
+
+
+def group_example(x, weight, bias, residual):
+    return torchops.group_norm(x, 2, weight, bias, 0.1, residual=residual, act="silu")
+
+
+def stock_group_example(x, weight, bias, residual):
+    return F.silu(torch.group_norm(x, 2, weight, bias, 0.1) + residual)
 
 
 OPS = {
@@ -338,19 +356,9 @@ OPS = {
 }
 EXAMPLES = {
     "batch_norm": Example(
-        batch_example(
-            lambda x, w, b, r: torchops.batch_norm(
-                x, None, None, w, b, True, eps=0.1, residual=r, act="leaky_relu"
-            )
-        ),
-        batch_example(
-            lambda x, w, b, r: F.leaky_relu(F.batch_norm(x, None, None, w, b, True, eps=0.1) + r)
-        ),
-        ["ND", "D", "D", "ND"],
+        by_rows(batch_example), by_rows(stock_batch_example), ["ND", "D", "D", "ND"]
     ),
     "group_norm": Example(
-        group_example(lambda x, w, b: torchops.group_norm(x, 2, w, b, 0.1, act="silu")),
-        group_example(lambda x, w, b: F.silu(F.group_norm(x, 2, w, b, 0.1))),
-        ["ND", "D", "D"],
+        by_rows(group_example), by_rows(stock_group_example), ["ND", "D", "D", "ND"]
     ),
 }
