@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import torchops
@@ -89,14 +89,15 @@ def calls(draw):
     return shape, groups, [own, *others]
 
 
+@each_dtype
+@settings(max_examples=settings().max_examples // len(DTYPES))
 @given(
     calls(),
-    st.sampled_from(DTYPES),
     st.sampled_from(KINDS[:3] + KINDS[-2:]),
     st.tuples(*[st.booleans()] * 3),
     st.integers(0, 999),
 )
-def test_properties_of_any_call(device, call, dtype, row, choices, seed):
+def test_properties_of_any_call(device, dtype, call, row, choices, seed):
     torch.manual_seed(seed)
     (shape, groups, layouts), (adds, trains, affine) = call, choices
     x, residual, grad = (

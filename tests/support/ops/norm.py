@@ -315,35 +315,33 @@ def backward(
 
 
 def by_rows(norm):
-    """A norm of [N, D] as an example, whose operands may have any leading axes, or be jagged."""
+    """A function of matrices as an example, whose operands may have any rank, or be jagged."""
 
-    def example(x, weight, bias, other):
-        if x.is_nested:  # which neither our norms nor PyTorch's take
-            values = example(x.values(), weight, bias, other.values())
+    def example(x, other, *vectors):
+        if isinstance(x, torch.Tensor) and x.is_nested:  # which no norm takes, ours or PyTorch's
+            values = example(x.values(), other.values(), *vectors)
             return torch.nested.nested_tensor_from_jagged(values, x.offsets())
-        rows = torch.cat([each.reshape(-1, each.size(-1)) for each in (x, other)])
-        return norm(rows, weight, bias, rows.sin()).chunk(2)[0].view_as(x)
+        return norm(x.reshape(-1, x.size(-1)), other.reshape(-1, x.size(-1)), *vectors).view_as(x)
 
     return example
 
 
-def batch_example(x, weight, bias, residual):
+def batch_example(x, residual):
+    """Each row is a channel, since the suites expect a row not to depend on the others."""
     return torchops.batch_norm(
-        x, None, None, weight, bias, True, eps=0.1, residual=residual, act="leaky_relu"
-    )
+        x[None], None, None, training=True, eps=0.1, residual=residual[None], act="leaky_relu"
+    )[0]
 
 
-def stock_batch_example(x, weight, bias, residual):
-    return F.leaky_relu(
-        torch.batch_norm(x, weight, bias, None, None, True, 0, 0.1, False) + residual
-    )
+def stock_batch_example(x, residual):
+    return F.leaky_relu(torch.batch_norm(x[None], *[None] * 4, True, 0, 0.1, False)[0] + residual)
 
 
-def group_example(x, weight, bias, residual):
+def group_example(x, residual, weight, bias):
     return torchops.group_norm(x, 2, weight, bias, 0.1, residual=residual, act="silu")
 
 
-def stock_group_example(x, weight, bias, residual):
+def stock_group_example(x, residual, weight, bias):
     return F.silu(torch.group_norm(x, 2, weight, bias, 0.1) + residual)
 
 
@@ -355,10 +353,8 @@ OPS = {
     "_norm_reference": Op(draw_norm, forward, stock=True, updates=updates),
 }
 EXAMPLES = {
-    "batch_norm": Example(
-        by_rows(batch_example), by_rows(stock_batch_example), ["ND", "D", "D", "ND"]
-    ),
+    "batch_norm": Example(by_rows(batch_example), by_rows(stock_batch_example), ["ND", "ND"]),
     "group_norm": Example(
-        by_rows(group_example), by_rows(stock_group_example), ["ND", "D", "D", "ND"]
+        by_rows(group_example), by_rows(stock_group_example), ["ND", "ND", "D", "D"]
     ),
 }
