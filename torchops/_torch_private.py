@@ -25,6 +25,7 @@ from torch._decomp import decomposition_table as decomposition_table
 from torch._ops import OperatorBase as OperatorBase
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import _engine_run_backward

@@ -41,7 +41,7 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
   args.has_blocks = plan.width != args.outer;
   args.shares_mask_bytes = plan.shares_mask_bytes;
   args.sum_follows = call.sum_follows;
-  args.finisher_follows = call.finisher_follows && !getenv("K_LATE");
+  args.finisher_follows = call.finisher_follows;
   // A short last row must be the last step of its warp.
   args.reverses = call.finisher_follows && args.outer * args.inner == args.numel;
   args.inner_rank = static_cast<int>(plan.inner.size());

@@ -205,7 +205,53 @@ def test_checkpointing_updates_the_statistics_as_in_the_stock_model(device, reen
     torch.testing.assert_close(
         *([[*m.buffers()], [p.grad for p in m.parameters()]] for m in (model, stock))
     )
-    assert len(ran(report)) == 3
+    assert "batch norm + relu" in ran(report)
+
+
+def adds_a_frozen_shortcut(self, x):
+    y = self.norm(x)
+    shortcut = self.shortcut(x)
+    return y + shortcut
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(NORMS["instance norm, tracked"](), nn.ReLU()),
+        lambda: module_of(
+            adds_a_frozen_shortcut,
+            norm=nn.BatchNorm2d(8),
+            shortcut=nn.BatchNorm2d(8).requires_grad_(False),
+        ),
+    ],
+)
+def test_the_second_run_of_a_checkpoint_ends_where_the_stock_one_does(device, make):
+    model, stock, _ = twins(make(), device)
+    x = torch.randn(SHAPE, dtype=torch.float64, device=device)
+    for each in (model, stock):
+        checkpoint(each, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close([*model.buffers()], [*stock.buffers()])
+
+
+def test_an_input_with_gaps_gives_the_stock_layout(device):
+    model, stock, _ = twins(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()), device)
+    x = torch.randn(5, 5, 8, dtype=torch.float64, device=device).permute(2, 0, 1)[None][:, :4]
+    assert model(x).stride() == stock(x).stride()
+
+
+def test_the_instance_norm_of_one_sample_beside_a_channels_last_residual(device):
+    def forward(self, x):
+        return F.relu6(self.residual + self.norm(x))
+
+    stock = module_of(forward, norm=nn.InstanceNorm2d(6))
+    stock.register_buffer(
+        "residual", torch.randn(1, 6, 3, 3).contiguous(memory_format=torch.channels_last)
+    )
+    model, stock, _ = twins(stock, device)
+    x, grad = torch.randn(2, 1, 6, 3, 3, dtype=torch.float64, device=device)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(x.requires_grad_()), x, grad) for each in (model, stock))
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 1, 1), (2, 7, 3, 3), (2, 8)], ids=str)

@@ -1,12 +1,14 @@
 """The norms' drop-ins and NormAct, each beside the stock layers."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchops
 from tests.support.bounds import assert_same
@@ -109,6 +111,27 @@ def test_programs_that_run_with_the_stock_module(device, make):
     torch.testing.assert_close(*(program(make(home).to(device)) for home in (torchops.nn, nn)))
 
 
+@pytest.mark.parametrize(
+    "make", [lambda home: home.BatchNorm2d(4), lambda home: home.GroupNorm(2, 4)]
+)
+def test_a_permuted_or_expanded_input_gives_the_stock_strides(make):
+    x = torch.randn(3, 5, 5, 4)
+    for view in (
+        x.permute(0, 3, 2, 1),
+        x.permute(2, 3, 0, 1),
+        x[:, None, :, :, 0].expand(3, 4, 5, 5),
+    ):
+        assert make(torchops.nn)(view).stride() == make(nn)(view).stride()
+
+
+def test_checkpointing_counts_batches_as_with_the_stock_module(device):
+    modules = [home.BatchNorm1d(1, momentum=None, device=device) for home in (torchops.nn, nn)]
+    for module, center in itertools.product(modules, (0.0, 0.0, 9.0)):
+        x = torch.tensor([[center - 1], [center + 1]], device=device, requires_grad=True)
+        checkpoint(module, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(*(module.state_dict() for module in modules))
+
+
 def test_a_hooked_or_foreign_child_is_called(device):
     x, seen = torch.randn(3, 4, 5, 2, device=device), []
     hooked = torchops.nn.NormAct(nn.BatchNorm2d(4), "relu").to(device)
@@ -129,6 +152,8 @@ def test_norm_act_checks_its_arguments_and_shows_them():
         torchops.nn.NormAct(nn.BatchNorm2d(4), "rellu")
     with pytest.raises(TypeError, match="norm must be a module"):
         torchops.nn.NormAct(4, "relu")
+    with pytest.raises(TypeError, match="act must be a name"):
+        torchops.nn.NormAct(nn.BatchNorm2d(4), nn.ReLU())
     module = pickle.loads(pickle.dumps(torchops.nn.NormAct(nn.GroupNorm(2, 4), "leaky_relu")))
     assert "act='leaky_relu', slope=0.01" in repr(module)
     assert [*module.state_dict()] == ["norm.weight", "norm.bias"]

@@ -303,6 +303,16 @@ def test_bad_groups(groups, message):
         torchops.group_norm(torch.ones(2, 4, 5), groups)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_differentiable_backward_of_one_channels_last_image(device, training):
+    x = torch.randn(3, 3, 6, device=device).permute(2, 0, 1)[None].requires_grad_()
+    out = torchops.batch_norm(x, *torch.rand(2, 6, device=device) + 0.5, training=training)
+    for grad in (torch.randn(1, 6, 3, 3, device=device), torch.randn_like(x)):
+        torch.testing.assert_close(
+            *(torch.autograd.grad(out, x, grad, True, graph) for graph in (True, False))
+        )
+
+
 def test_the_reference_of_a_group_norm_does_not_cancel(device):
     signs = torch.tensor([-1.0, 1], device=device).expand(2, 4, 8, 2)
     x = (30001 + signs).contiguous(memory_format=torch.channels_last)

@@ -157,11 +157,9 @@ class Queue(Pending):
             product = layers.as_convolution(callee)
             if self._choose(product is not None) and self.starts_with_norm():
                 self.flush(args[0], product or Product.CONVOLUTION)
-        if step.is_shortcut and self.starts_with_norm() and not kwargs:
+        if step.is_shortcut and not kwargs:
             args = (*map(self.real, args),)
-            if self.queued and self._choose(
-                layers.is_shortcut(callee, {*map(id, self.queued[0].args)})
-            ):
+            if self.starts_with_norm() and self._choose(self._may_wait_for(callee)):
                 return callee(*args)
         if callee is checkpoint and args:
             return self._now(callee, (self._region(step, args[0]), *args[1:]), kwargs)
@@ -182,6 +180,11 @@ class Queue(Pending):
                 self.outcomes |= _OTHER
             return self._now(twin.bind(function, self), given, keywords)
         return self._now(callee, args, kwargs)
+
+    def _may_wait_for(self, layer: Any) -> bool:
+        """Not under checkpointing, whose second run may end at the norm, and skip the layer."""
+        running = {*map(id, self.queued[0].args)}
+        return can_add_saved_tensors_hooks() and layers.is_shortcut(layer, running)
 
     def _inline(
         self, step: Step, twin: Twin, function: Any, callee: Any, args: Any, kwargs: Any

@@ -37,6 +37,10 @@ def instance_norm(
         return group_norm(input, channels, weight, bias, eps, residual=residual, dtype=dtype, **act)
 
     # The samples become more channels of one batch, each with a copy of the running statistics.
+    if any(each is not None and each.shape != (channels,) for each in vectors):
+        raise RuntimeError(
+            f"torchops: the instance norm is not for the {channels} channels of input {shape}"
+        )
     as_one = 1, samples * channels, *spatial
     if residual is not None and residual.shape != input.shape:
         raise RuntimeError(

@@ -14,6 +14,7 @@ from torchops._interop.description import Arguments, Op, Role
 from torchops._interop.route import is_ordinary
 from torchops._ops.catalogue import PARAMETERS, as_number, numbers_for_checks
 from torchops._ops.norm_reference import apply
+from torchops._torch_private import suggest_memory_format
 
 Numbers = float | tuple[float, ...] | list[float]
 _RUNNING = ("running_mean", "running_var")
@@ -66,6 +67,15 @@ def as_numbers(op: str, params: Numbers) -> list[float] | None:
     """What a norm's op takes as `params`. A bare number counts as a tuple of one."""
     values = params if isinstance(params, (tuple, list)) else (params,)
     return [as_number(op, "each of params", value, or_tensor=False) for value in values] or None
+
+
+def stock_layout(x: Tensor) -> torch.memory_format:
+    """That of the result of PyTorch's norms, on which the code after them may count."""
+    channels_last = CHANNELS_LAST.get(x.dim())
+    if channels_last is None or x.is_contiguous():
+        return torch.contiguous_format
+    is_plain = x.is_contiguous(memory_format=channels_last) and 1 not in x.shape
+    return channels_last if is_plain else suggest_memory_format(x)
 
 
 def _fits_stock_group_norm(input: Tensor, weight: Tensor | None) -> bool:

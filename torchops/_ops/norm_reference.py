@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchops._interop.route import is_traced
 from torchops._native import define
 from torchops._ops.catalogue import FROM_OUTPUT
 from torchops._ops.stock_functions import FUNCTIONS, cast
@@ -62,8 +63,11 @@ def _batch_norm(
     eps: float,
 ) -> Tensor:
     """PyTorch's own op, which exporters know. `F.batch_norm` would refuse an eps of 0."""
-    uses_cudnn = torch.backends.cudnn.enabled
-    return torch.batch_norm(x, weight, bias, mean, var, training, momentum, eps, uses_cudnn)
+    rest = weight, bias, mean, var, training, momentum, eps, torch.backends.cudnn.enabled
+    # On a CPU, its backward can mistake the layout of an image by the stride of an axis of size 1.
+    if not is_traced() and x.is_cpu and x.dim() > 3 and any(size == 1 for size in x.shape):
+        return torch.batch_norm(x.flatten(2), *rest).view(x.shape)
+    return torch.batch_norm(x, *rest)
 
 
 def _group_norm(

@@ -12,7 +12,7 @@ from torchops._interop.stock_class import DropIn
 from torchops._ops import activation, norm
 from torchops._ops.catalogue import PARAMETERS
 from torchops._ops.instance_norm import instance_norm
-from torchops._ops.norm import CHANNELS_LAST, Numbers, as_numbers
+from torchops._ops.norm import Numbers, as_numbers, stock_layout
 from torchops._torch_private import check_input_rank, is_unbatched, runs_only_forward
 
 _BATCH = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -20,16 +20,8 @@ _INSTANCE = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 def _in_stock_layout(x: Tensor) -> Tensor:
-    """x, or a copy if PyTorch's norms would give their result another order of axes than x has.
-
-    Code after a stock module may count on that order, as `view` does.
-    """
-    if x.is_contiguous():
-        return x
-    is_last = x.dim() in CHANNELS_LAST and x.stride(1) < x.stride(-1)
-    return x.contiguous(
-        memory_format=CHANNELS_LAST[x.dim()] if is_last else torch.contiguous_format
-    )
+    """x, or a copy if the stock module's result would have another order of axes than x has."""
+    return x.contiguous(memory_format=stock_layout(x))
 
 
 def _batch_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
@@ -40,15 +32,20 @@ def _batch_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
     batches = module.num_batches_tracked if training and module.track_running_stats else None
     if training and not module.track_running_stats:
         mean = var = None
-    if momentum is None:  # a plain average of all batches so far
-        momentum = 0.0 if batches is None else 1 / (float(batches) + 1)
-    training = training or (mean is None and var is None)
-    result = norm.batch_norm(
-        x, mean, var, module.weight, module.bias, training, momentum, module.eps, **joined
-    )
-    if batches is not None:  # last, so that a call which is refused is not counted
+    # The batch is counted first, since checkpointing may end its second run within the op.
+    if batches is not None:
         batches.add_(1)
-    return result
+    if momentum is None:  # a plain average of all batches so far
+        momentum = 0.0 if batches is None else 1 / float(batches)
+    training = training or (mean is None and var is None)
+    try:
+        return norm.batch_norm(
+            x, mean, var, module.weight, module.bias, training, momentum, module.eps, **joined
+        )
+    except (RuntimeError, TypeError, ValueError):
+        if batches is not None:
+            batches.sub_(1)
+        raise
 
 
 def _group_norm(module: Any, x: Tensor, **joined: Any) -> Tensor:
@@ -71,6 +68,8 @@ def _instance_norm(module: Any, x: Tensor, residual: Tensor | None = None, **joi
 def _batch_norm_drop_in(module: Any, x: Tensor) -> Tensor:
     """A tracer is shown the stock forward, and torch.fx keeps the module whole."""
     if is_ordinary((x,)):
+        if x.is_mkldnn:  # whose layout only oneDNN knows
+            return nn.BatchNorm2d.forward(module, x)
         return _batch_norm(module, _in_stock_layout(x))
     way = route.choose((x,))
     if way is Route.PROXY and (node := tracers.call_of_drop_in(x)) is not None:
@@ -117,6 +116,10 @@ class NormAct(nn.Module):
         super().__init__()
         if not isinstance(norm, nn.Module):
             raise TypeError(f"torchops.nn.NormAct: norm must be a module, but is {norm!r}")
+        if not isinstance(act, str):
+            raise TypeError(
+                f"torchops.nn.NormAct: act must be a name such as 'relu', but is {act!r}"
+            )
         given = as_numbers("torchops.nn.NormAct", params) or []
         activation.activation(torch.empty(0, device="cpu"), act, (*given,))  # checks both
         self.norm, self.act = norm, act

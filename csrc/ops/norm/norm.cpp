@@ -27,8 +27,10 @@ bool has_one_value(const c10::SymInt& elements, const c10::SymInt& parts) {
 }  // namespace
 
 void Norm::check_operands(const char* op) const {
+  check_present(op, {"input", x});
+  TORCH_CHECK(x.layout() == at::kStrided && !x.is_nested(), op, ": input must be dense, but is ",
+              x.is_nested() ? "nested and " : "", x.layout());
   check_float_tensor(op, {"input", x});
-  TORCH_CHECK(!x.is_nested(), op, ": input must be dense, but is nested");
   TORCH_CHECK(x.dim() >= 2, op, ": input must have a batch axis and a channel axis, but has shape ",
               x.sym_sizes());
   TORCH_CHECK(!groups || *groups > 0, op, ": num_groups must be positive, but is ", *groups);

@@ -14,7 +14,8 @@ from torchops._fuse.ops import NORMS, Product
 from torchops._fuse.sites.activation import TWO_SLOPES, Activation, ending_in
 from torchops._ops.catalogue import FROM_OUTPUT
 from torchops._ops.instance_norm import instance_norm
-from torchops._ops.norm import BATCH_NORM, CHANNELS_LAST, GROUP_NORM
+from torchops._ops.norm import BATCH_NORM, CHANNELS_LAST, GROUP_NORM, stock_layout
+from torchops._torch_private import can_add_saved_tensors_hooks
 
 # Stock relu saves its output, which the next layer saves too. A mask would add to that.
 _PREFERS_OUTPUT = True
@@ -74,7 +75,8 @@ def _match(norm: Value, residual: Value | None, act: Activation) -> Match:
         [*norm.args, *joined, *act.params],
         _kernel(norm, residual is not None, act.name, layout, dtype),
         [each for each in saves if each and each.dtype],
-        any_size=len(steps) > 1,
+        # On a CPU, PyTorch's instance norm mistakes the channels_last gradient of a single sample.
+        any_size=len(steps) > 1 or norm.name == "instance_norm",
         reason=reason,
     )
 
@@ -112,9 +114,14 @@ def _kernel(
             return None
         if layout is not torch.preserve_format:
             x = x.clone(memory_format=layout)
+        elif x.dim() > 3 and not x.is_contiguous(memory_format=stock_layout(x)):
+            return None  # the stock layout may depend on gaps that the tiny tensors lack
         if name == "batch_norm":
             return BATCH_NORM.new(x, *args, residual, act, params, _PREFERS_OUTPUT)
         if name == "instance_norm":
+            # Its update comes after the op, where checkpointing may have ended its second run.
+            if args[0] is not None and not can_add_saved_tensors_hooks():
+                return None
             return instance_norm(x, *args, residual=residual, act=act, params=params)  # type: ignore[misc]
         if (
             x.stride(1) == 1
