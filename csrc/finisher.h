@@ -3,12 +3,12 @@
 //
 // A finisher derives from Finishing, and has a `header` as a program does. It also has:
 //
-//   kFields                            the number of values in a partial sum
-//   prefetch(job, result)              asks a GPU for what finish() will read
-//   origin(result)                     a number that all of a result's terms need
-//   term(origin, partial)              what one partial sum adds to its total
-//   weighted(job, total, sums)         what a total, or any part of it, adds to its result
-//   finish(job, result, origin, sums)  writes a result
+//   kFields                              the number of values in a partial sum
+//   prefetch(job, result)                asks a GPU for what finish() will read
+//   origin(result)                       a number that all of a result's terms need
+//   term(origin, partial)                what one partial sum adds to its total
+//   weighted(job, result, member, sums)  what a total, or any part of it, adds to its result
+//   finish(job, result, origin, sums)    writes a result
 //
 // Those that touch a vector take a Device, which has load(), store() and sqrt().
 #pragma once

@@ -53,7 +53,7 @@ void finish(const Finisher& finisher) {
           for (Index term = 0; term < partials.terms; ++term) {
             part += finisher.term(origin, partials.at<T, Finisher::kFields>(total, term));
           }
-          sum += finisher.template weighted<Device>(which, total, part);
+          sum += finisher.template weighted<Device>(which, result, member, part);
         }
         finisher.template finish<Device>(which, result, origin, sum);
       }

@@ -60,29 +60,29 @@ __global__ void __launch_bounds__(kLargestFinishBlock)
 
   // A batch is loaded before any of it is used. Past the end it repeats a term, which is dropped.
   const double origin = exists ? finisher.template origin<T>(result) : 0;
-  const Index first_total = result * job.result_stride;
   Sums sum{};
 #pragma unroll 1
   for (Index first = turn; first < terms; first += kFinishBatch * job.threads) {
-    Index totals[kFinishBatch];
+    Index members[kFinishBatch];
     Partial<T, Finisher::kFields> batch[kFinishBatch];
     TORCHOPS_UNROLL
     for (int i = 0; i < kFinishBatch; ++i) {
       const Index at = min(first + i * job.threads, terms - 1);
-      const Index member = job.members == 1 ? 0 : at / partials.terms;
-      totals[i] = first_total + member * job.member_stride;
-      batch[i] = partials.at<T, Finisher::kFields>(totals[i], at - member * partials.terms);
+      members[i] = job.members == 1 ? 0 : at / partials.terms;
+      const Index total = result * job.result_stride + members[i] * job.member_stride;
+      batch[i] = partials.at<T, Finisher::kFields>(total, at - members[i] * partials.terms);
     }
     TORCHOPS_UNROLL
     for (int i = 0; i < kFinishBatch; ++i) {
       Sums part = finisher.term(origin, batch[i]);
-      if (job.members > 1) part = finisher.template weighted<Device>(which, totals[i], part);
+      if (job.members > 1)
+        part = finisher.template weighted<Device>(which, result, members[i], part);
       if (first + i * job.threads < terms) sum += part;
     }
   }
   sum = sum_in_block(sum, job.threads);
   if (turn > 0 || !exists) return;
-  if (job.members == 1) sum = finisher.template weighted<Device>(which, first_total, sum);
+  if (job.members == 1) sum = finisher.template weighted<Device>(which, result, 0, sum);
   finisher.template finish<Device>(which, result, origin, sum);
 }
 

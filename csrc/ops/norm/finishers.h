@@ -38,7 +38,7 @@ struct FinishStatistics : Finishing {
   }
 
   template <class Device>
-  TORCHOPS_INLINE Sums weighted(int, Index, Sums sums) const {
+  TORCHOPS_INLINE Sums weighted(int, Index, Index, Sums sums) const {
     return sums;
   }
 
@@ -79,7 +79,7 @@ struct FinishGradients : Finishing {
   AnyVector rstd, weight;
   AnyVector slope, offset, grad_weight, grad_bias;
   double set_size;
-  Index channels, channels_in_set;
+  Index sets_in_sample, channels_in_set;
 
   // The loop before has just read the weight and the rstds.
   template <class Device>
@@ -96,11 +96,13 @@ struct FinishGradients : Finishing {
   }
 
   template <class Device>
-  TORCHOPS_INLINE Sums weighted(int job, Index total, Sums sums) const {
+  TORCHOPS_INLINE Sums weighted(int job, Index result, Index member, Sums sums) const {
     if (job == kOfChannels) {
-      return {sums.first, sums.second * Device::load(rstd, total / channels_in_set)};
+      const Index set = member * sets_in_sample + result / channels_in_set;
+      return {sums.first, sums.second * Device::load(rstd, set)};
     }
-    const double factor = weight.data ? Device::load(weight, total % channels) : 1;
+    const Index channel = result % sets_in_sample * channels_in_set + member;
+    const double factor = weight.data ? Device::load(weight, channel) : 1;
     return {sums.first * factor, sums.second * factor};
   }
 

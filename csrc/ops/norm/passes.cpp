@@ -116,7 +116,7 @@ Tensor finish_gradients(const Norm& saved, const Sets& sets, const Tensor& stati
   finisher.rstd = second_row(vector_to_read(statistics), sets);
   finisher.weight = vector_to_read(saved.weight);
   finisher.set_size = sets.size;
-  finisher.channels = sets.channels;
+  finisher.sets_in_sample = sets.channels / sets.channels_in_set;
   finisher.channels_in_set = sets.channels_in_set;
   finish(finisher, sums.run_to_partials(sets.per_channel_of_set()), saved.x.device());
   return lines;
@@ -223,10 +223,11 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
                             per_channel(weight_type), per_channel(bias_type),
                             wants_z ? unfilled(x.sym_sizes(), order, grad.options()) : Tensor()};
   if (has_work(x)) {
-    // One copy is quicker than two passes in the strided loop.
-    const Tensor in_order = is_scattered(grad, order)
-                                ? unfilled(x.sym_sizes(), order, grad.options()).copy_(grad)
-                                : grad;
+    // One copy is quicker than two passes in the strided loop. z's gradient may then replace it.
+    Tensor in_order = grad;
+    if (is_scattered(grad, order)) {
+      in_order = (wants_z ? grads.z : unfilled(x.sym_sizes(), order, grad.options())).copy_(grad);
+    }
     launch_backward(in_order, saved, statistics.contiguous(), kept, kind, order, grads);
   }
   return {optional(grads.x), optional(grads.weight), optional(grads.bias), optional(grads.z)};
