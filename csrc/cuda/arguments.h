@@ -96,10 +96,16 @@ TORCHOPS_INLINE const T* params_of(const Args& args) {
   }
 }
 
+// Only a program that is slow to start can be a first pass, so the others need not ask.
+template <class Program, class Args>
+TORCHOPS_INLINE bool reverses(const Args& args) {
+  return Program::kSlowToStart && args.reverses;
+}
+
 // The block's number among the tasks.
-template <class Args>
+template <class Program, class Args>
 TORCHOPS_INLINE unsigned block_of(const Args& args) {
-  return args.reverses ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  return reverses<Program>(args) ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
 // Writes what Note [Origins] asks of a loop, beside the partial sum at offset `at`.

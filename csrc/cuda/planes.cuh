@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   constexpr int kLanes = S::kLanes;
   constexpr int kWidth = kWarp * kLanes;
 
-  Index split = static_cast<Index>(block_of(args)) * blockDim.y + threadIdx.y;
+  Index split = static_cast<Index>(block_of<Program>(args)) * blockDim.y + threadIdx.y;
   const Index plane = divide(split, args.tasks_per_row);
   if (plane >= args.outer) return;
 

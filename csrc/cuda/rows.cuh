@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kBlock,
   // One value per column passes through here, so that finding its address is done once per block.
   __shared__ __align__(16) T exchange[kBlock * kLanes];
 
-  Index tile = block_of(args);
+  Index tile = block_of<Program>(args);
   const Index split = divide(tile, args.tasks_per_row);
   const Index first = tile * args.across;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kBlock,
   const int rows = args.inner - top < args.chunk ? args.inner - top : args.chunk;
   const int down = blockDim.y;
   const int steps = (rows + down - 1 - threadIdx.y) >> (__ffs(down) - 1);
-  const Index row = top + (args.reverses ? rows - 1 - static_cast<int>(threadIdx.y)
-                                         : static_cast<int>(threadIdx.y));
+  const int warp_row = threadIdx.y;
+  const Index row = top + (reverses<Program>(args) ? rows - 1 - warp_row : warp_row);
   Index offsets[Program::kSlots];
   if (args.has_blocks) find_outer<Program>(args, column, offsets);
   sweep.seek([&](auto slot) {
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kBlock,
   // With few rows, each column has one thread, and broadcast operands and sums are much of the
   // traffic. This finds the thread's columns of one if they make a packet, and gives null
   // otherwise.
-  const bool alone = !Program::kSlowToStart && in_line && down == 1 && !args.packets_are_uniform;
+  const bool alone = !Program::kSlowToStart && in_line && down == 1;
   const auto packet_of = [&](auto slot, Index start) -> char* {
     const auto& operand = args.operands[slot];
     char* const own = static_cast<char*>(operand.data) + start * F::kSize;
@@ -84,19 +84,20 @@ __global__ void __launch_bounds__(kBlock,
     __syncthreads();
   };
 
-  // Each thread loads one column of all broadcast operands at once, so that their latencies
-  // overlap. That is its own if a packet's columns share their values, and otherwise one for
-  // `exchange`.
-  find_outer<Program>(
-      args,
-      first + min(args.packets_are_uniform ? static_cast<int>(threadIdx.x) * kLanes : thread,
-                  columns - 1),
-      offsets);
+  // With several broadcast operands, each thread loads one column of all at once, so that their
+  // latencies overlap. That is its own if a packet's columns share their values, and otherwise one
+  // for `exchange`.
+  constexpr bool kLoadsEarly = kSlotCount<Program, Role::kBroadcast> > 1;
+  const bool uniform = kLoadsEarly && args.packets_are_uniform;
+  if constexpr (kLoadsEarly) {
+    const int own = uniform ? threadIdx.x * kLanes : thread;
+    find_outer<Program>(args, first + min(own, columns - 1), offsets);
+  }
   await_earlier_kernels(args.sum_follows);
   Element early[Program::kSlots];
   for_slots<Program, Role::kBroadcast>([&](auto slot) {
     const auto& operand = args.operands[slot];
-    if (!operand.data || alone || kHoldsIntegers<Program, decltype(slot)>) return;
+    if (!kLoadsEarly || !operand.data || alone || kHoldsIntegers<Program, decltype(slot)>) return;
     early[slot] = Element::fetch<kIntegers>(operand.data, operand.dtype, offsets[slot]);
   });
 
@@ -132,14 +133,14 @@ __global__ void __launch_bounds__(kBlock,
       }
       return;
     }
-    const T loaded = early[slot].template decode<T, kIntegers>(operand.dtype);
-    if (args.packets_are_uniform) {
+    if constexpr (kLoadsEarly) {
+      const T loaded = early[slot].template decode<T, kIntegers>(operand.dtype);
       sweep.frame[slot] = loaded;
-      return;
+      if (uniform) return;
+      exchange[thread] = loaded;
     }
-    exchange[thread] = loaded;
 #pragma unroll 1
-    for (int i = thread + threads; i < args.across; i += threads) {
+    for (int i = thread + kLoadsEarly * threads; i < args.across; i += threads) {
       const Index at = outer_offset(args, slot, first + min(i, columns - 1));
       exchange[i] = Element::fetch<kIntegers>(operand.data, operand.dtype, at)
                         .template decode<T, kIntegers>(operand.dtype);
@@ -194,7 +195,7 @@ __global__ void __launch_bounds__(kBlock,
   } else {
     run(steps, steps);
   }
-  if (args.finisher_follows) let_next_kernel_start();
+  if (Program::kSlowToStart && args.finisher_follows) let_next_kernel_start();
 
   for_slots<Program, Role::kReduced>([&](auto slot) {
     const auto& output = args.operands[slot];

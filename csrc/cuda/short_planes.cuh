@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kBlock)
   using T = Compute<kType>;
   using V = LanesOf<Program, kType, kShortLanes>;
   const int threads = blockDim.x, turn = threadIdx.x;
-  const Index plane = static_cast<Index>(block_of(args)) * blockDim.y + threadIdx.y;
+  const Index plane = static_cast<Index>(block_of<Program>(args)) * blockDim.y + threadIdx.y;
   const int length = args.inner;
   // A thread past the last plane, or a lane past a plane's end, repeats the last and stores
   // nothing.

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kBlock)
   const int along = blockDim.x / args.across;
   const int fast = args.outer_is_fastest ? args.across : along;
   const int near = threadIdx.x & (fast - 1), far = threadIdx.x >> (__ffs(fast) - 1);
-  Index minor = block_of(args);
+  Index minor = block_of<Program>(args);
   const Index major = divide(minor, args.tasks_per_row);
   const Index split = args.outer_is_fastest ? major : minor;
   const Index outer =

@@ -75,7 +75,7 @@ class Launch {
     c10::DataPtr memory;
   };
   // Runs the loop in reverse, and leaves the partial sums of all its reduced outputs. `strides` has
-  // one for each axis of the loop, and numbers their totals.
+  // one for each axis of the loop, and numbers their totals. The program must be slow to start.
   Unfinished run_to_partials(at::IntArrayRef strides);
 
  private:
