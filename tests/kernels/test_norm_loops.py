@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import torchops
 from tests.support.bounds import assert_same
-from tests.support.catalogue import DTYPES, FIRST, KINDS, each_dtype, each_function
+from tests.support.catalogue import DTYPES, FIRST, each_dtype, each_function
 from tests.support.checks import check_norm
 from tests.support.layouts import AWKWARD, strided_like
 
@@ -89,22 +89,30 @@ def calls(draw):
     return shape, groups, [own, *others]
 
 
-@each_dtype
+# Each dtype has one function, since a GPU compiles a kernel for each pair in each loop.
+@pytest.mark.parametrize(
+    ("dtype", "act"), [*zip(DTYPES, ("relu", "silu", "tanh", "leaky_relu"), strict=True)], ids=str
+)
 @settings(max_examples=settings().max_examples // len(DTYPES))
 @given(
     calls(),
-    st.sampled_from(KINDS[:3] + KINDS[-2:]),
     st.tuples(*[st.booleans()] * 3),
     st.integers(0, 999),
 )
-def test_properties_of_any_call(device, dtype, call, row, choices, seed):
+def test_properties_of_any_call(device, dtype, act, call, choices, seed):
     torch.manual_seed(seed)
     (shape, groups, layouts), (adds, trains, affine) = call, choices
     x, residual, grad = (
         strided_like(torch.randn(shape).to(dtype), device, **layout) for layout in layouts
     )
     check_norm(
-        x, groups, row, residual if adds else None, trains or bool(groups), grad, affine=affine
+        x,
+        groups,
+        FIRST[act],
+        residual if adds else None,
+        trains or bool(groups),
+        grad,
+        affine=affine,
     )
 
 
