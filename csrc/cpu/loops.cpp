@@ -95,8 +95,8 @@ void store_sums(const Runner& runner, const Broadcasts& outputs, Index first, In
 template <class C, class Sum, class Count>
 void find_moments(const Runner& runner, const Broadcasts& outputs, Index first, Index positions,
                   Index split, Index length, const Sum& sum, const Count& count) {
-  C *const origins = runner.values<C>(Moments::kOrigin), *const sums =
-                                                             runner.values<C>(Moments::kSum);
+  C* const origins = runner.values<C>(Moments::kOrigin);
+  C* const sums = runner.values<C>(Moments::kSum);
   const Index sample = ceil_div(length, Moments::kSampleRatio);
   std::fill_n(origins, positions, C(0));
   sum(sample);

@@ -176,6 +176,22 @@ def test_no_write_is_moved_or_lost(device, forward):
     assert_same_life(model, stock, device)
 
 
+def test_a_step_that_reads_a_buffer_of_the_shortcut_does_not_wait_for_it(device):
+    def forward(self, x):
+        y = self.norm(x) * self.shortcut.running_var
+        shortcut = self.shortcut(x)
+        return (y + shortcut).relu()
+
+    layers = {"norm": nn.BatchNorm1d(8), "shortcut": nn.BatchNorm1d(8)}
+    model, stock, _ = twins(module_of(forward, **layers), device)
+    assert_same(model, stock, torch.randn(4096, 8, dtype=torch.float64, device=device) * 3)
+
+
+def test_a_sync_batch_norm_stays_stock():
+    model = nn.Sequential(nn.SyncBatchNorm(8), nn.ReLU()).eval()
+    assert not torchops.fuse(model).fused
+
+
 def test_a_hook_in_the_shortcut_sees_the_updated_statistics(device):
     model, _, _ = twins(BasicBlock(8, 8, downsample=nn.Sequential(nn.Conv2d(8, 8, 1))), device)
     seen = []

@@ -18,16 +18,16 @@ _HARMLESS = {nn.Sequential, nn.Identity, nn.GroupNorm, *_CONVOLUTIONS} | {
 }
 
 
-def is_shortcut(layer: Any, running: set[int]) -> bool:
+def is_shortcut(layer: Any, operands: set[int]) -> bool:
     """Whether a queued norm may wait for this layer, as for a ResNet's `downsample`.
 
-    `running` has the ids of the norm's arguments, none of which may be a buffer of the layer.
+    `operands` has the ids of the queued steps' arguments. None may be a buffer of the layer.
     """
     if stock_class(type(layer)) not in _HARMLESS or not runs_only_forward(layer):
         return False
-    if not running.isdisjoint(map(id, layer.buffers(recurse=False))):
+    if not operands.isdisjoint(map(id, layer.buffers(recurse=False))):
         return False
-    return all(is_shortcut(child, running) for child in children_of(layer).values())
+    return all(is_shortcut(child, operands) for child in children_of(layer).values())
 
 
 def as_convolution(layer: Any) -> Product | None:

@@ -183,8 +183,8 @@ class Queue(Pending):
 
     def _may_wait_for(self, layer: Any) -> bool:
         """Not under checkpointing, whose second run may end at the norm, and skip the layer."""
-        running = {*map(id, self.queued[0].args)}
-        return can_add_saved_tensors_hooks() and layers.is_shortcut(layer, running)
+        operands = {id(x) for node in self.queued for x in node.args}
+        return can_add_saved_tensors_hooks() and layers.is_shortcut(layer, operands)
 
     def _inline(
         self, step: Step, twin: Twin, function: Any, callee: Any, args: Any, kwargs: Any

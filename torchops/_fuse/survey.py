@@ -35,6 +35,8 @@ _FOREIGN = {"torch", "torchops", *sys.stdlib_module_names}
 # The parts of those whose functions lead to steps.
 _KINDS = "activation batchnorm container conv dropout instancenorm normalization transformer"
 _LAYERS = {*(f"torch.nn.modules.{kind}" for kind in _KINDS.split()), "torchops.nn._drop_ins"}
+# Layers that are always called. The first changes its class, and the second may communicate.
+_OPAQUE = LazyModuleMixin, nn.SyncBatchNorm
 # With these, a function would see its variables as the twin has them.
 _INTROSPECTION = {"locals", "vars", "eval", "exec", "currentframe"}
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -289,7 +291,7 @@ def _is_worth_following(function: Any, module: nn.Module | None, may_wait: bool)
     """A child with children has a survey of its own, and a layer is better waited for."""
     if module is None or type(function) is not FunctionType:
         return type(function) is FunctionType
-    if children_of(module) or decorated(function) or isinstance(module, LazyModuleMixin):
+    if children_of(module) or decorated(function) or isinstance(module, _OPAQUE):
         return False
     is_layer = (isinstance(module, nn.Dropout) and module.p) or any(
         True for _ in module.parameters()
