@@ -67,6 +67,7 @@ def run(kind, seed, device, rows, is_fused):
         with rng.choice([contextlib.nullcontext] * 8 + [torch.no_grad, torch.inference_mode])():
             results, error = outcome(lambda x=x, y=y: model(x, y))
         state = x, y, model.k, model.flag, model.log, model.kept, torch.rand(2, device=device)
+        state += (*model.buffers(),)
         strides = results and [each.stride() for each in results]
         seen.append(snapshot((results, strides, error, state)))
         wanted = [p for p in (*leaves, *model.parameters()) if p.requires_grad]

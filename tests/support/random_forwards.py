@@ -57,6 +57,8 @@ class Model(nn.Module):
         self.same, self.idle, self.drop = nn.Identity(), nn.Dropout(0.0), nn.Dropout(0.3)
         self.scale, self.bias = Scale(), nn.Parameter(torch.randn({WIDTH}))
         self.mlp = nn.Sequential(nn.Linear({WIDTH}, 8), Quick(), nn.Linear(8, {WIDTH}))
+        self.bn, self.gn = nn.BatchNorm1d({WIDTH}, eps=0.1), nn.GroupNorm(2, {WIDTH}, eps=0.1)
+        self.shortcut = nn.Sequential(nn.BatchNorm1d({WIDTH}, eps=0.1, momentum=None))
         self.k, self.flag, self.log, self.kept = 0.7, True, [], []
         self.meddler.kept = self.kept
 
@@ -96,6 +98,8 @@ EXPRESSIONS = [
     *("{e}.t().contiguous().t()", "sum([{e} * 2 + z for z in ({v}, {v})])", "{e}.sin()"),
     *("self.relu(self.conv({e}))", "self.quick(self.conv({e}))", "(lambda: {v})()"),
     *("({f} * ({v} @ self.fc.weight.T))", "({f} * torch.cat([{v}]))", "({f} * self.drop({v}))"),
+    *("self.bn({e})", "self.gn({e})", "self.shortcut({v})", "({e} + self.bn.running_mean)"),
+    *("({e} * self.shortcut[0].running_var)", "self.silu(self.bn({e}))"),
     *("{e}.type_as({v})", "({f} * scale_in_place({v}, 0.5))", "({f} * {v}.mul_(0.5))"),
 ]
 FAILURES = ["({e} + {v}[:, :3])", "({e} * extra)", "self.fc({e}[:, :3])", "{e}[0].add_({v})"]
@@ -108,6 +112,8 @@ STATEMENTS = [
         "{t} = self.fc({v})\n{t} = {act}\n{v} = {t} * self.up({v})",
         "{t} = {act}\n{v} = self.fc({t})",
     ),
+    "{t} = self.bn({e})\nz = self.shortcut({v})\n{t} += z\n{t} = {act}",
+    *("{t} = self.bn({v})\n{t} = {t} + {e}\n{t} = {act}", "{t} = self.gn({v})\n{v} = {act}"),
     *("{v} *= {e}", "{v} -= {e}", "{v} = {v}", "{v} = {v}[:]", "{v}, {v} = {e}, {e}", "{f}"),
     "{t}, {v} = self.wide({e}).chunk(2, -1)\n{t} = {act} * {v}",
     "g, u = self.wide({e}).split(16, dim=-1)\n{v} = self.silu(g) * u",
