@@ -63,6 +63,8 @@ def _batch_norm(
     eps: float,
 ) -> Tensor:
     """PyTorch's own op, which exporters know. `F.batch_norm` would refuse an eps of 0."""
+    if not is_traced() and x.size(1) == 0:  # which it refuses beside a weight
+        return x.clone()
     rest = weight, bias, mean, var, training, momentum, eps, torch.backends.cudnn.enabled
     # On a CPU, its backward can mistake the layout of an image by the stride of an axis of size 1.
     if not is_traced() and x.is_cpu and x.dim() > 3 and any(size == 1 for size in x.shape):

@@ -61,6 +61,8 @@ void Norm::check(const char* op) const {
   for (const Named running :
        {Named{"running_mean", running_mean}, Named{"running_var", running_var}}) {
     check_per_channel(op, running, x);
+    TORCH_CHECK(!training || !running.tensor.defined() || !running.tensor.is_neg(), op,
+                ": cannot update ", running.name, ", which is a lazily negated view");
     TORCH_CHECK(
         !running.tensor.defined() || !running.tensor.requires_grad() || !at::GradMode::is_enabled(),
         op, ": the result is not differentiable with respect to ", running.name,

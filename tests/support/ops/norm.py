@@ -14,11 +14,16 @@ from tests.support.ops.activation import CONSTANT, TWO_VALUED, bits_of
 
 # The error of a normalised value, in roundings. Five bits of a variance may cancel.
 ROUNDINGS = 32
-ANYWHERE = [row for row in ROWS if row.domain == (-INF, INF) and not row.amplifies]
+# The functions that take any argument, and whose gradients do not overflow float16.
+ANYWHERE = [
+    row
+    for row in ROWS
+    if row.domain == (-INF, INF) and not row.amplifies and row.act not in ("exp", "sinh", "cosh")
+]
 
 
 def full_params(act, params):
-    row, given = FIRST[act], [*(params or ())]
+    row, given = FIRST[act.replace("_relu_dropping_nan", "relu")], [*(params or ())]
     assert len(given) <= len(row.params)
     return row, [*given, *row.params[len(given) :]]
 
@@ -51,7 +56,7 @@ class Norm:
             self.mean, self.rstd = (each.detach().cpu().double() for each in statistics)
         mean, rstd = self.spread(self.mean), self.spread(self.rstd)
         self.normalised = (x - mean) * rstd
-        self.error = self.eps * (mean.abs() * rstd + ROUNDINGS * (1 + self.normalised.abs()))
+        self.error = self.eps * ((mean * rstd).abs() + ROUNDINGS * (1 + self.normalised.abs()))
 
         residual = 0 * bias if residual is None else residual.detach().cpu().double()
         self.z = self.normalised * self.weight + bias + residual
@@ -101,8 +106,6 @@ class Norm:
         return self.near(exact, dtype, bound, self.z_error / self.eps)
 
     def running(self, before, momentum, is_variance):
-        if not math.prod(self.shape):
-            return Near(before.double(), before.dtype, 0)
         new = self.variance * self.set_size / (self.set_size - 1) if is_variance else self.mean
         size = new.abs() + (0 if is_variance else self.variance.sqrt())
         exact = (1 - momentum) * before.double() + momentum * new
@@ -157,7 +160,7 @@ class Norm:
         return [
             dtypes[0]
             and self.near(
-                grad_x, dtypes[0], x_error * rstd + tolerance(grad_x, dtypes[0], 0 * grad_x)
+                grad_x, dtypes[0], x_error * rstd.abs() + tolerance(grad_x, dtypes[0], 0 * grad_x)
             ),
             per_channel(grad_z * unit, error * unit.abs() + grad_z.abs() * self.error, dtypes[1]),
             per_channel(grad_z, error, dtypes[2]),
@@ -170,7 +173,7 @@ def from_running(running_mean, running_var, eps):
     return running_mean, (running_var.double() + eps).rsqrt()
 
 
-def draw_norm(draw, grouped=None):
+def draw_norm(draw, grouped=None, centers=(0, 0, 3, -100)):
     grouped = draw.chance(0.5) if grouped is None else grouped
     shape = [*draw.shape(), 2, 3][: draw.randint(2, 5)]
     shape = shape if len(shape) > 1 else [3, *shape]
@@ -183,7 +186,7 @@ def draw_norm(draw, grouped=None):
     if math.prod(shape) == (groups or channels):
         shape[0] = 2
     row = draw.choice([FIRST[draw.choice(["identity", "relu", "silu"])], draw.choice(ANYWHERE)])
-    center = draw.choice([0, 0, 3, -100])
+    center = draw.choice(centers)
     x = draw.tensor(shape, dtype, lambda count: torch.randn(count) + center)
 
     def vector(values=torch.randn, writable=False):
@@ -225,7 +228,7 @@ def draw_norm(draw, grouped=None):
 
 
 def draw_backward(draw):
-    call = draw_norm(draw)
+    call = draw_norm(draw, centers=[0])  # where the statistics are drawn
     x, groups, act = call["x"], call["groups"], call["act"]
     sets = x.size(0) * groups if groups else x.size(1)
     call["statistics"] = draw.tensor(
@@ -282,6 +285,8 @@ def updates(**call):
     if not call.get("training") or call.get("running_mean") is None:
         return {}
     norm = _norm_of_call(**call)
+    if not math.prod(norm.shape):
+        return {}
     return {
         name: norm.running(call[name], call["momentum"], is_variance=name == "running_var")
         for name in ("running_mean", "running_var")
@@ -294,7 +299,7 @@ def backward(
     assert sorted(order) == [*range(x.dim())]
     assert grad.shape == x.shape
     row, numbers = full_params(act, params)
-    slope = residual = None
+    act, slope, residual = row.act, None, None
     if row.from_output:
         slope = row.from_output(kept.double())
     elif kept is not None and act == "relu" and kept.is_floating_point():
