@@ -85,7 +85,11 @@ def check_functions(device):
             count += 1
         for bad in info.error_inputs(device) if info.error_inputs_func else ():
             sample = bad.sample_input
-            assert outcome(ours, (sample.input, *sample.args), sample.kwargs) is bad.error_type
+            if sample.kwargs.get("eps") == 0:  # which torchops takes, as docs/norms.md says
+                continue
+            assert outcome(ours, (sample.input, *sample.args), sample.kwargs) is bad.error_type, (
+                bad.error_regex
+            )
     return count
 
 
