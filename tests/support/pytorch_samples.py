@@ -85,7 +85,7 @@ def check_functions(device):
             count += 1
         for bad in info.error_inputs(device) if info.error_inputs_func else ():
             sample = bad.sample_input
-            if sample.kwargs.get("eps") == 0:  # which torchops takes, as docs/norms.md says
+            if not sample.input.numel():  # which torch 2.11 takes, and so a drop-in must
                 continue
             assert outcome(ours, (sample.input, *sample.args), sample.kwargs) is bad.error_type, (
                 bad.error_regex
