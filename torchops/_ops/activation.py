@@ -15,10 +15,10 @@ from torchops._interop.route import is_ordinary
 from torchops._ops.activation_reference import apply
 from torchops._ops.catalogue import (
     FROM_OUTPUT,
-    PARAMETERS,
     Params,
     as_arguments,
     numbers_for_checks,
+    with_defaults,
 )
 
 Keep = Literal["mask", "output"]
@@ -42,8 +42,7 @@ class _Activation(Op):
     def reference(self, *args: Any, onto: Tensor | None = None) -> Tensor:
         x, get = args[0], self.named(args).get
         act = get("act", self.default_act) if get("propagate_nan", True) else "_relu_dropping_nan"
-        params = list(get("params") or ())
-        params += [p.default or 0.0 for p in PARAMETERS[act][len(params) :]]
+        params = with_defaults(act, get("params") or ())
         terms = get("bias"), get("up" if self.is_gate else "residual"), get("first"), get("second")
         return apply(x, *terms, get("dim"), self.is_gate, act, params, onto)
 

@@ -1,5 +1,6 @@
 """The built-in functions' names and parameters, as csrc/functions/ defines them."""
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple, cast
 
@@ -36,6 +37,11 @@ _FIXED_WHEN_COMPILED = ("clamp", "threshold")
 def functions() -> tuple[str, ...]:
     """The names that `act` takes."""
     return tuple(name for name in PARAMETERS if not name.startswith("_"))
+
+
+def with_defaults(act: str, params: Sequence[Any]) -> list[Any]:
+    """All of a function's parameters: those that are given, and then the defaults of the rest."""
+    return [*params, *(p.default or 0.0 for p in PARAMETERS[act][len(params) :])]
 
 
 def numbers_for_checks(args: tuple[Any, ...]) -> list[Any]:

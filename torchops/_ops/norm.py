@@ -12,7 +12,7 @@ from torch import Tensor
 from torchops._interop import route
 from torchops._interop.description import Arguments, Op, Role
 from torchops._interop.route import is_ordinary
-from torchops._ops.catalogue import PARAMETERS, as_number, numbers_for_checks
+from torchops._ops.catalogue import as_number, numbers_for_checks, with_defaults
 from torchops._ops.norm_reference import apply
 from torchops._torch_private import suggest_memory_format
 
@@ -33,8 +33,7 @@ class _Norm(Op):
     def reference(self, *args: Any) -> Tensor:
         x, get = args[0], self.named(args).get
         residual, groups, act = get("residual"), get("num_groups"), get("act", "identity")
-        params = list(get("params") or ())
-        params += [p.default or 0.0 for p in PARAMETERS[act][len(params) :]]
+        params = with_defaults(act, get("params") or ())
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         if groups is not None and x.is_cuda and torch.is_autocast_enabled("cuda"):
             dtype = torch.promote_types(dtype, torch.float32)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchops._ops import activation
-from torchops._ops.catalogue import PARAMETERS, Params, as_tuple
+from torchops._ops.catalogue import PARAMETERS, Params, as_tuple, with_defaults
 from torchops.nn._owner import Device, Owner
 
 
@@ -31,8 +31,7 @@ class _Applying(Owner):
         empty = torch.empty(0, device="cpu")
         activation.activation(empty, act, [empty if isinstance(p, Tensor) else p for p in given])
         self.act = act
-        defaults = [p.default or 0.0 for p in PARAMETERS[act][len(given) :]]
-        return dict(zip((p.name for p in PARAMETERS[act]), (*given, *defaults), strict=True))
+        return dict(zip((p.name for p in PARAMETERS[act]), with_defaults(act, given), strict=True))
 
     @property
     def params(self) -> tuple[float | Tensor, ...]:

@@ -10,7 +10,7 @@ from torchops._interop import route, tracers
 from torchops._interop.route import Route, is_ordinary
 from torchops._interop.stock_class import DropIn
 from torchops._ops import activation, norm
-from torchops._ops.catalogue import PARAMETERS
+from torchops._ops.catalogue import PARAMETERS, with_defaults
 from torchops._ops.instance_norm import instance_norm
 from torchops._ops.norm import Numbers, as_numbers, stock_layout
 from torchops._torch_private import check_input_rank, is_unbatched, runs_only_forward
@@ -123,7 +123,7 @@ class NormAct(nn.Module):
         given = as_numbers("torchops.nn.NormAct", params) or []
         activation.activation(torch.empty(0, device="cpu"), act, (*given,))  # checks both
         self.norm, self.act = norm, act
-        self.params = (*given, *(p.default or 0.0 for p in PARAMETERS[act][len(given) :]))
+        self.params = (*with_defaults(act, given),)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         child = self.norm
