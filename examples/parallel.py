@@ -81,6 +81,8 @@ def main() -> None:
         dist.all_reduce(loss)
         if rank == 0:
             print(f"{name:5} {loss / size:.7f} {single:.7f} {kernels}")
+    # A thread of gloo's frees the last tensor, and aborts the process if Python is already exiting.
+    dist.barrier()
     dist.destroy_process_group()
 
 
