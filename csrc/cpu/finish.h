@@ -34,30 +34,43 @@ struct Device {
   }
 };
 
-// The partial sums are of type T.
-template <class Finisher, class T>
-void finish(const Finisher& finisher) {
+template <class T, class Finisher>
+void finish_results_as(const Finisher& finisher, int which, Index begin, Index end) {
+  const Partials& partials = finisher.partials;
+  const Job& job = finisher.jobs[which];
+  for (Index result = begin; result < end; ++result) {
+    const double origin = finisher.template origin<T>(result);
+    Sums sum{};
+    for (Index member = 0; member < job.members; ++member) {
+      const Index total = result * job.result_stride + member * job.member_stride;
+      Sums part{};
+      for (Index term = 0; term < partials.terms; ++term) {
+        part += finisher.term(origin, partials.at<T, Finisher::kFields>(total, term));
+      }
+      sum += finisher.template weighted<Device>(which, result, member, part);
+    }
+    finisher.template finish<Device>(which, result, origin, sum);
+  }
+}
+
+// Makes some of one job's results. The partial sums are of `dtype`.
+template <class Finisher>
+void finish_results(const Finisher& finisher, DType dtype, int job, Index begin, Index end) {
+  dtype == DType::kFloat64 ? finish_results_as<double>(finisher, job, begin, end)
+                           : finish_results_as<float>(finisher, job, begin, end);
+}
+
+// Makes all the results of all jobs, on PyTorch's threads.
+template <class Finisher>
+void finish(const Finisher& finisher, DType dtype) {
   // A term takes as long as several elements of a loop do.
   constexpr Index kTermsGrain = kGrain / 8;
-  const Partials& partials = finisher.partials;
   for (int which = 0; which < Finishing::kJobs; ++which) {
     const Job& job = finisher.jobs[which];
-    const Index grain = std::max<Index>(1, kTermsGrain / (job.members * partials.terms + 1));
-    parallel_for(job.results, grain, [&](Index begin, Index end) {
-      for (Index result = begin; result < end; ++result) {
-        const double origin = finisher.template origin<T>(result);
-        Sums sum{};
-        for (Index member = 0; member < job.members; ++member) {
-          const Index total = result * job.result_stride + member * job.member_stride;
-          Sums part{};
-          for (Index term = 0; term < partials.terms; ++term) {
-            part += finisher.term(origin, partials.at<T, Finisher::kFields>(total, term));
-          }
-          sum += finisher.template weighted<Device>(which, result, member, part);
-        }
-        finisher.template finish<Device>(which, result, origin, sum);
-      }
-    });
+    const Index terms = job.members * finisher.partials.terms;
+    parallel_for(
+        job.results, std::max<Index>(1, kTermsGrain / (terms + 1)),
+        [&](Index begin, Index end) { finish_results(finisher, dtype, which, begin, end); });
   }
 }
 

@@ -1,10 +1,9 @@
-// The outer loops, and the entry to the library of one instruction set.
+#include "cpu/loops.h"
+
 #include <algorithm>
 #include <cstring>
-#include <utility>
 #include <vector>
 
-#include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/runner.h"
 #include "cpu/total.h"
@@ -18,14 +17,6 @@ constexpr Index kRing = kLongestRun / kChain;
 template <class C>
 constexpr DType kComputeType = sizeof(C) == 8 ? DType::kFloat64 : DType::kFloat32;
 
-// A slot with a broadcast operand or a reduced output, seen along the outer axes.
-struct Broadcast {
-  int slot;
-  View view;
-  Index split_stride;
-};
-using Broadcasts = c10::SmallVector<Broadcast, 6>;
-
 Broadcasts broadcasts(const Call& call, const Plan& plan, Role role) {
   Broadcasts found;
   for (int i = 0; i < call.slots; ++i) {
@@ -38,27 +29,36 @@ Broadcasts broadcasts(const Call& call, const Plan& plan, Role role) {
 
 // Calls body(runner, task) for each task, each about `elements` long, on PyTorch's threads.
 template <class C, class Body>
-void for_tasks(const Call& call, const Plan& plan, Kernel kernel, Index tasks, Index elements,
-               Index room, Index broadcast_room, const Body& body) {
-  const bool streams = is_worth_streaming(call, plan);
+void for_tasks(const Pass& pass, Index tasks, Index elements, Index room, Index broadcast_room,
+               const Body& body) {
+  const Call& call = pass.call;
   parallel_for(tasks, std::max<Index>(1, kGrain / elements), [&](Index begin, Index end) {
-    const Runner runner(call, plan, kernel, room, streams);
+    const Runner runner(call, pass.plan, pass.kernel, room, pass.streams);
     for (int i = 0; i < call.slots; ++i) {
       if (call.operands[i].role == Role::kBroadcast && !call.operands[i].data) {
         std::fill_n(runner.values<C>(i), broadcast_room, C(call.operands[i].number));
       }
     }
-    for (Index i = begin; i < end; ++i)
-      body(runner, call.finisher_follows ? begin + end - 1 - i : i);
+    for (Index i = begin; i < end; ++i) body(runner, pass.reversed ? begin + end - 1 - i : i);
   });
 }
 
+// Writes a task's sums for `count` outer positions, from `first` on.
 template <class C>
-void planes(const Call& call, const Plan& plan, Kernel kernel) {
+void store_sums(const Runner& runner, const Broadcasts& outputs, Index first, Index count,
+                Index split) {
+  for (const Broadcast& output : outputs) {
+    output.view.scatter(first, count, runner.values<C>(output.slot), kComputeType<C>,
+                        split * output.split_stride);
+  }
+}
+
+template <class C>
+void planes(const Pass& pass) {
+  const Plan& plan = pass.plan;
   const Index length = extent(plan.inner), splits = plan.splits();
   const Index ring = std::min(kRing, plan.chunk);
-  const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
-                   outputs = broadcasts(call, plan, Role::kReduced);
+  const Broadcasts &inputs = pass.inputs, &outputs = pass.outputs;
   const auto task = [&](const Runner& runner, Index number) {
     const Index plane = number / splits, split = number % splits;
     for (const Broadcast& input : inputs) runner.load_constant(input.slot, input.view, plane);
@@ -72,21 +72,10 @@ void planes(const Call& call, const Plan& plan, Kernel kernel) {
       for (Index half = kRing / 2; half > 0; half /= 2) {
         for (Index i = 0; i < std::min(half, ring - half); ++i) sums[i] += sums[i + half];
       }
-      output.view.scatter(plane, 1, sums, compute_type(call.dtype), split * output.split_stride);
     }
+    store_sums<C>(runner, outputs, plane, 1, split);
   };
-  for_tasks<C>(call, plan, kernel, extent(plan.outer) * splits, plan.chunk, plan.chunk,
-               kRunMultiple, task);
-}
-
-// Writes a task's sums for `count` outer positions, from `first` on.
-template <class C>
-void store_sums(const Runner& runner, const Broadcasts& outputs, Index first, Index count,
-                Index split) {
-  for (const Broadcast& output : outputs) {
-    output.view.scatter(first, count, runner.values<C>(output.slot), kComputeType<C>,
-                        split * output.split_stride);
-  }
+  for_tasks<C>(pass, extent(plan.outer) * splits, plan.chunk, plan.chunk, kRunMultiple, task);
 }
 
 // Runs a task of Moments, as Note [Origins] says. sum(length) leaves the sums of the first `length`
@@ -115,39 +104,45 @@ void find_moments(const Runner& runner, const Broadcasts& outputs, Index first, 
 
 // The planes loop of a program that has run_planes. A task is several planes, or a chunk of one.
 template <class C>
-void short_planes(const Call& call, const Plan& plan, Kernel kernel) {
-  const Index pitch = extent(plan.inner), splits = plan.splits(), planes = extent(plan.outer);
-  const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
-                   outputs = broadcasts(call, plan, Role::kReduced);
+void short_planes(const Pass& pass, const Part& part) {
+  const Plan& plan = pass.plan;
+  const Index pitch = extent(plan.inner), splits = plan.splits();
+  const Index planes = part.length / pitch, tiles = ceil_div(planes, plan.across);  // of a piece
+  const Broadcasts &inputs = pass.inputs, &outputs = pass.outputs;
   const auto task = [&](const Runner& runner, Index number) {
-    const Index first = number / splits * plan.across, split = number % splits;
-    const Index count = std::min(plan.across, planes - first), begin = split * plan.chunk;
+    const Index split = number % splits, piece = number / splits / tiles;
+    const Index before = number / splits % tiles * plan.across;
+    const Index first = (part.begin + piece * part.pitch) / pitch + before;
+    const Index count = std::min(plan.across, planes - before), begin = split * plan.chunk;
     const Index length = std::min(plan.chunk, pitch - begin);
     for (const Broadcast& input : inputs) runner.load(input.slot, input.view, first, count);
-    const auto sum = [&](Index part) { runner(first * pitch + begin, Planes{count, part, pitch}); };
-    if (call.program->has_origin) {
+    const auto sum = [&](Index some) { runner(first * pitch + begin, Planes{count, some, pitch}); };
+    if (pass.call.program->has_origin) {
       return find_moments<C>(runner, outputs, first, count, split, length, sum,
-                             [](Index, Index part) { return static_cast<int>(part); });
+                             [](Index, Index some) { return static_cast<int>(some); });
     }
     sum(length);
     store_sums<C>(runner, outputs, first, count, split);
   };
   const Index elements = plan.across * plan.chunk;
-  for_tasks<C>(call, plan, kernel, ceil_div(planes, plan.across) * splits, elements,
-               elements + kRunMultiple, plan.across, task);
+  for_tasks<C>(pass, part.repeats * tiles * splits, elements, elements + kRunMultiple, plan.across,
+               task);
 }
 
 template <class C>
-void rows(const Call& call, const Plan& plan, Kernel kernel) {
+void rows(const Pass& pass, const Part& part) {
+  const Call& call = pass.call;
+  const Plan& plan = pass.plan;
   const Index width = plan.width, height = extent(plan.inner);
-  const Index blocks = extent(plan.outer) / width;
+  const Index first_block = part.begin / (width * height);
+  const Index blocks = ceil_div(part.length, width * height);
   const Index tiles = ceil_div(width, plan.across);
   // Terms from 16-bit tensors can bear a longer chain.
   const Index chain = size_of(call.dtype) == 2 ? 2 * kChain : kChain;
-  const Broadcasts inputs = broadcasts(call, plan, Role::kBroadcast),
-                   outputs = broadcasts(call, plan, Role::kReduced);
+  const Broadcasts &inputs = pass.inputs, &outputs = pass.outputs;
   const auto task = [&](const Runner& runner, Index number) {
-    const Index split = number / tiles % plan.splits(), block = number / tiles / plan.splits();
+    const Index split = number / tiles % plan.splits();
+    const Index block = first_block + number / tiles / plan.splits();
     const Index left = number % tiles * plan.across, first = block * width + left;
     const Index columns = std::min(plan.across, width - left);
     for (const Broadcast& input : inputs) runner.load(input.slot, input.view, first, columns);
@@ -193,8 +188,8 @@ void rows(const Call& call, const Plan& plan, Kernel kernel) {
     sum(bottom - top);
     store_sums<C>(runner, outputs, first, columns, split);
   };
-  for_tasks<C>(call, plan, kernel, blocks * plan.splits() * tiles, plan.across * plan.chunk,
-               plan.across, plan.across, task);
+  for_tasks<C>(pass, blocks * plan.splits() * tiles, plan.across * plan.chunk, plan.across,
+               plan.across, task);
 }
 
 // Sum, in one split: a task adds up everything for a few neighbours along the first outer axis.
@@ -230,30 +225,37 @@ Kernel generated_kernel(const Call& call) {
 }
 
 template <class C>
-void launch_program(Call& call, const Plan& plan) {
+void run_as(const Pass& pass, const Part& part) {
+  if (pass.plan.outer_is_fastest) return rows<C>(pass, part);
+  pass.kernel.run_planes ? short_planes<C>(pass, part) : planes<C>(pass);
+}
+
+}  // namespace
+
+Pass::Pass(Call& call, const Plan& plan)
+    : kernel(call.kernel ? generated_kernel(call) : find_kernel(call)),
+      call(call),
+      plan(plan),
+      inputs(broadcasts(call, plan, Role::kBroadcast)),
+      outputs(broadcasts(call, plan, Role::kReduced)),
+      streams(is_worth_streaming(call, plan)),
+      reversed(call.finisher_follows) {
   for (int i = 0; plan.shares_mask_bytes && i < call.slots; ++i) {
     if (call.operands[i].role != Role::kMaskOut) continue;
     std::memset(call.operands[i].data, 0, ceil_div(plan.numel, 8));
   }
-  const Kernel kernel = call.kernel ? generated_kernel(call) : find_kernel(call);
-  if (plan.outer_is_fastest) return rows<C>(call, plan, kernel);
-  kernel.run_planes ? short_planes<C>(call, plan, kernel) : planes<C>(call, plan, kernel);
 }
 
-template <class C>
-Geometry launch_as(Call& call, const Plan& plan) {
-  call.is_sum ? sum<C>(call, plan) : launch_program<C>(call, plan);
-  return {Vector<C>::kWidth};
+void Pass::run(const Part& part) const {
+  call.dtype == DType::kFloat64 ? run_as<double>(*this, part) : run_as<float>(*this, part);
 }
 
-Geometry launch(Call& call, const Plan& plan) {
-  return call.dtype == DType::kFloat64 ? launch_as<double>(call, plan)
-                                       : launch_as<float>(call, plan);
+void run_sum(const Call& call, const Plan& plan) {
+  call.dtype == DType::kFloat64 ? sum<double>(call, plan) : sum<float>(call, plan);
 }
 
 // The calls lie end to end, and each thread takes an equal stretch of them all.
-Geometry launch_list(const CallList& list, size_t& begin) {
-  const size_t first = std::exchange(begin, list.size());
+void run_list(const CallList& list, size_t first) {
   std::vector<Index> starts{0};  // in steps of kRunMultiple elements
   for (size_t i = first; i < list.size(); ++i) {
     starts.push_back(starts.back() + ceil_div(list.numels[i], kRunMultiple));
@@ -278,16 +280,6 @@ Geometry launch_list(const CallList& list, size_t& begin) {
       }
     }
   });
-  return {list.first.dtype == DType::kFloat64 ? Vector<double>::kWidth : Vector<float>::kWidth};
 }
-
-}  // namespace
-
-void torchops_divide_by_zero() {
-  throw std::runtime_error("ZeroDivisionError: a torchops formula divided an integer by zero");
-}
-
-extern "C" __attribute__((visibility("default")))
-const Backend torchops_backend = {plan_cpu, launch, launch_list};
 
 }  // namespace torchops::cpu

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "finisher.h"
+#include "plan/bands.h"
 #include "plan/call.h"
 
 namespace torchops {
@@ -104,12 +105,18 @@ struct Geometry {
   int block_x = 0, block_y = 0;
 };
 
+// Makes the finisher's results for the bands from `begin` to `end`.
+using FinishBands = c10::function_ref<void(Index begin, Index end)>;
+
 // What the core needs of a kind of device.
 struct Backend {
   Plan (*plan)(const Call&, const Forced&);
   Geometry (*launch)(Call&, const Plan&);
   // Takes the calls from `begin` on, as many as one launch can, and moves `begin` past them.
   Geometry (*launch_list)(const CallList&, size_t& begin);
+  // Runs two passes, `at_once` bands at a time. Only a CPU has it. See Note [Bands].
+  std::array<Geometry, 2> (*launch_by_bands)(Call& first, const Plan&, Call& second, const Plan&,
+                                             const Bands&, Index at_once, FinishBands) = nullptr;
 };
 
 }  // namespace torchops

@@ -46,6 +46,7 @@ Geometry launch_once(const Backend& backend, Call& call, const Plan& plan) {
 // Returns the first launch's geometry, and how many followed it.
 std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device, Call& call,
                                  Plan& plan) {
+  if (call.finisher_follows) return {launch_once(backend, call, plan), 1};
   // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
   struct PartialSums {
     explicit PartialSums(c10::DataPtr memory) : scratch(std::move(memory)) {}
@@ -192,31 +193,6 @@ bool Launch::run(FindKernel find) {
   if (find && !call_.kernel) return false;
   start(plan);
   return true;
-}
-
-void Launch::check_forced() {
-  if (forced().loop || forced().block_size) prepare({});
-}
-
-Launch::Unfinished Launch::run_to_partials(at::IntArrayRef strides) {
-  int fields = call_.program->has_origin ? 2 : 0;
-  for (int slot = 0; slot < call_.slots; ++slot) {
-    if (call_.operands[slot].role != Role::kReduced) continue;
-    ++fields;
-    call_.operands[slot].data = this;  // present for the selector; its memory depends on the plan
-    for (size_t i = 0; i < order_.size(); ++i) call_.axes[i].stride[slot] = strides[axis(i)];
-  }
-  call_.finisher_follows = true;
-  Plan plan = prepare({});
-
-  const c10::OptionalDeviceGuard guard(to_guard(device_));
-  Unfinished left{.dtype = compute_type(call_.dtype)};
-  left.partials = divert_to_finisher(call_, plan, fields, [&](size_t bytes) {
-    left.memory = allocator_of(device_.type()).allocate(bytes);
-    return left.memory.get();
-  });
-  report(label_, kLoopNames[int(plan.loop)], launch_once(backend_, call_, plan), /*sums=*/1);
-  return left;
 }
 
 bool Batch::add(Launch& launch, size_t params, Launch::FindKernel find) {

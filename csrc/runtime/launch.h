@@ -65,21 +65,10 @@ class Launch {
   // `find` gives the kernel of a generated program. If it has none, run() only returns false.
   using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
   bool run(FindKernel find = {});
-  // Raises now if torchops.force does not fit, for an op that writes something before it runs this.
-  void check_forced();
-
-  // What run_to_partials() leaves. See runtime/finish.h.
-  struct Unfinished {
-    Partials partials{};
-    DType dtype;
-    c10::DataPtr memory;
-  };
-  // Runs the loop in reverse, and leaves the partial sums of all its reduced outputs. `strides` has
-  // one for each axis of the loop, and numbers their totals. The program must be slow to start.
-  Unfinished run_to_partials(at::IntArrayRef strides);
 
  private:
   friend class Batch;
+  friend class TwoPasses;
 
   // The halves of run(). Only the second reads or writes a tensor.
   Plan prepare(FindKernel find);

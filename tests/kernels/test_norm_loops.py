@@ -12,6 +12,7 @@ from tests.support.bounds import assert_same
 from tests.support.catalogue import DTYPES, FIRST, each_dtype, each_function
 from tests.support.checks import check_norm
 from tests.support.layouts import AWKWARD, strided_like
+from tests.support.observing import launches
 
 pytestmark = pytest.mark.kernels
 
@@ -58,10 +59,58 @@ def test_awkward_shapes(device, name, grouped, dtype):
 def test_every_loop_on_awkward_planes(device, grouped, kernel, block_size, shape):
     x, residual = torch.randn(2, *shape, device=device) + 5
     with torchops.force(kernel, block_size=block_size):
-        launches = torchops.explain(
+        report = torchops.explain(
             check_norm, x, 2 if grouped else None, FIRST["leaky_relu"], residual
         )
-    assert {launch.kernel for launch in launches} == {kernel}
+    assert {launch.kernel for launch in report} == {kernel}
+
+
+# Each is larger than two threads take at once, and leaves them a shorter last share.
+BANDED = {
+    "groups": ((5, 48, 31, 33), 6, {}),
+    "groups of short planes": ((15, 256, 7, 7), 32, {}),
+    "groups of long planes": ((1, 14, 17001), 7, {}),
+    "groups of a view": ((5, 48, 31, 33), 6, {"pads": [0, 1, 0, 3]}),
+    "samples": ((13, 72, 15, 13), 8, LAST),
+    "channels": ((3, 23, 181, 179), None, {}),
+    "channels of short planes": ((48, 999, 7, 7), None, {}),
+    "channels first of all": ((3, 23, 61, 59), None, {"permutation": [1, 0, 2, 3]}),
+}
+
+
+@pytest.mark.parametrize("name", BANDED)
+@pytest.mark.parametrize(
+    ("dtype", "act", "adds"),
+    [(torch.float32, "leaky_relu", True), (torch.bfloat16, "silu", False)],
+    ids=["mask", "smooth"],
+)
+def test_bands_give_the_bits_of_whole_passes(name, dtype, act, adds):
+    shape, groups, layout = BANDED[name]
+    x, residual, grad = (
+        strided_like(torch.randn(shape).to(dtype), "cpu", **layout) for _ in range(3)
+    )
+    weight, bias = torch.randn(2, shape[1])
+    leaves = [each.requires_grad_() for each in (x, weight, bias, residual)[: 3 + adds]]
+    joined, results = {"residual": residual if adds else None, "act": act}, []
+
+    def step():
+        running = torch.ones(2, shape[1]).unbind()
+        if groups:
+            out = torchops.group_norm(x, groups, weight, bias, **joined)
+        else:
+            out = torchops.batch_norm(x, *running, weight, bias, True, **joined)
+        results.append([out, *running, *torch.autograd.grad(out, leaves, grad)])
+
+    threads = torch.get_num_threads()
+    try:
+        for count, banded in ((16, 0), (1, 2), (2, 2)):
+            torch.set_num_threads(count)
+            assert launches(step)[0].count("bands") == banded
+    finally:
+        torch.set_num_threads(threads)
+    for other in results[1:]:
+        for actual, expected in zip(other, results[0], strict=True):
+            assert_same(actual, expected)
 
 
 @each_function

@@ -157,7 +157,7 @@ def test_what_a_backward_saves_besides_x_and_small_vectors(device, mode, act, ad
 
 @pytest.mark.parametrize(("mode", "count"), [("training", 6), ("group", 6), ("eval", 4)])
 def test_few_launches_and_no_stock_op(device, mode, count):
-    x, weight, bias, residual = given = leaves(device, (8, 4, 40, 40))
+    x, weight, bias, residual = given = leaves(device, (8, 4, 20, 40))
     norm, grad = norm_of(mode, 4, x), torch.randn_like(x)
     ours, stock = launches(
         lambda: torch.autograd.grad(

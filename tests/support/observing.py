@@ -41,6 +41,6 @@ def launches(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
     names = [event.name for event in sorted(profile.events(), key=lambda e: e.time_range.start)]
-    loops = ("flat", "rows", "planes", "strided", "sum", "finish")
+    loops = ("flat", "rows", "planes", "strided", "sum", "finish", "bands")
     ours = [name.removeprefix("torchops::") for name in names]
     return [name for name in ours if name in loops], {n for n in names if n.startswith("aten::")}

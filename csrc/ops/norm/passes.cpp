@@ -4,9 +4,9 @@
 #include "ops/norm/finishers.h"
 #include "ops/norm/sets.h"
 #include "runtime/allocation.h"
-#include "runtime/finish.h"
 #include "runtime/mask.h"
 #include "runtime/registration.h"
+#include "runtime/two_passes.h"
 
 namespace torchops {
 namespace {
@@ -23,11 +23,10 @@ AnyVector second_row(AnyVector first, const Sets& sets) {
 
 // The forward.
 
-void find_statistics(const Norm& norm, const Sets& sets, const Tensor& statistics) {
+FinishStatistics statistics_finisher(const Norm& norm, const Sets& sets, const Tensor& statistics) {
   const auto running = norm.training ? vector_to_write : vector_to_read;
   FinishStatistics finisher;
   finisher.jobs[0].results = sets.count;
-  finisher.loop_follows = true;
   finisher.mean = vector_to_write(statistics);
   finisher.rstd = second_row(finisher.mean, sets);
   finisher.running_mean = running(norm.running_mean);
@@ -35,10 +34,7 @@ void find_statistics(const Norm& norm, const Sets& sets, const Tensor& statistic
   finisher.set_size = sets.size;
   finisher.momentum = norm.momentum;
   finisher.eps = norm.eps;
-  const Launch::Unfinished moments =
-      norm.training ? sets.pass(norm.label(), kProgramInfo<Moments>).run_to_partials(sets.per_set())
-                    : Launch::Unfinished{.dtype = finisher.mean.dtype};
-  finish(finisher, moments, norm.x.device());
+  return finisher;
 }
 
 // All results are allocated before the running statistics are written, so an error leaves those be.
@@ -55,10 +51,10 @@ NormResults launch_forward(const Norm& norm, at::ScalarType dtype, bool keeps_ma
                                results.statistics);
   normalize.with_strides(S::kResidual, norm.residual, sets.full(norm.residual))
       .with_strides(S::kOut, results.out, sets.full(results.out))
-      .with_strides(S::kMask, results.mask, sets.mask())
-      .check_forced();
-  find_statistics(norm, sets, results.statistics);
-  normalize.run();
+      .with_strides(S::kMask, results.mask, sets.mask());
+  Launch moments = sets.pass(norm.label(), kProgramInfo<Moments>);
+  TwoPasses(norm.training ? &moments : nullptr, sets.per_set(), &normalize)
+      .run(statistics_finisher(norm, sets, results.statistics), sets.bands());
   return results;
 }
 
@@ -97,14 +93,12 @@ struct NormGradients {
   Tensor x, weight, bias, z;
 };
 
-// Returns the slopes and the offsets for InputGradient, if `needs_lines`.
-Tensor finish_gradients(const Norm& saved, const Sets& sets, const Tensor& statistics, Launch& sums,
-                        const NormGradients& grads, bool needs_lines) {
-  const Tensor lines = needs_lines ? unfilled_pairs(saved) : Tensor();
+// `lines` is for InputGradient's slopes and offsets, and is undefined if that pass does not follow.
+FinishGradients gradients_finisher(const Norm& saved, const Sets& sets, const Tensor& statistics,
+                                   const NormGradients& grads, const Tensor& lines) {
   FinishGradients finisher{};
-  if (needs_lines) {
+  if (lines.defined()) {
     finisher.jobs[finisher.kOfSets] = {sets.count, sets.channels_in_set, sets.channels_in_set, 1};
-    finisher.loop_follows = true;
     finisher.slope = vector_to_write(lines);
     finisher.offset = second_row(finisher.slope, sets);
   }
@@ -118,8 +112,7 @@ Tensor finish_gradients(const Norm& saved, const Sets& sets, const Tensor& stati
   finisher.set_size = sets.size;
   finisher.sets_in_sample = sets.channels / sets.channels_in_set;
   finisher.channels_in_set = sets.channels_in_set;
-  finish(finisher, sums.run_to_partials(sets.per_channel_of_set()), saved.x.device());
-  return lines;
+  return finisher;
 }
 
 // Whether a loop in this order would have to gather the gradient's elements.
@@ -152,23 +145,27 @@ void launch_backward(const Tensor& grad, const Norm& saved, const Tensor& statis
   kind == Kept::kMask ? first.with_strides(S::kMask, kept, sets.mask())
                       : first.with_strides(S::kKept, kept, sets.full(kept));
   if (!saved.training) first.with_strides(S::kGradX, grads.x, sets.full(grads.x));
-  if (!has_second_pass && !grads.weight.defined() && !grads.bias.defined()) {
+  const auto run = [&](Launch* second, const Tensor& lines) {
+    TwoPasses(&first, sets.per_channel_of_set(), second)
+        .run(gradients_finisher(saved, sets, statistics, grads, lines), sets.bands());
+  };
+  if (!has_second_pass) {
+    if (grads.weight.defined() || grads.bias.defined()) return run(nullptr, {});
     first.run();
     return;
   }
-  const Tensor lines = finish_gradients(saved, sets, statistics, first, grads, has_second_pass);
-  if (!has_second_pass) return;
 
+  const Tensor lines = unfilled_pairs(saved);
   const Tensor& incoming = grad_z.defined() ? grad_z : grad;
-  sets.pass(label,
-            grad_z.defined() ? kProgramInfo<InputGradient<Fixed<Identity>>>
-                             : program_for<InputGradient>(saved.act),
-            statistics)
-      .with_strides(S::kGrad, incoming, sets.full(incoming))
+  Launch second = sets.pass(label,
+                            grad_z.defined() ? kProgramInfo<InputGradient<Fixed<Identity>>>
+                                             : program_for<InputGradient>(saved.act),
+                            statistics);
+  second.with_strides(S::kGrad, incoming, sets.full(incoming))
       .with_strides(S::kSlope, lines, sets.per_set())
       .with_strides(S::kOffset, lines, sets.per_set(), sets.count)
-      .with_strides(S::kGradX, grads.x, sets.full(grads.x))
-      .run();
+      .with_strides(S::kGradX, grads.x, sets.full(grads.x));
+  run(&second, lines);
 }
 
 // Checks what a backward is given: a saved-tensor hook, or an assignment to .data, can make it

@@ -56,6 +56,22 @@ class Sets {
     return strides;
   }
 
+  // See Note [Bands]. A set's number counts the groups within the samples.
+  Bands bands() const {
+    Bands bands{1, 1, norm_.x.numel()};
+    int64_t next = norm_.groups ? 0 : 1;  // the next axis along which the sets differ
+    for (const int64_t axis : order_) {
+      while (next < 2 && shape_[next] == 1) ++next;
+      if (shape_[axis] == 1) continue;
+      const bool has_sets = axis == next && next < 2;
+      if (!has_sets && (norm_.groups || bands.count > 1)) break;
+      (has_sets ? bands.count : bands.repeats) *= shape_[axis];
+      bands.length /= shape_[axis];
+      next += has_sets;
+    }
+    return bands;
+  }
+
   // A pass that has been given x, which is the first slot of all these programs.
   Launch pass(const Label& label, const ProgramInfo& program) const {
     const BoundFunction& act = norm_.act;

@@ -1,0 +1,74 @@
+// Two passes over the same elements, with a finishing launch between them. csrc/finisher.h says
+// what a finisher is.
+#pragma once
+
+#include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "cpu/finish.h"
+#include "runtime/allocation.h"
+#include "runtime/cuda_backend.h"
+#include "runtime/launch.h"
+
+namespace torchops {
+
+// A tensor of one axis, as a finisher reads it. It may be undefined.
+inline AnyVector vector_to_read(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor.scalar_type()),
+          tensor.stride(-1)};
+}
+
+// The same for one that it writes.
+inline AnyVector vector_to_write(const Tensor& tensor) {
+  if (tensor.defined()) tensor.mutable_data_ptr();  // which gives a lazy clone memory of its own
+  return vector_to_read(tensor);
+}
+
+class TwoPasses {
+ public:
+  // Plans both, so that nothing has been written if one is refused. One of them may be null, and
+  // their programs must be slow to start. The first leaves the partial sums of all its reduced
+  // outputs; `totals` has a stride for each axis of its loop, and numbers their totals.
+  TwoPasses(Launch* first, at::IntArrayRef totals, Launch* second);
+
+  template <class Finisher>
+  void run(Finisher finisher, const Bands& bands) {
+    finisher.partials = partials_;
+    finisher.loop_follows = second_ != nullptr;
+    if (const Index at_once = bands_at_once(bands)) {
+      const Index sets = finisher.jobs[0].results / bands.count;  // of a band
+      run_by_bands(bands, at_once, [&](Index begin, Index end) {
+        cpu::finish_results(finisher, dtype_, /*job=*/0, begin * sets, end * sets);
+      });
+      finisher.jobs[0].results = 0;
+      return finish(finisher);
+    }
+    if (first_) first_->start(first_plan_);
+    finish(finisher);
+    if (second_) second_->start(second_plan_);
+  }
+
+ private:
+  Plan plan_first(at::IntArrayRef totals);
+  Index bands_at_once(const Bands& bands) const;
+  void run_by_bands(const Bands& bands, Index at_once, FinishBands finish);
+
+  template <class Finisher>
+  void finish(Finisher& finisher) const {
+    RECORD_FUNCTION("torchops::finish", c10::ArrayRef<const c10::IValue>());
+    if (device_.is_cpu()) return cpu::finish(finisher, dtype_);
+    static const ProgramInfo info{typeid(Finisher), Finisher::header, nullptr, 0, nullptr};
+    const c10::DeviceGuard on_device(device_);
+    finish_on_gpu(info, finisher, dtype_, device_.index());
+  }
+
+  Launch *const first_, *const second_;
+  const c10::Device device_;
+  Partials partials_{};
+  c10::DataPtr memory_;  // of the partial sums
+  Plan second_plan_, first_plan_;
+  const DType dtype_;  // of the partial sums
+};
+
+}  // namespace torchops
