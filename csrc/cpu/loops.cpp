@@ -134,8 +134,8 @@ void rows(const Pass& pass, const Part& part) {
   const Call& call = pass.call;
   const Plan& plan = pass.plan;
   const Index width = plan.width, height = extent(plan.inner);
-  const Index first_block = part.begin / (width * height);
-  const Index blocks = ceil_div(part.length, width * height);
+  const Index block_length = plan.block_length();
+  const Index first_block = part.begin / block_length, blocks = part.length / block_length;
   const Index tiles = ceil_div(width, plan.across);
   // Terms from 16-bit tensors can bear a longer chain.
   const Index chain = size_of(call.dtype) == 2 ? 2 * kChain : kChain;
@@ -148,16 +148,16 @@ void rows(const Pass& pass, const Part& part) {
     for (const Broadcast& input : inputs) runner.load(input.slot, input.view, first, columns);
     const Index top = split * plan.chunk, bottom = std::min(height, top + plan.chunk);
     // Whole rows that lie end to end make one run.
-    const Index together =
-        runner.is_direct() && tiles == 1 && width % kRunMultiple == 0 ? chain : 1;
+    const bool is_direct = runner.is_direct_from(block * block_length);
+    const Index together = is_direct && tiles == 1 && width % kRunMultiple == 0 ? chain : 1;
     const auto run_chain = [&](Index begin, Index end) {
       for (const Broadcast& output : outputs)
         std::fill_n(runner.values<C>(output.slot), columns, C(0));
       for (Index row = begin; row < end; row += together) {
-        const Index position = (block * height + row) * width + left;
+        const Index within = row * width + left;
         const Index count =
-            std::min(std::min(together, end - row) * columns, plan.numel - position);
-        if (count > 0) runner(position, count, Ring{columns, false});
+            std::min(std::min(together, end - row) * columns, block_length - within);
+        if (count > 0) runner(block * block_length + within, count, Ring{columns, false});
       }
     };
 
@@ -178,10 +178,10 @@ void rows(const Pass& pass, const Part& part) {
       for_totals([](const Total<C>& total, C& sum) { sum = total.value(); });
     };
     if (call.program && call.program->has_origin) {
-      // The last row of all may be short.
+      // The last row of a block may be short.
       const auto count = [&](Index column, Index length) {
-        const Index last = (block * height + top + length - 1) * width + left + column;
-        return static_cast<int>(length) - (last >= plan.numel);
+        const Index last = (top + length - 1) * width + left + column;
+        return static_cast<int>(length) - (last >= block_length);
       };
       return find_moments<C>(runner, outputs, first, columns, split, bottom - top, sum, count);
     }

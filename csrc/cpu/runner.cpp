@@ -128,8 +128,8 @@ void Runner::load_constant(int slot, const View& view, Index position) const {
 void Runner::operator()(Index position, Index count, Ring ring) const {
   const Index whole = count / kRunMultiple * kRunMultiple;
   if (whole > 0) {
-    const bool direct = is_direct_ && (position % 8 == 0 || !has_mask_);
-    direct ? run_direct(position, whole, ring) : run_buffered(position, whole, ring);
+    is_direct_from(position) ? run_direct(position, whole, ring)
+                             : run_buffered(position, whole, ring);
   }
   if (whole < count)
     run_tail(position + whole, count - whole, whole % ring.period, ring.is_constant);

@@ -31,13 +31,15 @@ class Runner {
   // Reads one element, and repeats it kRunMultiple times.
   void load_constant(int slot, const View& view, Index position) const;
 
-  // Whether every full-size operand is used where it lies.
-  bool is_direct() const { return is_direct_; }
+  // Whether a run from here uses every full-size operand, and any mask, where it lies.
+  bool is_direct_from(Index position) const {
+    return is_direct_ && (position % 8 == 0 || !has_mask_);
+  }
 
   // Runs the program on `count` elements from `position`. Operands that are not contiguous, or of
   // another dtype, pass through buffers that stay in the cache. So does a last partial vector,
   // which thus takes the same instructions as every other. `count` may exceed `room` only if
-  // is_direct() and `position` starts a byte of a mask.
+  // is_direct_from(position).
   void operator()(Index position, Index count, Ring ring) const;
   // The same with the loop for short planes. `room` must cover their span, and kRunMultiple more.
   void operator()(Index position, Planes planes) const;

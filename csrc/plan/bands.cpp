@@ -16,7 +16,7 @@ constexpr Index kBytesInPieces = 2 << 20, kShortestPiece = 8 << 10;
 // Whether each plane, or each block of rows, lies within one band.
 bool fits(const Plan& plan, const Bands& bands) {
   if (!plan.outer_is_fastest) return bands.length % extent(plan.inner) == 0;
-  return bands.repeats == 1 && bands.length % (plan.width * extent(plan.inner)) == 0;
+  return bands.repeats == 1 && bands.length % plan.block_length() == 0;
 }
 
 }  // namespace

@@ -43,11 +43,23 @@ Plan plan_planes(const Call& call, int axes, Index longest) {
   return plan;
 }
 
+// The blocks of a program that leaves partial sums for each column. Its rows are folded to whole
+// vectors if that leaves several, and otherwise to just one vector.
+Plan fold_blocks(const Call& call, int axis) {
+  constexpr Index kRowsLeft = 8;
+  const Index period = leading_extent(call, axis), rows = call.axes[axis].size;
+  const Index fold = fold_for(period, kRunMultiple);
+  const Index least = std::min(rows, ceil_div(kRunMultiple, period));
+  return as_blocks(call, axis, rows >= fold * kRowsLeft ? fold : least);
+}
+
 // See Note [Folded rows]. Long ones are folded too, so that none ends in a partial vector, unless
 // that would leave few rows or join rows that lie apart.
 Plan fold_rows(const Call& call) {
-  if (const int axis = block_axis(call, kFewestRows / 2)) {
-    Plan plan = as_blocks(call, axis, call.is_slow_to_start() ? kRunMultiple : kShortestRun);
+  if (call.is_slow_to_start()) {
+    if (const int axis = block_axis(call, 2)) return fold_blocks(call, axis);
+  } else if (const int axis = block_axis(call, kFewestRows / 2)) {
+    Plan plan = as_blocks(call, axis, even_fold(call, axis, kShortestRun));
     if (plan.width >= kRunMultiple) return plan;
   }
   const int axes = period_axes(call);

@@ -151,7 +151,7 @@ class Selector {
   std::optional<Plan> blocks(int contiguous) const {
     const int axis = block_axis(call_, kFewRows);
     if (axis == 0 || axis > contiguous) return std::nullopt;
-    Plan plan = as_blocks(call_, axis, axis < contiguous ? warp_width_ : 1);
+    Plan plan = as_blocks(call_, axis, even_fold(call_, axis, axis < contiguous ? warp_width_ : 1));
     if (plan.width % 8 != 0 || plan.width < warp_width_ / 4) return std::nullopt;
     return plan;
   }

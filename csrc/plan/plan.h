@@ -51,6 +51,8 @@ struct Plan {
   bool buffers_all = false;        // a CPU copies even operands that it could use where they lie
 
   Index splits() const { return ceil_div(extent(inner), chunk); }
+  // Of the rows loop: the elements in one block of rows, or all of them if it has no blocks.
+  Index block_length() const { return numel / (extent(outer) / width); }
 };
 
 // Both take a call whose axes are collapsed and which has at least one element.

@@ -106,13 +106,17 @@ int block_axis(const Call& call, Index fewest) {
   return 0;
 }
 
-Plan as_blocks(const Call& call, int axis, Index width) {
+Index even_fold(const Call& call, int axis, Index width) {
   constexpr Index kRowsLeft = 8;
   const Index rows = call.axes[axis].size;
   Index fold = std::min(ceil_div(rows, kRowsLeft), ceil_div(width, leading_extent(call, axis)));
   while (rows % fold != 0) --fold;
+  return fold;
+}
+
+Plan as_blocks(const Call& call, int axis, Index fold) {
   Plan plan = as_rows(call, axis, fold);
-  plan.inner[0].size = rows / fold;
+  plan.inner[0].size = ceil_div(call.axes[axis].size, fold);
   plan.outer.insert(plan.outer.end(), call.axes.begin() + axis + 1, call.axes.end());
   return plan;
 }
@@ -135,8 +139,10 @@ Index even_chunk(Index length, Index most, Index multiple) {
 }
 
 bool splits_mask_bytes(const Call& call, const Plan& plan) {
-  const Index stretch = plan.outer_is_fastest ? plan.width : extent(plan.inner);
-  return call.has(Role::kMaskOut) && stretch % 8 != 0 && stretch < plan.numel;
+  const auto splits = [&](Index stretch) { return stretch % 8 != 0 && stretch < plan.numel; };
+  if (!call.has(Role::kMaskOut)) return false;
+  if (!plan.outer_is_fastest) return splits(extent(plan.inner));
+  return splits(plan.width) || splits(plan.block_length());
 }
 
 }  // namespace torchops

@@ -44,9 +44,12 @@ Plan as_rows(const Call& call, int axes, Index fold);
 // The first axis, past the fastest, that has at least `fewest` such rows; 0 if none has.
 int block_axis(const Call& call, Index fewest);
 
-// `axis` is the inner axis, and all others are outer. Rows are folded towards `width`, as far as
-// they divide evenly.
-Plan as_blocks(const Call& call, int axis, Index width);
+// `axis` is the inner axis, and all others are outer. If `fold` does not divide it, each block's
+// last row is short, which only a CPU's loop allows.
+Plan as_blocks(const Call& call, int axis, Index fold);
+
+// The fold that takes a block's rows towards `width`, as far as they divide evenly.
+Index even_fold(const Call& call, int axis, Index width);
 
 // The smallest fold that makes a row a multiple of `multiple`.
 Index fold_for(Index period, Index multiple);
