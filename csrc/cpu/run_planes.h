@@ -17,16 +17,33 @@ struct Planes {
   Index span() const { return (count - 1) * pitch + length; }
   // The most elements by which a plane's last step goes past its end.
   Index overrun() const { return -length & (kRunMultiple - 1); }
-  // The bytes from one plane's mask to the next's. Each has room for a step that overruns.
-  Index mask_pitch() const { return length / 8 + kRunMultiple / 8; }
 };
 
 // As Run, but a broadcast operand or a reduced output has one value for each plane.
 //
 // A plane's last step runs over into the next plane, whose own steps then replace what it wrote
 // there. So with an overrun, each full-size operand must have room for it, and no output may be an
-// input.
+// input. A mask must have room for one byte more than that.
 using RunPlanes = void (*)(void* const* data, const double* params, Planes planes);
+
+// A step's bits of a mask. They may start within a byte, and so reach into one byte more.
+template <int kLanes>
+TORCHOPS_INLINE uint64_t load_bits(const void* mask, size_t position) {
+  const uint8_t* const from = static_cast<const uint8_t*>(mask) + position / 8;
+  const int shift = position % 8;
+  uint64_t bits = 0;
+  memcpy(&bits, from, kLanes / 8);
+  return bits >> shift | uint64_t{from[kLanes / 8]} << 1 << (kLanes - 1 - shift);
+}
+// This keeps the bits before `position`, and not those after the step.
+template <int kLanes>
+TORCHOPS_INLINE void store_bits(void* mask, size_t position, uint64_t bits) {
+  uint8_t* const to = static_cast<uint8_t*>(mask) + position / 8;
+  const int shift = position % 8;
+  const uint64_t joined = bits << shift | (to[0] & ((1u << shift) - 1));
+  memcpy(to, &joined, kLanes / 8);
+  to[kLanes / 8] = bits >> 1 >> (kLanes - 1 - shift);
+}
 
 // These add by a tree: the registers of a step, and then the lanes of a register.
 template <class V>
@@ -65,17 +82,13 @@ __attribute__((flatten)) void run_planes(void* const* data, const double* params
 
   const auto step = [&](Index plane, Index i, bool is_whole) TORCHOPS_INLINE_LAMBDA {
     const Index position = plane * planes.pitch + i;
-    const Index mask_byte = plane * planes.mask_pitch() + size_t(i) / 8;
     for_slots<Program, Role::kInput>([&](auto slot) {
       const T* from = static_cast<const T*>(at[slot]) + position;
       prefetch<false, kLanes>(from);
       S::load(from, frame[slot]);
     });
-    for_slots<Program, Role::kMaskIn>([&](auto slot) {
-      uint64_t bits = 0;
-      memcpy(&bits, static_cast<char*>(at[slot]) + mask_byte, kLanes / 8);
-      frame.mask = V::from_bits(bits);
-    });
+    for_slots<Program, Role::kMaskIn>(
+        [&](auto slot) { frame.mask = V::from_bits(load_bits<kLanes>(at[slot], position)); });
 
     Program::apply(frame);
 
@@ -90,8 +103,7 @@ __attribute__((flatten)) void run_planes(void* const* data, const double* params
     });
     for_slots<Program, Role::kMaskOut>([&](auto slot) {
       if (!at[slot]) return;
-      const uint64_t bits = V::template to_bits<uint64_t>(frame.mask);
-      memcpy(static_cast<char*>(at[slot]) + mask_byte, &bits, kLanes / 8);
+      store_bits<kLanes>(at[slot], position, V::template to_bits<uint64_t>(frame.mask));
     });
   };
 

@@ -148,12 +148,6 @@ void Runner::operator()(Index position, Planes planes) const {
 
 void Runner::run_planes(Index position, Index first, Planes planes, bool writes_directly) const {
   const Index span = planes.span(), reach = span + planes.overrun();
-  const auto for_masks = [&](int slot, const auto& copy) {
-    for (Index i = 0; i < planes.count; ++i) {
-      copy(position + i * planes.pitch, values<char>(slot) + i * planes.mask_pitch());
-    }
-  };
-
   void* data[kMaxSlots];
   for (int i = 0; i < call_.slots; ++i) {
     const Operand& operand = call_.operands[i];
@@ -166,9 +160,7 @@ void Runner::run_planes(Index position, Index first, Planes planes, bool writes_
       if (is_input) views_[i].gather(position, span, data[i], held_[i]);
     } else if (operand.is_mask()) {
       data[i] = buffer(i);
-      if (operand.role == Role::kMaskOut) continue;
-      for_masks(i,
-                [&](Index at, char* bits) { gather_bits(operand.data, at, planes.length, bits); });
+      if (operand.role == Role::kMaskIn) gather_bits(operand.data, position, span, data[i]);
     } else {
       data[i] = origins_[i] ? origins_[i] + first * size_of(held_[i]) : nullptr;
     }
@@ -178,10 +170,7 @@ void Runner::run_planes(Index position, Index first, Planes planes, bool writes_
 
   for (int i = 0; i < call_.slots; ++i) {
     if (data[i] != buffer(i)) continue;
-    const Role role = call_.operands[i].role;
-    if (role == Role::kMaskOut) {
-      for_masks(i, [&](Index at, char* bits) { write_back(i, at, planes.length, bits); });
-    } else if (role == Role::kOutput && streams_ && is_direct_) {
+    if (call_.operands[i].role == Role::kOutput && streams_ && is_direct_) {
       stream_bytes(address(i, position), data[i], span * size_of(held_[i]));
     } else {
       write_back(i, position, span, data[i]);
