@@ -56,14 +56,17 @@ Plan fold_blocks(const Call& call, int axis) {
 // See Note [Folded rows]. Long ones are folded too, so that none ends in a partial vector, unless
 // that would leave few rows or join rows that lie apart.
 Plan fold_rows(const Call& call) {
+  const int axes = period_axes(call);
+  const Index period = leading_extent(call, axes);
   if (call.is_slow_to_start()) {
-    if (const int axis = block_axis(call, 2)) return fold_blocks(call, axis);
+    // Blocks leave fewer partial sums if each has more rows than there are periods.
+    const Index fewest = extent(call.axes) / period + 1;
+    int axis = block_axis(call, std::max(fewest, kFewestRows / 2));
+    if (axis || (axis = block_axis(call, fewest))) return fold_blocks(call, axis);
   } else if (const int axis = block_axis(call, kFewestRows / 2)) {
     Plan plan = as_blocks(call, axis, even_fold(call, axis, kShortestRun));
     if (plan.width >= kRunMultiple) return plan;
   }
-  const int axes = period_axes(call);
-  const Index period = leading_extent(call, axes);
   Index fold = fold_for(period, kRunMultiple);
   if (period < kShortestRun) {
     fold *= ceil_div(kShortestRow, period * fold);

@@ -43,7 +43,8 @@ Geometry launch_once(const Backend& backend, Call& call, const Plan& plan) {
 }
 
 // Launches a call, and then a Sum for each reduced output of which the loop leaves partial sums.
-// Returns the first launch's geometry, and how many followed it.
+// Returns the first launch's geometry, and how many followed it. A finisher counts as one, though
+// TwoPasses launches it.
 std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device, Call& call,
                                  Plan& plan) {
   if (call.finisher_follows) return {launch_once(backend, call, plan), 1};

@@ -5,14 +5,12 @@
 namespace torchops {
 
 TwoPasses::TwoPasses(Launch* first, at::IntArrayRef totals, Launch* second)
-    : first_(first),
-      second_(second),
-      device_((first ? first : second)->device_),
-      second_plan_(second ? second->prepare({}) : Plan{}),
-      first_plan_(first ? plan_first(totals) : Plan{}),
-      dtype_(compute_type((first ? first : second)->call_.dtype)) {}
+    : first_(first), second_(second), device_((first ? first : second)->device_) {
+  if (second) second_plan_ = second->prepare({});
+  if (first) plan_first(totals);
+}
 
-Plan TwoPasses::plan_first(at::IntArrayRef totals) {
+void TwoPasses::plan_first(at::IntArrayRef totals) {
   Call& call = first_->call_;
   int fields = call.program->has_origin ? 2 : 0;
   for (int slot = 0; slot < call.slots; ++slot) {
@@ -22,14 +20,14 @@ Plan TwoPasses::plan_first(at::IntArrayRef totals) {
     for (size_t i = 0; i < totals.size(); ++i) call.axes[i].stride[slot] = totals[first_->axis(i)];
   }
   call.finisher_follows = true;
-  Plan plan = first_->prepare({});
+  first_plan_ = first_->prepare({});
+  dtype_ = compute_type(call.dtype);
 
   const c10::OptionalDeviceGuard guard(to_guard(device_));
-  partials_ = divert_to_finisher(call, plan, fields, [&](size_t bytes) {
+  partials_ = divert_to_finisher(call, first_plan_, fields, [&](size_t bytes) {
     memory_ = allocator_of(device_.type()).allocate(bytes);
     return memory_.get();
   });
-  return plan;
 }
 
 Index TwoPasses::bands_at_once(const Bands& bands) const {

@@ -41,8 +41,10 @@ class TwoPasses {
       run_by_bands(bands, at_once, [&](Index begin, Index end) {
         cpu::finish_results(finisher, dtype_, /*job=*/0, begin * sets, end * sets);
       });
+      // Only the second job is left, whose results span the bands.
       finisher.jobs[0].results = 0;
-      return finish(finisher);
+      if (finisher.jobs[1].results > 0) finish(finisher);
+      return;
     }
     if (first_) first_->start(first_plan_);
     finish(finisher);
@@ -50,7 +52,7 @@ class TwoPasses {
   }
 
  private:
-  Plan plan_first(at::IntArrayRef totals);
+  void plan_first(at::IntArrayRef totals);
   Index bands_at_once(const Bands& bands) const;
   void run_by_bands(const Bands& bands, Index at_once, FinishBands finish);
 
@@ -65,10 +67,11 @@ class TwoPasses {
 
   Launch *const first_, *const second_;
   const c10::Device device_;
+  Plan first_plan_, second_plan_;
+  // The partial sums. There are none without a first pass.
   Partials partials_{};
-  c10::DataPtr memory_;  // of the partial sums
-  Plan second_plan_, first_plan_;
-  const DType dtype_;  // of the partial sums
+  c10::DataPtr memory_;
+  DType dtype_ = DType::kFloat32;
 };
 
 }  // namespace torchops

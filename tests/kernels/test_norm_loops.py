@@ -67,6 +67,27 @@ def test_every_loop_on_awkward_planes(device, grouped, kernel, block_size, shape
     assert {launch.kernel for launch in report} == {kernel}
 
 
+@pytest.mark.parametrize(
+    ("shape", "groups", "layout"),
+    [
+        ((4, 24, 73, 73), 8, LAST),
+        ((4, 64, 256, 2), 8, LAST | {"pads": [0, 0, 0, 2]}),
+        ((256, 64, 2, 2), None, {"pads": [0, 0, 2, 2]}),
+    ],
+    ids=["no even fold", "a narrow crop", "a crop of tiny planes"],
+)
+def test_a_cpu_keeps_fewer_partial_sums_than_elements(shape, groups, layout):
+    x = strided_like(torch.randn(shape), "cpu", **layout)
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
+        if groups:
+            torchops.group_norm(x, groups)
+        else:
+            torchops.batch_norm(x, None, None, training=True)
+    sizes = [event.nbytes() for event in profile.profiler.kineto_results.events()]
+    assert x.nbytes <= sum(size for size in sizes if size > 0) < 1.5 * x.nbytes
+
+
 # Each is larger than two threads take at once, and leaves them a shorter last share.
 BANDED = {
     "groups": ((5, 48, 31, 33), 6, {}),

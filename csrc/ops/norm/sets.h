@@ -56,7 +56,13 @@ class Sets {
     return strides;
   }
 
-  // See Note [Bands]. A set's number counts the groups within the samples.
+  // See Note [Bands]. The bands are the slowest axes along which the sets differ, as far as they
+  // come in the order of the sets' numbers. For an input of [N, C, H, W] in G groups:
+  //
+  //                              repeats    count    length
+  //   group norm, contiguous     1          N * G    C / G * H * W
+  //   group norm, channels_last  1          N        C * H * W
+  //   batch norm, contiguous     N          C        H * W
   Bands bands() const {
     Bands bands{1, 1, norm_.x.numel()};
     int64_t next = norm_.groups ? 0 : 1;  // the next axis along which the sets differ
