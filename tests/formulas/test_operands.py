@@ -21,6 +21,7 @@ from tests.support.published_formulas import (
     samples,
     snake,
 )
+from tests.support.threads import threads
 
 fused_snake = torchops.elementwise(snake)
 
@@ -196,10 +197,10 @@ def test_each_subset_of_gradients(device):
 
 def test_summed_gradients_have_the_same_bits_on_any_number_of_threads():
     x, alpha = samples([(8, 20, 9000), (20, 1)])
-    threads, found = torch.get_num_threads(), []
-    for count in (1, 3, threads):
-        torch.set_num_threads(count)
-        found += torch.autograd.grad(fused_snake(x, alpha).sum(), alpha)
+    found = []
+    for count in (1, 3):
+        with threads(count):
+            found += torch.autograd.grad(fused_snake(x, alpha).sum(), alpha)
     assert torch.equal(found[0], found[1])
 
 

@@ -13,6 +13,7 @@ from tests.support.catalogue import DTYPES, FIRST, each_dtype, each_function
 from tests.support.checks import check_norm
 from tests.support.layouts import AWKWARD, strided_like
 from tests.support.observing import launches
+from tests.support.threads import threads
 
 pytestmark = pytest.mark.kernels
 
@@ -125,13 +126,9 @@ def test_bands_give_the_bits_of_whole_passes(name, dtype, act, adds):
             out = torchops.batch_norm(x, *running, weight, bias, True, **joined)
         results.append([out, *running, *torch.autograd.grad(out, leaves, grad)])
 
-    threads = torch.get_num_threads()
-    try:
-        for count, banded in ((16, 0), (1, 2), (2, 2)):
-            torch.set_num_threads(count)
+    for count, banded in ((16, 0), (1, 2), (2, 2)):
+        with threads(count):
             assert launches(step)[0].count("bands") == banded
-    finally:
-        torch.set_num_threads(threads)
     for other in results[1:]:
         for actual, expected in zip(other, results[0], strict=True):
             assert_same(actual, expected)

@@ -7,6 +7,7 @@ import torch
 
 import torchops
 from tests.support.bounds import SUM_ROUNDINGS, assert_same
+from tests.support.threads import threads
 
 pytestmark = pytest.mark.kernels
 
@@ -57,10 +58,7 @@ def test_more_rows_or_channels_than_a_grid_axis_holds(device, shape, expected):
 @each_shape
 def test_same_bits_on_every_run_and_thread_count(device, shape):
     grad = torch.randn(shape, device=device)
-    expected, threads = bias_gradient(grad), torch.get_num_threads()
-    try:
-        for count in (1, 2, 3, 7):
-            torch.set_num_threads(count)
+    expected = bias_gradient(grad)
+    for count in (1, 2, 3, 7):
+        with threads(count):
             assert_same(bias_gradient(grad), expected)
-    finally:
-        torch.set_num_threads(threads)

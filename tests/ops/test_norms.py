@@ -12,6 +12,7 @@ from tests.support.bounds import assert_same
 from tests.support.catalogue import each_kind
 from tests.support.observing import launches, saved_by
 from tests.support.processes import python
+from tests.support.threads import threads
 
 each_mode = pytest.mark.parametrize("mode", ["training", "eval", "group"])
 with_and_without_residual = pytest.mark.parametrize(
@@ -157,13 +158,14 @@ def test_what_a_backward_saves_besides_x_and_small_vectors(device, mode, act, ad
 
 @pytest.mark.parametrize(("mode", "count"), [("training", 6), ("group", 6), ("eval", 4)])
 def test_few_launches_and_no_stock_op(device, mode, count):
-    x, weight, bias, residual = given = leaves(device, (8, 4, 20, 40))
+    x, weight, bias, residual = given = leaves(device, (8, 4, 40, 40))
     norm, grad = norm_of(mode, 4, x), torch.randn_like(x)
-    ours, stock = launches(
-        lambda: torch.autograd.grad(
-            norm(x, weight, bias, residual=residual, act="relu"), given, grad
+    with threads(2):  # A single thread would take these passes by bands, in fewer launches.
+        ours, stock = launches(
+            lambda: torch.autograd.grad(
+                norm(x, weight, bias, residual=residual, act="relu"), given, grad
+            )
         )
-    )
     assert (len(ours), ours.count("finish"), stock) == (count, 2, set())
 
 

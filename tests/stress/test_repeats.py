@@ -7,6 +7,7 @@ import torchops
 from tests.support.description import as_tuple
 from tests.support.ops import EVERY_EXAMPLE
 from tests.support.published_formulas import snake
+from tests.support.threads import threads
 
 pytestmark = pytest.mark.stress
 
@@ -34,15 +35,12 @@ def assert_repeats(function, leaves, grads, stress):
         return torch.cat([result.detach().flatten().view(torch.uint8) for result in results])
 
     x = leaves[0]
-    expected, threads, fillers = bits(), torch.get_num_threads(), []
-    try:
-        for repeat in range(100 if stress else 4):
-            torch.set_num_threads(1 + repeat % 3)
+    expected, fillers = bits(), []
+    for repeat in range(100 if stress else 4):
+        with threads(1 + repeat % 3):
             # The results move to other addresses, where other values were.
             fillers = [*fillers[-2:], torch.full((x.numel() + repeat,), torch.nan, device=x.device)]
             assert torch.equal(bits(), expected), f"repeat {repeat}"
-    finally:
-        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("loop", LAYOUTS)

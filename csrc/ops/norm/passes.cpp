@@ -52,9 +52,13 @@ NormResults launch_forward(const Norm& norm, at::ScalarType dtype, bool keeps_ma
   normalize.with_strides(S::kResidual, norm.residual, sets.full(norm.residual))
       .with_strides(S::kOut, results.out, sets.full(results.out))
       .with_strides(S::kMask, results.mask, sets.mask());
-  Launch moments = sets.pass(norm.label(), kProgramInfo<Moments>);
-  TwoPasses(norm.training ? &moments : nullptr, sets.per_set(), &normalize)
-      .run(statistics_finisher(norm, sets, results.statistics), sets.bands());
+  const FinishStatistics finisher = statistics_finisher(norm, sets, results.statistics);
+  if (norm.training) {
+    Launch moments = sets.pass(norm.label(), kProgramInfo<Moments>);
+    TwoPasses(&moments, sets.per_set(), &normalize).run(finisher, sets.bands());
+  } else {
+    TwoPasses(nullptr, {}, &normalize).run(finisher, sets.bands());
+  }
   return results;
 }
 
