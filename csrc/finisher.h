@@ -9,6 +9,7 @@
 //   term(origin, partial)                what one partial sum adds to its total
 //   weighted(job, result, member, sums)  what a total, or any part of it, adds to its result
 //   finish(job, result, origin, sums)    writes a result
+//   solve(result, origin, sums)          the first job's two values, which the second pass reads
 //
 // Those that touch a vector take a Device, which has load(), store() and sqrt().
 #pragma once
@@ -24,6 +25,10 @@ struct Sums {
     first += other.first;
     second += other.second;
   }
+};
+
+struct TwoValues {
+  double first, second;
 };
 
 // A vector of any float dtype. `data` is null if it is absent.

@@ -25,7 +25,7 @@ for tool in "${tools[@]}"; do
   # error. torchops checks the status of its own calls.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all --report-api-errors no \
     "${filter[@]}" python -m pytest -q -p no:cacheprovider -m gpu --no-red-zones --examples 40 --calls 1000 \
-    tests/kernels/test_{properties,loops,integers,norm_loops}.py tests/stress/test_random_calls.py \
+    tests/kernels/test_{properties,loops,integers,norm_loops,on_chip}.py tests/stress/test_random_calls.py \
     tests/formulas/test_operands.py -k "$chosen" "$@" || status=1
 done
 exit $status

@@ -56,6 +56,17 @@ struct Arguments {
 template <class Program>
 using VectorArguments = Arguments<Program::kSlots, kVectorAxes>;
 
+// How the warps of a cluster share a set. See Note [On chip].
+struct OnChipArguments {
+  Index length;         // from one set's start to the next's
+  Index repeat_stride;  // the same for the planes of a slice
+  Divisor plane;
+  unsigned packets;  // of a slice
+  unsigned warps_of_slice, warps_of_set, blocks;
+  int jobs;               // the finisher's first ones, which have a result for each set
+  bool finisher_follows;  // for the others; see Note [Programmatic dependent launch]
+};
+
 // All that the flat kernel reads, with numbers in the compute type. Each cache line of arguments
 // delays a kernel's first warps.
 template <int kSlots, class T>
@@ -122,6 +133,13 @@ TORCHOPS_INLINE Index divide(Index& n, const Divisor& divisor) {
   const auto quotient =
       static_cast<Index>((__umul64hi(wide, divisor.multiplier) + wide) >> divisor.shift);
   n -= quotient * divisor.size;
+  return quotient;
+}
+
+// The same with fewer instructions, if n and the divisor are below 2^31.
+TORCHOPS_INLINE unsigned divide(unsigned& n, const Divisor& divisor) {
+  const unsigned quotient = (__umulhi(n, (divisor.multiplier >> 32) + 1) + n) >> divisor.shift;
+  n -= quotient * static_cast<unsigned>(divisor.size);
   return quotient;
 }
 

@@ -9,7 +9,7 @@
 namespace torchops::cuda {
 namespace {
 
-// These mirror CUlaunchAttribute, CUlaunchConfig and three constants of cuda.h.
+// These mirror CUlaunchAttribute, CUlaunchConfig and a few constants of cuda.h.
 struct LaunchAttribute {
   int id;
   alignas(8) int value[16];
@@ -20,8 +20,13 @@ struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned attribute_count;
 };
-constexpr int kProgrammaticStreamSerialization = 6;
+constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
 constexpr int kMultiprocessorCount = 16, kComputeCapabilityMajor = 75;
+constexpr int kSharedOfMultiprocessor = 81, kClusterLaunch = 120, kDynamicSharedLimit = 8;
+// Every GPU with clusters allows this many blocks in one.
+constexpr int kPortableCluster = 8;
+// A block's shared memory for the driver's own use, and for the variables that its kernel declares.
+constexpr int kSetAside = 1024 + 128;
 
 // A function of the driver. It returns a CUresult, which is 0 on success.
 template <class... Args>
@@ -60,10 +65,12 @@ const Gpu& Gpu::at(int index) {
 }
 
 Gpu::Gpu(int index) : device_(ask<int>("cuDeviceGet", index)) {
-  multiprocessors_ = ask<int>("cuDeviceGetAttribute", kMultiprocessorCount, device_);
+  const auto attribute = [&](int id) { return ask<int>("cuDeviceGetAttribute", id, device_); };
+  chip_ = {attribute(kMultiprocessorCount), attribute(kClusterLaunch) ? kPortableCluster : 0,
+           attribute(kSharedOfMultiprocessor) / 2 - kSetAside};
   // Graphs know of dependent launches from CUDA 12.3 on.
-  has_dependent_launch_ = ask<int>("cuDeviceGetAttribute", kComputeCapabilityMajor, device_) >= 9 &&
-                          ask<int>("cuDriverGetVersion") >= 12030;
+  has_dependent_launch_ =
+      attribute(kComputeCapabilityMajor) >= 9 && ask<int>("cuDriverGetVersion") >= 12030;
 }
 
 // A new thread has no context until it calls the CUDA runtime, which PyTorch may not have done. It
@@ -74,15 +81,25 @@ void Gpu::make_current() const {
   check(find<void*>("cuCtxSetCurrent")(ask<void*>("cuDevicePrimaryCtxRetain", device_)));
 }
 
-void Gpu::launch(const void* kernel, Grid grid, void* args, void* stream) const {
+void Gpu::launch(const void* kernel, Grid grid, std::initializer_list<const void*> args,
+                 void* stream) const {
   static const auto launch_kernel =
-      find<const LaunchConfig*, const void*, void**, void**>("cuLaunchKernelEx");
+      find<const LaunchConfig*, const void*, const void* const*, void**>("cuLaunchKernelEx");
   make_current();
-  LaunchAttribute dependent{kProgrammaticStreamSerialization, {1}};
-  const LaunchConfig config{
-      {grid.blocks, 1, 1},  {grid.block_x, grid.block_y, 1}, 0, stream, &dependent,
-      has_dependent_launch_};
-  check(launch_kernel(&config, kernel, &args, nullptr));
+  LaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (has_dependent_launch_) attributes[count++] = {kProgrammaticStreamSerialization, {1}};
+  if (grid.cluster > 1) attributes[count++] = {kClusterDimension, {int(grid.cluster), 1, 1}};
+  const LaunchConfig config{{grid.blocks, 1, 1}, {grid.block_x, grid.block_y, 1},
+                            grid.shared_bytes,   stream,
+                            attributes,          count};
+  check(launch_kernel(&config, kernel, args.begin(), nullptr));
+}
+
+void Gpu::allow_shared_memory(const void* kernel) const {
+  make_current();
+  check(find<int, int, const void*, int>("cuKernelSetAttribute")(
+      kDynamicSharedLimit, chip_.shared_bytes, kernel, device_));
 }
 
 void Gpu::zero(void* data, size_t bytes, void* stream) const {

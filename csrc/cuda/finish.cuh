@@ -42,32 +42,23 @@ TORCHOPS_INLINE Sums sum_in_block(Sums sum, int threads) {
   return sum_in_warp(of_warps[(warp & -warps) + (lane & (warps - 1))], warps);
 }
 
-// The partial sums are of kType.
-template <class Finisher, DType kType>
-__global__ void __launch_bounds__(kLargestFinishBlock)
-    finish_kernel(const __grid_constant__ Finisher finisher) {
-  using T = Compute<kType>;
-  const int which = blockIdx.x >= finisher.jobs[0].blocks;
+// The sum of every `threads`th term of a result, from number `turn` on. The terms of a single
+// member are not weighted yet.
+template <class T, class Finisher>
+TORCHOPS_INLINE Sums sum_terms(const Finisher& finisher, int which, Index result, double origin,
+                               int turn, int threads) {
   const Job& job = finisher.jobs[which];
   const Partials& partials = finisher.partials;
-  const Index block = blockIdx.x - (which ? finisher.jobs[0].blocks : 0);
-  const Index result = (block * blockDim.x + threadIdx.x) >> (__ffs(job.threads) - 1);
-  const int turn = threadIdx.x & (job.threads - 1);
-  const bool exists = result < job.results;
-  const Index terms = exists ? job.members * partials.terms : 0;
-  if (exists && turn == 0) finisher.template prefetch<Device>(which, result);
-  await_earlier_kernels(finisher.loop_follows);
-
+  const Index terms = job.members * partials.terms;
   // A batch is loaded before any of it is used. Past the end it repeats a term, which is dropped.
-  const double origin = exists ? finisher.template origin<T>(result) : 0;
   Sums sum{};
 #pragma unroll 1
-  for (Index first = turn; first < terms; first += kFinishBatch * job.threads) {
+  for (Index first = turn; first < terms; first += kFinishBatch * threads) {
     Index members[kFinishBatch];
     Partial<T, Finisher::kFields> batch[kFinishBatch];
     TORCHOPS_UNROLL
     for (int i = 0; i < kFinishBatch; ++i) {
-      const Index at = min(first + i * job.threads, terms - 1);
+      const Index at = min(first + i * threads, terms - 1);
       members[i] = job.members == 1 ? 0 : at / partials.terms;
       const Index total = result * job.result_stride + members[i] * job.member_stride;
       batch[i] = partials.at<T, Finisher::kFields>(total, at - members[i] * partials.terms);
@@ -77,9 +68,28 @@ __global__ void __launch_bounds__(kLargestFinishBlock)
       Sums part = finisher.term(origin, batch[i]);
       if (job.members > 1)
         part = finisher.template weighted<Device>(which, result, members[i], part);
-      if (first + i * job.threads < terms) sum += part;
+      if (first + i * threads < terms) sum += part;
     }
   }
+  return sum;
+}
+
+// The partial sums are of kType.
+template <class Finisher, DType kType>
+__global__ void __launch_bounds__(kLargestFinishBlock)
+    finish_kernel(const __grid_constant__ Finisher finisher) {
+  using T = Compute<kType>;
+  const int which = blockIdx.x >= finisher.jobs[0].blocks;
+  const Job& job = finisher.jobs[which];
+  const Index block = blockIdx.x - (which ? finisher.jobs[0].blocks : 0);
+  const Index result = (block * blockDim.x + threadIdx.x) >> (__ffs(job.threads) - 1);
+  const int turn = threadIdx.x & (job.threads - 1);
+  const bool exists = result < job.results;
+  if (exists && turn == 0) finisher.template prefetch<Device>(which, result);
+  await_earlier_kernels(finisher.loop_follows);
+
+  const double origin = exists ? finisher.template origin<T>(result) : 0;
+  Sums sum = exists ? sum_terms<T>(finisher, which, result, origin, turn, job.threads) : Sums{};
   sum = sum_in_block(sum, job.threads);
   if (turn > 0 || !exists) return;
   if (job.members == 1) sum = finisher.template weighted<Device>(which, result, 0, sum);

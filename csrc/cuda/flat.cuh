@@ -31,7 +31,8 @@ class Flat : Operands<Program, kType, FlatArguments<Program::kSlots, Compute<kTy
   TORCHOPS_INLINE void load_scalars() {
     for_slots<Program, Role::kBroadcast>([&](auto slot) {
       constexpr DType kStored = Program::template kStored<decltype(slot)::value, kType>;
-      load_constant<Program>(slot, frame_[slot], args_.operands[slot].data, kStored, 0);
+      const Element element = Element::fetch<true>(args_.operands[slot].data, kStored, 0);
+      set_constant<Program>(slot, frame_[slot], element, kStored);
     });
     Program::prepare(frame_);
   }

@@ -125,7 +125,7 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   const int lanes = kind == KernelKind::kStrided ? 1 : kPacketBytes / size_of(call.dtype);
   const auto start = [&](void* args, Index blocks, int across) -> Geometry {
     const int down = plan.block / across;
-    gpu.launch(kernel, {checked_grid(blocks), unsigned(across), unsigned(down)}, args, stream);
+    gpu.launch(kernel, {checked_grid(blocks), unsigned(across), unsigned(down)}, {args}, stream);
     return {plan.interleaves || plan.has_short_planes ? 1 : lanes, blocks, across, down};
   };
 
@@ -179,7 +179,36 @@ void launch_finisher(Finishing& finisher, int device, const void* kernel, void* 
     job.blocks = checked_grid(ceil_div(job.results, block / job.threads));
     blocks = checked_grid(Index{blocks} + job.blocks);
   }
-  gpu.launch(kernel, {blocks, unsigned(block), 1}, &finisher, stream);
+  gpu.launch(kernel, {blocks, unsigned(block), 1}, {&finisher}, stream);
+}
+
+Geometry launch_on_chip(const OnChip& plan, const Call& first, const Finishing& finisher, int jobs,
+                        const Call& second, const void* kernel, void* stream) {
+  const Bands& sets = plan.sets;
+  const int lanes = kPacketBytes / size_of(first.dtype);
+  const OnChipArguments chip{sets.length,
+                             sets.count * sets.length,
+                             divisor(plan.plane),
+                             unsigned(sets.repeats * plan.plane / lanes),
+                             unsigned(plan.warps_of_slice),
+                             unsigned(plan.warps_of_set),
+                             unsigned(plan.blocks),
+                             jobs,
+                             jobs == 1 && finisher.jobs[1].results > 0};
+  // The kernel looks up broadcast operands as the planes loop does.
+  const auto described = [](const Call& call) {
+    Plan planes = as_planes(call, 1);
+    planes.chunk = extent(planes.inner);
+    Arguments<kMaxSlots, kVectorAxes> args;
+    describe(args, call, planes);
+    args.writes = call.has(Role::kOutput);
+    return args;
+  };
+  const auto of_first = described(first), of_second = described(second);
+  const Grid grid{checked_grid(sets.count * plan.blocks), kWarp, plan.warps_of_block + 1u,
+                  chip.blocks, unsigned(plan.shared_bytes)};
+  Gpu::at(first.device).launch(kernel, grid, {&chip, &of_first, &finisher, &of_second}, stream);
+  return {lanes, grid.blocks, kWarp, int(grid.block_y)};
 }
 
 Geometry launch_list(const CallList& list, size_t& begin, void* stream) {
@@ -212,7 +241,7 @@ Geometry launch_list(const CallList& list, size_t& begin, void* stream) {
       param_size == 8 ? std::memcpy(to, &wide, 8) : std::memcpy(to, &single, 4);
     }
   }
-  gpu.launch(call.kernel, {blocks, kWarp, unsigned(warps)}, &args, stream);
+  gpu.launch(call.kernel, {blocks, kWarp, unsigned(warps)}, {&args}, stream);
   return {kPacketBytes / size_of(call.dtype), blocks, kWarp, warps};
 }
 

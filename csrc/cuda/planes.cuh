@@ -42,14 +42,7 @@ __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
   sweep.prefetch_batch(0, (length - in_warp + kWidth - 1) / kWidth);
   await_earlier_kernels(args.sum_follows);
 
-  for_slots<Program, Role::kBroadcast>([&](auto slot) {
-    const auto& operand = args.operands[slot];
-    if (operand.data) {
-      load_constant<Program>(slot, sweep.frame[slot], operand.data, operand.dtype, start[slot]);
-    } else {
-      sweep.frame[slot] = static_cast<T>(operand.number);
-    }
-  });
+  load_broadcast<Program>(args, start, sweep.frame);
   Program::prepare(sweep.frame);
 
   // The sample is the warp's first step. See Note [Origins].

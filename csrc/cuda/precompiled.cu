@@ -9,7 +9,7 @@
 namespace torchops::cuda {
 namespace {
 
-// By a kernel's kind, its program's name and its dtype.
+// By a kernel's kind, its programs' names and its dtype.
 auto& stubs() {
   static std::map<std::tuple<KernelKind, std::string, DType>, const void*> table;
   return table;
@@ -19,8 +19,11 @@ const bool has_sum = (precompile<Sum, DType::kFloat32, KernelKind::kStrided>(), 
 
 }  // namespace
 
-void add_stub(KernelKind kind, const std::type_info& program, DType dtype, const void* stub) {
-  stubs()[{kind, c10::demangle(program.name()), dtype}] = stub;
+void add_stub(KernelKind kind, std::initializer_list<const std::type_info*> types, DType dtype,
+              const void* stub) {
+  std::string names;
+  for (const auto* type : types) names += (names.empty() ? "" : ", ") + c10::demangle(type->name());
+  stubs()[{kind, names, dtype}] = stub;
 }
 
 // A CUkernel for the current device, whose major compute capability is `major`; or null. Code that

@@ -3,8 +3,11 @@
 // in a .cu file of its folder.
 #pragma once
 
+#include <initializer_list>
+
 #include "cuda/finish.cuh"
 #include "cuda/flat.cuh"
+#include "cuda/on_chip.cuh"
 #include "cuda/planes.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/strided.cuh"
@@ -12,8 +15,9 @@
 
 namespace torchops::cuda {
 
-// `stub` is the host's function for a kernel.
-void add_stub(KernelKind kind, const std::type_info& program, DType dtype, const void* stub);
+// `stub` is the host's function for a kernel, whose template arguments are `types` and `dtype`.
+void add_stub(KernelKind kind, std::initializer_list<const std::type_info*> types, DType dtype,
+              const void* stub);
 
 template <class Program, DType kType, KernelKind kKind>
 auto stub_of() {
@@ -26,9 +30,15 @@ auto stub_of() {
 
 template <class Program, DType kType, KernelKind... kKinds>
 void precompile() {
-  (add_stub(kKinds, typeid(Program), kType,
+  (add_stub(kKinds, {&typeid(Program)}, kType,
             reinterpret_cast<const void*>(stub_of<Program, kType, kKinds>())),
    ...);
+}
+
+template <class First, class Finisher, class Second, DType kType>
+void precompile_on_chip() {
+  add_stub(KernelKind::kOnChip, {&typeid(First), &typeid(Finisher), &typeid(Second)}, kType,
+           reinterpret_cast<const void*>(on_chip_kernel<First, Finisher, Second, kType>));
 }
 
 }  // namespace torchops::cuda

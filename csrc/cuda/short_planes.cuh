@@ -59,12 +59,7 @@ __global__ void __launch_bounds__(kBlock)
       frame.mask.part[i] = bytes[bit >> 3] >> (bit & 7) & 1;
     }
   });
-  for_slots<Program, Role::kBroadcast>([&](auto slot) {
-    const auto& operand = args.operands[slot];
-    frame[slot] = static_cast<T>(operand.number);
-    if (operand.data)
-      load_constant<Program>(slot, frame[slot], operand.data, operand.dtype, start[slot]);
-  });
+  load_broadcast<Program>(args, start, frame);
   Program::prepare(frame);
 
   // The sample is the whole plane. See Note [Origins].

@@ -321,11 +321,29 @@ constexpr bool kMayBeInteger = Program::kTakesIntegers || kHoldsIntegers<Program
 
 // Sets each lane of a slot to one element of its operand.
 template <class Program, class Slot, class Values>
-TORCHOPS_INLINE void load_constant(Slot, Values& values, const void* data, DType dtype, Index at) {
-  constexpr bool kIntegers = kMayBeInteger<Program, Slot>;
+TORCHOPS_INLINE void set_constant(Slot, Values& values, Element element, DType dtype) {
   typename Values::Scalar value;
-  Element::fetch<kIntegers>(data, dtype, at).template decode_to<kIntegers>(value, dtype);
+  element.decode_to<kMayBeInteger<Program, Slot>>(value, dtype);
   values = value;
+}
+
+// The same for all broadcast operands but those in the slots kLater, which has a bit for each. All
+// are fetched before any is decoded, so that their latencies overlap.
+template <class Program, unsigned kLater = 0, class Args, class Frame>
+TORCHOPS_INLINE void load_broadcast(const Args& args, const Index* offsets, Frame& frame) {
+  Element elements[Program::kSlots];
+  for_slots<Program, Role::kBroadcast>([&](auto slot) {
+    constexpr bool kIntegers = kMayBeInteger<Program, decltype(slot)>;
+    const auto& operand = args.operands[slot];
+    if (kLater >> slot & 1 || !operand.data) return;
+    elements[slot] = Element::fetch<kIntegers>(operand.data, operand.dtype, offsets[slot]);
+  });
+  for_slots<Program, Role::kBroadcast>([&](auto slot) {
+    const auto& operand = args.operands[slot];
+    if (kLater >> slot & 1) return;
+    frame[slot] = static_cast<typename Frame::V::Scalar>(operand.number);
+    if (operand.data) set_constant<Program>(slot, frame[slot], elements[slot], operand.dtype);
+  });
 }
 
 }  // namespace torchops::cuda

@@ -54,15 +54,15 @@ struct ProgramInfo {
   // A more general program, for a CPU that has no kernel of this one; or null. It has each slot
   // that this one uses, in the same place.
   const ProgramInfo* fallback;
-  bool is_slow_to_start = false, has_origin = false;  // as in ProgramDefaults
+  bool is_slow_to_start = false, has_origin = false, approximates = false;  // as in ProgramDefaults
   // For each float type, what cpu::find_kernel has found.
   mutable std::atomic<const void*> on_cpu[4] = {};
 };
 
 template <class Program, const ProgramInfo* kFallback = nullptr>
 inline constexpr ProgramInfo kProgramInfo{
-    typeid(Program), Program::header,       Program::roles,     Program::kSlots,
-    kFallback,       Program::kSlowToStart, Program::kHasOrigin};
+    typeid(Program), Program::header,       Program::roles,      Program::kSlots,
+    kFallback,       Program::kSlowToStart, Program::kHasOrigin, Program::kApproximates};
 
 // Note [Reversed passes]
 // A pass that reads a tensor from its end meets first what the pass before it left in the cache. It

@@ -9,6 +9,7 @@
 #include "finisher.h"
 #include "plan/bands.h"
 #include "plan/call.h"
+#include "plan/on_chip.h"
 
 namespace torchops {
 
@@ -68,10 +69,12 @@ enum class KernelKind {
   kInterleaved,
   kList,
   kShortPlanes,
-  kFinish
+  kFinish,
+  kOnChip
 };
-inline constexpr std::array kKernelKindNames = {"flat",        "rows", "planes",       "strided",
-                                                "interleaved", "list", "short_planes", "finish"};
+inline constexpr std::array kKernelKindNames = {"flat",         "rows",        "planes",
+                                                "strided",      "interleaved", "list",
+                                                "short_planes", "finish",      "on_chip"};
 
 // The kind that runs a plan. The flat kernel takes no tensor as a broadcast operand, so such a call
 // runs as a single plane.

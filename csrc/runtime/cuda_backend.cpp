@@ -29,12 +29,22 @@ int64_t mixed_dtypes(const Call& call, KernelKind kind) {
 // Such as "torchops::Forward<torchops::Fixed<torchops::Gelu>, (torchops::Join)0, false>".
 std::string name_of(const ProgramInfo* program) { return c10::demangle(program->type.name()); }
 
-std::string mixed_name(const Call& call) {
+std::string name_of(DType dtype) { return c10::str("(torchops::DType)", int(dtype)); }
+
+// The call's program, with each slot's dtype if `mixed`.
+std::string name_of(const Call& call, bool mixed) {
+  if (!mixed) return name_of(call.program);
   std::string name = "torchops::Mixed<" + name_of(call.program);
-  for (int i = 0; i < call.slots; ++i) {
-    name += c10::str(", (torchops::DType)", int(stored_dtype(call, i)));
-  }
+  for (int i = 0; i < call.slots; ++i) name += ", " + name_of(stored_dtype(call, i));
   return name + ">";
+}
+
+// `program` is all of the kernel's template arguments but the last, which is the call's dtype.
+const void* ask_for_kernel(const Call& call, KernelKind kind, std::vector<std::string> headers,
+                           const std::string& program, const std::string& backward = "") {
+  const c10::IValue handle = call_python("torchops_gpu::kernel", call.device, int(kind), headers,
+                                         program, backward, int(call.dtype));
+  return reinterpret_cast<const void*>(handle.toInt());
 }
 
 const void* built_in_kernel(const Call& call, KernelKind kind) {
@@ -42,14 +52,27 @@ const void* built_in_kernel(const Call& call, KernelKind kind) {
   static auto& kernels = *new Memo<std::array<int64_t, 5>, const void*>;
   const int64_t mixed = mixed_dtypes(call, kind);
   const auto ask = [&] {
-    const std::string program = mixed ? mixed_name(call) : name_of(call.program);
     const std::string backward = mixed || !call.backward ? "" : name_of(call.backward);
-    const c10::IValue handle =
-        call_python("torchops_gpu::kernel", call.device, int(kind), call.program->header, program,
-                    backward, int(call.dtype));
-    return reinterpret_cast<const void*>(handle.toInt());
+    return ask_for_kernel(call, kind, {call.program->header}, name_of(call, mixed), backward);
   };
   return kernels.get({intptr_t(call.program), int(kind), int(call.dtype), mixed, call.device}, ask);
+}
+
+// Only the second pass can have a full-size operand of another dtype than the call's.
+const void* on_chip_kernel(const Call& first, const ProgramInfo& finisher, const Call& second) {
+  static auto& kernels = *new Memo<std::array<int64_t, 6>, const void*>;
+  const int64_t mixed = mixed_dtypes(second, KernelKind::kOnChip);
+  const auto ask = [&] {
+    const void* kernel = ask_for_kernel(
+        second, KernelKind::kOnChip,
+        {first.program->header, finisher.header, second.program->header},
+        c10::str(name_of(first.program), ", ", name_of(&finisher), ", ", name_of(second, mixed)));
+    cuda::Gpu::at(second.device).allow_shared_memory(kernel);
+    return kernel;
+  };
+  return kernels.get({intptr_t(first.program), intptr_t(&finisher), intptr_t(second.program),
+                      int(second.dtype), mixed, second.device},
+                     ask);
 }
 
 Plan plan_on_gpu(const Call& call, const Forced& forced) {
@@ -73,6 +96,15 @@ void finish_on_gpu(const ProgramInfo& info, Finishing& finisher, DType dtype, in
   const Call call{.program = &info, .dtype = dtype, .slots = 0, .device = device};
   cuda::launch_finisher(finisher, device, built_in_kernel(call, KernelKind::kFinish),
                         torch_private::current_cuda_stream(device));
+}
+
+const Chip& chip_of(int device) { return cuda::Gpu::at(device).chip(); }
+
+Geometry run_on_chip(const OnChip& plan, const Call& first, const ProgramInfo& info,
+                     const Finishing& finisher, int jobs, const Call& second) {
+  return cuda::launch_on_chip(plan, first, finisher, jobs, second,
+                              on_chip_kernel(first, info, second),
+                              torch_private::current_cuda_stream(first.device));
 }
 
 const std::string& why_unsupported(int device) {

@@ -12,6 +12,12 @@ extern const Backend cuda_backend;
 // Launches a finisher, whose partial sums are of `dtype`.
 void finish_on_gpu(const ProgramInfo& info, Finishing& finisher, DType dtype, int device);
 
+const Chip& chip_of(int device);
+
+// As cuda::launch_on_chip. `info` is the finisher's.
+Geometry run_on_chip(const OnChip& plan, const Call& first, const ProgramInfo& info,
+                     const Finishing& finisher, int jobs, const Call& second);
+
 // Why no kernel can run on this GPU, in one sentence. Empty if kernels can.
 const std::string& why_unsupported(int device);
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with
 BUILT_IN = '#include "ops/activation/programs.h"\n#include "ops/binary/programs.h"\n'
 BUILT_IN += '#include "ops/norm/programs.h"\n#include "ops/norm/finishers.h"\n'
 # The kinds that take any program.
-KINDS = [kind for kind in gpu.KINDS if kind not in ("short_planes", "finish")]
+KINDS = [kind for kind in gpu.KINDS if kind not in ("short_planes", "finish", "on_chip")]
 
 
 def check_compiles(kind, definitions, program, dtype, architecture="sm_90"):
@@ -58,6 +58,7 @@ def test_each_kind_of_kernel(kind):
         ("rows", "Moments", torch.float64),
         ("short_planes", "Normalize<Fixed<Relu>, true>", torch.bfloat16),
         ("short_planes", "GradientSums<ByMask<Relu::Slopes>>", torch.float32),
+        ("on_chip", "Moments, FinishStatistics, Normalize<Fixed<Mish>, false>", torch.float64),
     ],
     ids=str,
 )

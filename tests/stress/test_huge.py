@@ -16,6 +16,7 @@ import torchops
 from tests.support.bounds import SUM_ROUNDINGS, assert_within
 from tests.support.catalogue import FIRST, GELU, RELU
 from tests.support.checks import check_call
+from tests.support.observing import has_clusters
 
 pytestmark = pytest.mark.stress
 
@@ -102,18 +103,25 @@ def test_each_loop(device, copies, loop, row):
 
 
 @pytest.mark.parametrize(
-    ("loop", "groups", "shape"),
-    [("rows", None, (61, 4104)), ("planes", None, (1, 61, 4104)), ("planes", 19, (61, 57, 72))],
+    ("loop", "groups", "shape", "act"),
+    [
+        ("rows", None, (61, 4104), "silu"),
+        ("planes", None, (1, 2, 61 * 2052), "silu"),
+        ("planes", 19, (61, 57, 72), "silu"),
+        ("on_chip", 61, (1, 183, 1368), "identity"),
+    ],
 )
-def test_a_norm(device, copies, loop, groups, shape):
+def test_a_norm(device, copies, loop, groups, shape, act):
     """Copies of a batch have the batch's own statistics, up to their roundings."""
+    if loop == "on_chip" and (device == "cpu" or not has_clusters()):
+        pytest.skip("needs a GPU with clusters")
 
     def results(x, grad):
         bias = x.new_zeros(shape[1], dtype=torch.float32).requires_grad_()
         if groups:
-            out = torchops.group_norm(x.requires_grad_(), groups, bias=bias, act="silu")
+            out = torchops.group_norm(x.requires_grad_(), groups, bias=bias, act=act)
         else:
-            out = torchops.batch_norm(x.requires_grad_(), None, None, None, bias, True, act="silu")
+            out = torchops.batch_norm(x.requires_grad_(), None, None, None, bias, True, act=act)
         last = out[-shape[0] :].clone()
         out.untyped_storage().resize_(0)  # the backward does not read it
         grad_x, grad_bias = torch.autograd.grad(out, (x, bias), grad)

@@ -6,6 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchops
 
 
+def has_clusters():
+    """Whether there is a GPU that can hold a norm's set on chip."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+
+
 def saved_by(function):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -41,6 +46,6 @@ def launches(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
     names = [event.name for event in sorted(profile.events(), key=lambda e: e.time_range.start)]
-    loops = ("flat", "rows", "planes", "strided", "sum", "finish", "bands")
+    loops = ("flat", "rows", "planes", "strided", "sum", "finish", "bands", "on_chip")
     ours = [name.removeprefix("torchops::") for name in names]
     return [name for name in ours if name in loops], {n for n in names if n.startswith("aten::")}

@@ -101,14 +101,16 @@ def precompiled(device: int, kind: int, program: str, dtype: int) -> int | None:
 
 
 @_native.define(
-    "kernel(int device, int kind, str header, str program, str backward, int dtype) -> int",
+    "kernel(int device, int kind, str[] headers, str program, str backward, int dtype) -> int",
     "torchops_gpu",
 )
-def kernel(device: int, kind: int, header: str, program: str, backward: str, dtype: int) -> int:
+def kernel(
+    device: int, kind: int, headers: list[str], program: str, backward: str, dtype: int
+) -> int:
     """A built-in program's kernel. If it must be compiled, so is `backward` meanwhile, if named."""
     if handle := precompiled(device, kind, program, dtype):
         return handle
-    include = f'#include "{header}"\n'
+    include = "".join(f'#include "{header}"\n' for header in headers)
     # Should the backward fail to compile, it will find so for itself.
     with in_new_thread(lambda: backward and load(device, kind, include, backward, dtype)):
         return load(device, kind, include, program, dtype)

@@ -42,25 +42,32 @@ struct FinishStatistics : Finishing {
     return sums;
   }
 
+  // The mean and rstd.
+  template <class Device>
+  TORCHOPS_INLINE TwoValues solve(Index set, double origin, Sums sums) const {
+    const auto [center, variance] = mean_and_variance<Device>(set, origin, sums);
+    return {center, 1 / Device::sqrt(variance + eps)};
+  }
+
   template <class Device>
   TORCHOPS_INLINE void finish(int, Index set, double origin, Sums sums) const {
-    if (partials.terms == 0) {
-      return store<Device>(set, Device::load(running_mean, set), Device::load(running_var, set));
-    }
-    const double distance = sums.first / set_size, center = origin + distance;
-    const double rounded = sums.second / set_size - distance * distance;
-    const double variance = rounded < 0 ? 0 : rounded;
-    store<Device>(set, center, variance);
-    if (!running_mean.data) return;
+    const auto [center, variance] = mean_and_variance<Device>(set, origin, sums);
+    Device::store(rstd, set, solve<Device>(set, origin, sums).second);
+    Device::store(mean, set, center);
+    if (partials.terms == 0 || !running_mean.data) return;
     update<Device>(running_mean, set, center);
     update<Device>(running_var, set, variance * set_size / (set_size - 1));
   }
 
  private:
   template <class Device>
-  TORCHOPS_INLINE void store(Index set, double center, double variance) const {
-    Device::store(mean, set, center);
-    Device::store(rstd, set, 1 / Device::sqrt(variance + eps));
+  TORCHOPS_INLINE TwoValues mean_and_variance(Index set, double origin, Sums sums) const {
+    if (partials.terms == 0) {
+      return {Device::load(running_mean, set), Device::load(running_var, set)};
+    }
+    const double distance = sums.first / set_size;
+    const double rounded = sums.second / set_size - distance * distance;
+    return {origin + distance, rounded < 0 ? 0 : rounded};
   }
   template <class Device>
   TORCHOPS_INLINE void update(const AnyVector& running, Index set, double value) const {
@@ -106,16 +113,23 @@ struct FinishGradients : Finishing {
     return {sums.first * factor, sums.second * factor};
   }
 
+  // The slope and the offset.
   template <class Device>
-  TORCHOPS_INLINE void finish(int job, Index i, double, Sums sums) const {
+  TORCHOPS_INLINE TwoValues solve(Index set, double, Sums sums) const {
+    const double r = Device::load(rstd, set);
+    return {-sums.second / set_size * r * r * r, -sums.first / set_size * r};
+  }
+
+  template <class Device>
+  TORCHOPS_INLINE void finish(int job, Index i, double origin, Sums sums) const {
     if (job == kOfChannels) {
       if (grad_bias.data) Device::store(grad_bias, i, sums.first);
       if (grad_weight.data) Device::store(grad_weight, i, sums.second);
       return;
     }
-    const double r = Device::load(rstd, i);
-    Device::store(offset, i, -sums.first / set_size * r);
-    Device::store(slope, i, -sums.second / set_size * r * r * r);
+    const TwoValues line = solve<Device>(i, origin, sums);
+    Device::store(slope, i, line.first);
+    Device::store(offset, i, line.second);
   }
 };
 

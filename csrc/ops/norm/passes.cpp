@@ -97,7 +97,7 @@ struct NormGradients {
   Tensor x, weight, bias, z;
 };
 
-// `lines` is for InputGradient's slopes and offsets, and is undefined if that pass does not follow.
+// `lines` is for InputGradient's slopes and offsets, and is undefined outside training.
 FinishGradients gradients_finisher(const Norm& saved, const Sets& sets, const Tensor& statistics,
                                    const NormGradients& grads, const Tensor& lines) {
   FinishGradients finisher{};
@@ -153,12 +153,13 @@ void launch_backward(const Tensor& grad, const Norm& saved, const Tensor& statis
     TwoPasses(&first, sets.per_channel_of_set(), second)
         .run(gradients_finisher(saved, sets, statistics, grads, lines), sets.bands());
   };
-  if (!has_second_pass) {
-    if (grads.weight.defined() || grads.bias.defined()) return run(nullptr, {});
+  if (!has_second_pass && !grads.weight.defined() && !grads.bias.defined()) {
     first.run();
     return;
   }
+  if (!saved.training) return run(nullptr, {});
 
+  // Even if x needs no gradient, this pass has a say in the plan, and so in the order of the sums.
   const Tensor lines = unfilled_pairs(saved);
   const Tensor& incoming = grad_z.defined() ? grad_z : grad;
   Launch second = sets.pass(label,

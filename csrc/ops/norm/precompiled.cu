@@ -15,6 +15,9 @@ template <DType kType, class F>
 void without_residual() {
   in_both_layouts<kType, Normalize<F, false>, GradientSums<ByArgument<F, false>>,
                   InputGradient<F>>();
+  precompile_on_chip<Moments, FinishStatistics, Normalize<F, false>, kType>();
+  precompile_on_chip<GradientSums<ByArgument<F, false>>, FinishGradients, InputGradient<F>,
+                     kType>();
 }
 
 template <DType kType>

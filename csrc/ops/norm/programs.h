@@ -41,6 +41,8 @@ struct NormProgram : ProgramDefaults {
 
 struct NormalizeSlots : NormProgram {
   enum : int { kResidual = kNormSlots, kOut, kMask, kSlots };
+  // The first of the two slots whose values the finisher solves for.
+  static constexpr int kSolved = kMean;
 };
 
 // F is a Fixed, or AnyFunction. Only beside a residual does a backward need a mask.
@@ -149,7 +151,7 @@ template <class F>
 struct InputGradient : ByArgument<F, false> {
   using S = NormBackwardSlots;
   using Way = ByArgument<F, false>;
-  static constexpr int kSlots = S::kInputGradientSlots;
+  static constexpr int kSlots = S::kInputGradientSlots, kSolved = S::kSlope;
   static constexpr Role roles[kSlots] = {
       Role::kInput,
       Role::kBroadcast,
