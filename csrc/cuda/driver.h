@@ -21,7 +21,6 @@ class Gpu {
   static const Gpu& at(int index);
   explicit Gpu(int index);
 
-  int multiprocessors() const { return chip_.multiprocessors; }
   const Chip& chip() const { return chip_; }
   // Lets a kernel have up to Chip::shared_bytes.
   void allow_shared_memory(const void* kernel) const;

@@ -104,7 +104,7 @@ template <class T>
 void describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& plan) {
   const int lanes = kPacketBytes / size_of(call.dtype);
   args.numel = args.aligned = plan.numel;
-  args.first_wave = 2 * Gpu::at(call.device).multiprocessors() * kBlock / plan.block;
+  args.first_wave = 2 * Gpu::at(call.device).chip().multiprocessors * kBlock / plan.block;
   std::copy(call.params.begin(), call.params.end(), args.params);
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
@@ -168,7 +168,7 @@ void launch_finisher(Finishing& finisher, int device, const void* kernel, void* 
   int block = kBlock;
   for (Job& job : finisher.jobs) {
     // Only a few results can each have a large block at once.
-    const int most = job.results <= gpu.multiprocessors() / 2 ? kLargestFinishBlock : kBlock;
+    const int most = job.results <= gpu.chip().multiprocessors / 2 ? kLargestFinishBlock : kBlock;
     const Index batches = ceil_div(job.members * finisher.partials.terms, kFinishBatch);
     job.threads = 1;
     while (job.results > 0 && job.threads < std::min<Index>(batches, most)) job.threads *= 2;
@@ -225,7 +225,7 @@ Geometry launch_list(const CallList& list, size_t& begin, void* stream) {
   const Index* const numels = list.numels.data() + begin;
   const Index step = flat_step(call) * warps,
               total = std::accumulate(numels, numels + args.members, Index{0});
-  args.rounds = std::clamp<Index>(total / (step * 32 * gpu.multiprocessors()), 1, kListRounds);
+  args.rounds = std::clamp<Index>(total / (step * 32 * gpu.chip().multiprocessors), 1, kListRounds);
 
   unsigned blocks = 0;
   for (int i = 0; i < args.members; ++i, ++begin) {

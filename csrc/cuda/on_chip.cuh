@@ -1,8 +1,8 @@
 // Both passes of a norm, and the finisher between them, in one launch. See Note [On chip].
 //
-//   the warps that hold the set        the last warp of each block
+//   most warps                         the last warp of each block
 //
-//   copy it to shared memory
+//   copy the set to shared memory
 //   first pass: a partial sum each
 //   ------------------- the cluster waits -------------------
 //                                      adds up the partial sums, and solves
@@ -11,10 +11,16 @@
 #pragma once
 
 #include "cuda/finish.cuh"
-#include "cuda/held.cuh"
-#include "cuda/planes.cuh"
+#include "cuda/staged.cuh"
 
 namespace torchops::cuda {
+
+// For an older GPU, which never launches it, the kernel compiles to nothing.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasClusters = true;
+#else
+constexpr bool kHasClusters = false;
+#endif
 
 // As __syncthreads(), but each warp may wait at a place of its own in the code.
 TORCHOPS_INLINE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
@@ -22,20 +28,18 @@ TORCHOPS_INLINE void sync_block() { asm volatile("barrier.sync 0;" ::: "memory")
 // Waits for all the cluster's threads, and for what they have written.
 TORCHOPS_INLINE void sync_cluster(const OnChipArguments& chip) {
   if (chip.blocks == 1) return sync_block();
-#if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#endif
 }
 
 // A warp's first pass. Each of its threads gets the partial sum.
 template <int kFields, class First, DType kType, class Frame>
-TORCHOPS_INLINE auto first_pass(const Held<First, kType>& held, Frame& frame) {
+TORCHOPS_INLINE auto first_pass(const Staged<First, kType>& staged, Frame& frame) {
   using V = typename Frame::V;
   Partial<Compute<kType>, kFields> partial;
   const auto add_up = [&](int steps) {
     V sums[First::kSlots];
     for_slots<First, Role::kReduced>([&](auto slot) { sums[slot] = V(0); });
-    held.template run<First>(frame, steps, [&](int) {
+    staged.template run<First>(frame, steps, [&](int) {
       for_slots<First, Role::kReduced>([&](auto slot) { sums[slot] = sums[slot] + frame[slot]; });
     });
     for_slots<First, Role::kReduced>([&](auto slot) {
@@ -45,22 +49,29 @@ TORCHOPS_INLINE auto first_pass(const Held<First, kType>& held, Frame& frame) {
   };
   // The sample is the warp's first step. See Note [Origins].
   if constexpr (First::kHasOrigin) {
-    const int sample = min(held.steps(), 1);
+    const int sample = min(staged.steps(), 1);
     add_up(sample);
     const auto mean = partial.field[First::kSumField] / sum_of_warp(V(sample));
     frame[First::kOrigin] = partial.field[First::kOriginField] = mean;
-    partial.field[First::kCountField] = sum_of_warp(V(held.steps()));
+    partial.field[First::kCountField] = sum_of_warp(V(staged.steps()));
   }
-  add_up(held.steps());
+  add_up(staged.steps());
   return partial;
 }
 
+// Resident blocks to ask for: as many as shared memory usually has room for.
+template <class First>
+constexpr int kOnChipBlocks = !kHasClusters                          ? 1
+                              : kSlotCount<First, Role::kInput> == 1 ? 4
+                                                                     : 3;
+
 template <class First, class Finisher, class Second, DType kType>
-__global__ void __launch_bounds__(kBlock + kWarp, kSlotCount<First, Role::kInput> == 1 ? 4 : 3)
+__global__ void __launch_bounds__(kBlock + kWarp, kOnChipBlocks<First>)
     on_chip_kernel(const __grid_constant__ OnChipArguments chip,
                    const __grid_constant__ VectorArguments<First> first,
                    const __grid_constant__ Finisher finisher,
                    const __grid_constant__ VectorArguments<Second> second) {
+  if (!kHasClusters) return __trap();
   using T = Compute<kType>;
   __shared__ T solved[2];
   const unsigned set = blockIdx.x / chip.blocks, block = blockIdx.x % chip.blocks;
@@ -88,14 +99,15 @@ __global__ void __launch_bounds__(kBlock + kWarp, kSlotCount<First, Role::kInput
   }
 
   const unsigned warp = block * (blockDim.y - 1) + threadIdx.y;
-  const Held<First, kType> held(chip, set, warp);
+  const Staged<First, kType> staged(chip, set, warp);
   await_earlier_kernels(chip.finisher_follows);
-  held.start_loads(first);
-  auto first_frame = held.template frame<First>(first);
-  auto frame = held.template frame<Second, 3u << Second::kSolved>(second);
+  staged.start_loads(first);
+  auto first_frame = staged.template frame<First>(first);
+  constexpr unsigned kSolvedSlots = 1u << Second::kSolved | 1u << (Second::kSolved + 1);
+  auto frame = staged.template frame<Second, kSolvedSlots>(second);
   await_copies();
 
-  auto partial = first_pass<Finisher::kFields>(held, first_frame);
+  auto partial = first_pass<Finisher::kFields>(staged, first_frame);
   auto* const partials = static_cast<decltype(partial)*>(finisher.partials.data);
   if (threadIdx.x == 0 && warp < chip.warps_of_set) {
     partials[Index{set} * chip.warps_of_set + warp] = partial;
@@ -105,11 +117,11 @@ __global__ void __launch_bounds__(kBlock + kWarp, kSlotCount<First, Role::kInput
 
   frame[Second::kSolved] = solved[0];
   frame[Second::kSolved + 1] = solved[1];
-  held.template run<Second>(frame, second.writes ? held.steps() : 0, [&](int step) {
+  staged.template run<Second>(frame, second.writes ? staged.steps() : 0, [&](int step) {
     for_slots<Second, Role::kOutput>([&](auto slot) {
       const auto format = Operands<Second, kType, VectorArguments<Second>>::format(slot);
       char* const data = static_cast<char*>(second.operands[slot].data);
-      format.store(data + held.position(step) * format.kSize, format.encode(frame[slot]));
+      format.store(data + staged.position(step) * format.kSize, format.encode(frame[slot]));
     });
   });
 }

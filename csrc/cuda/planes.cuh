@@ -6,17 +6,6 @@
 
 namespace torchops::cuda {
 
-// The sum of all lanes of all the warp's threads. Each thread gets it.
-template <class V>
-TORCHOPS_INLINE auto sum_of_warp(const V& values) {
-  typename V::Scalar sum = 0;
-  TORCHOPS_UNROLL
-  for (int i = 0; i < V::kParts; ++i) sum += values.part[i];
-  TORCHOPS_UNROLL
-  for (int apart = kWarp / 2; apart > 0; apart /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
-  return sum;
-}
-
 template <class Program, DType kType>
 __global__ void __launch_bounds__(kBlock, SweepShape<Program>::blocks)
     planes_kernel(const __grid_constant__ VectorArguments<Program> args) {

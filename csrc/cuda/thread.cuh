@@ -33,6 +33,17 @@ TORCHOPS_INLINE void await_earlier_kernels(bool ours_follows) {
   if (ours_follows) let_next_kernel_start();
 }
 
+// The sum of all lanes of all the warp's threads. Each thread gets it.
+template <class V>
+TORCHOPS_INLINE auto sum_of_warp(const V& values) {
+  typename V::Scalar sum = 0;
+  TORCHOPS_UNROLL
+  for (int i = 0; i < V::kParts; ++i) sum += values.part[i];
+  TORCHOPS_UNROLL
+  for (int apart = kWarp / 2; apart > 0; apart /= 2) sum += __shfl_xor_sync(kWholeWarp, sum, apart);
+  return sum;
+}
+
 // Sets bits of a mask whose other bits belong to other threads, from bit `shift` of `word` on.
 TORCHOPS_INLINE void set_bits(unsigned* word, int shift, unsigned bits) {
   const unsigned low = bits << shift, high = __funnelshift_l(bits, 0, shift);

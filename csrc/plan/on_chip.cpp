@@ -10,10 +10,11 @@ namespace {
 
 using namespace cuda;
 
-// The packets of each input that a thread should hold. More would leave a multiprocessor fewer
+// The packets of each input that a thread should take. More would leave a multiprocessor fewer
 // blocks, which hide each other's waits.
 constexpr Index wanted_steps(Index inputs) { return inputs == 1 ? 12 : 8; }
-// A multiprocessor's warps: those over which a small call is spread, and those that start at once.
+// A multiprocessor's warps: those over which a small call is spread, and about as many as start at
+// once.
 constexpr Index kSpread = 16, kWave = 24;
 // A block waits for some microseconds between its passes. Where blocks run one after another, that
 // pays only if each has this many warps, of this many steps.
@@ -60,7 +61,7 @@ std::optional<OnChip> plan_on_chip(const Bands& sets, const Call& first, const C
   const Index bytes = of_block * steps * inputs * kWarp * kPacketBytes;
   if (steps > chain_length(lanes) || bytes > chip.shared_bytes) return {};
 
-  // A call whose blocks all start at once gains from the single launch. A larger one gains from the
+  // A call of about one wave gains from the single launch. A larger one gains from the
   // fewer reads, unless a smooth function keeps the multiprocessors busy.
   const bool has_one_wave = sets.count * of_set <= chip.multiprocessors * kWave && steps <= wanted;
   const bool pays =

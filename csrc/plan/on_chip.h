@@ -26,7 +26,7 @@ struct OnChip {
   Index plane;  // the elements of a slice that are next to each other
   int warps_of_slice, warps_of_set;
   int blocks;                        // of a cluster
-  int warps_of_block, shared_bytes;  // to hold a block's part
+  int warps_of_block, shared_bytes;  // not counting the finisher's warp
 };
 
 // Each band must be one set. Gives nothing if a set does not fit, or two passes would be quicker.

@@ -76,7 +76,7 @@ const void* on_chip_kernel(const Call& first, const ProgramInfo& finisher, const
 }
 
 Plan plan_on_gpu(const Call& call, const Forced& forced) {
-  return plan_cuda(call, forced, cuda::Gpu::at(call.device).multiprocessors());
+  return plan_cuda(call, forced, chip_of(call.device).multiprocessors);
 }
 
 Geometry launch_on_gpu(Call& call, const Plan& plan) {

@@ -7,10 +7,7 @@ namespace torchops {
 TwoPasses::TwoPasses(Launch* first, at::IntArrayRef totals, Launch* second)
     : first_(first), second_(second), device_((first ? first : second)->device_) {
   if (second) second_plan_ = second->prepare({});
-  if (first) plan_first(totals);
-}
-
-void TwoPasses::plan_first(at::IntArrayRef totals) {
+  if (!first) return;
   Call& call = first_->call_;
   for (int slot = 0; slot < call.slots; ++slot) {
     if (call.operands[slot].role != Role::kReduced) continue;
@@ -47,10 +44,12 @@ bool TwoPasses::try_on_chip(const Bands& bands, const ProgramInfo& info, Finishi
   const Index terms = plan->warps_of_set / totals;
   finisher.partials = {allocate(sets * totals * terms * fields * size_of(dtype_)), terms,
                        terms * fields, fields};
+  // The second job is done there too if each of its results needs only one set's sums.
   const int jobs = finisher.jobs[1].results == sets && finisher.jobs[1].members == 1 ? 2 : 1;
   const Geometry geometry = run_on_chip(*plan, first, info, finisher, jobs, second);
   std::fill_n(finisher.jobs, jobs, Job{});
   report(first_->label_, "on_chip", geometry, /*sums=*/finisher.jobs[1].results > 0);
+  if (second.has(Role::kOutput)) report(second_->label_, "on_chip", geometry);
   return true;
 }
 

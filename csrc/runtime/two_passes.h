@@ -1,5 +1,4 @@
-// Two passes over the same elements, with a finishing launch between them. csrc/finisher.h says
-// what a finisher is.
+// Two passes over the same elements, with a finisher between them: see csrc/finisher.h.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -45,7 +44,10 @@ class TwoPasses {
     };
     if (try_on_chip(bands, info, finisher, Finisher::kFields)) return finish_the_rest();
 
-    if (second_ && !second_->call_.has(Role::kOutput)) second_ = nullptr;
+    if (second_ && !second_->call_.has(Role::kOutput)) {
+      second_ = nullptr;
+      finisher.jobs[0] = {};  // whose results only that pass reads
+    }
     if (first_) finisher.partials = divert_sums(Finisher::kFields);
     finisher.loop_follows = second_ != nullptr;
     if (const Index at_once = bands_at_once(bands)) {
@@ -63,7 +65,6 @@ class TwoPasses {
   }
 
  private:
-  void plan_first(at::IntArrayRef totals);
   // Memory for partial sums, which lasts as long as this object.
   void* allocate(size_t bytes);
   Partials divert_sums(int fields);

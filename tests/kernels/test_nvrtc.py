@@ -86,6 +86,22 @@ def test_every_function(dtype):
     check_compiles("strided", definitions, "All", dtype)
 
 
+@pytest.mark.parametrize(
+    ("passes", "dtype"),
+    [
+        ("Moments, FinishStatistics, Normalize<Fixed<Mish>, false>", torch.float64),
+        (
+            "GradientSums<ByArgument<Fixed<Gelu>, false>>, FinishGradients,"
+            "InputGradient<Fixed<Gelu>>",
+            torch.float16,
+        ),
+    ],
+    ids=["forward", "backward"],
+)
+def test_the_norms_on_chip(passes, dtype):
+    check_built_in("on_chip", passes, dtype)
+
+
 def mixed(program, *dtypes):
     return f"Mixed<{program}, {', '.join(f'DType::k{dtype}' for dtype in dtypes)}>"
 

@@ -40,7 +40,7 @@ def operand(name, dtype, values=torch.randn):
 
 
 def kernels(*args, **kwargs):
-    """Checks a call against float64. Returns the kernels of its forward and its backward."""
+    """Checks a call against float64. Returns the kernel of each of its four passes."""
     return [launch.kernel for launch in torchops.explain(check_norm, *args, **kwargs)]
 
 
@@ -48,16 +48,30 @@ def kernels(*args, **kwargs):
 @each_dtype
 def test_awkward_sets(name, dtype):
     x, groups = operand(name, dtype), SHAPES[name][1]
-    assert kernels(x, groups, FIRST["silu"]) == ["on_chip"] * 2
-    assert kernels(x, groups, FIRST["relu"], affine=False) == ["on_chip"] * 2
+    assert kernels(x, groups, FIRST["silu"]) == ["on_chip"] * 4
+    assert kernels(x, groups, FIRST["relu"], affine=False) == ["on_chip"] * 4
+
+
+def sorted_values(shape, center=3e4):
+    return torch.randn(math.prod(shape)).exp().sort().values.view(shape) + center
 
 
 @each_shape
 def test_awkward_data_far_from_zero(name):
-    def sorted_values(shape):
-        return torch.randn(math.prod(shape)).exp().sort().values.view(shape) + 3e4
+    assert kernels(operand(name, torch.float32, sorted_values), SHAPES[name][1]) == ["on_chip"] * 4
 
-    assert kernels(operand(name, torch.float32, sorted_values), SHAPES[name][1]) == ["on_chip"] * 2
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "passes"),
+    [(torch.float32, 32768, 2), (torch.bfloat16, 114688, 2), (torch.bfloat16, 57344, 4)],
+    ids=str,
+)
+def test_awkward_sets_of_the_largest_size(dtype, length, passes):
+    """The first is as long as a sum may be, and the others fill an H100's shared memory."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the sizes are for Hopper")
+    x = sorted_values((4, 2, length), center=30).to("cuda", dtype)
+    assert kernels(x).count("on_chip") == passes
 
 
 @pytest.mark.parametrize(
@@ -65,7 +79,7 @@ def test_awkward_data_far_from_zero(name):
 )
 def test_more_clusters_than_run_at_once(shape, groups):
     x = torch.randn(shape, device="cuda")
-    assert kernels(x, groups, FIRST["relu"]) == ["on_chip"] * 2
+    assert kernels(x, groups, FIRST["relu"]) == ["on_chip"] * 4
 
 
 def test_a_narrower_result():
@@ -98,7 +112,7 @@ def test_what_does_not_fit_takes_two_passes(shape, groups, layout):
 
 def test_a_backward_takes_two_passes_if_a_channel_lies_in_pieces():
     x = strided_like(torch.randn(4, 3, 5, 16), "cuda", permutation=[0, 2, 1, 3])
-    assert kernels(x, 1)[1] != "on_chip"
+    assert kernels(x, 1)[-1] != "on_chip"
 
 
 @pytest.mark.parametrize(
@@ -119,7 +133,7 @@ def test_only_a_group_norms_parameters_need_another_launch(groups, expected):
 
 
 @pytest.mark.parametrize("groups", [None, 2])
-def test_bits_do_not_depend_on_alignment_on_capture_or_on_what_needs_a_gradient(groups):
+def test_bits_do_not_depend_on_alignment_on_capture_or_on_whether_x_needs_a_gradient(groups):
     values, grad = torch.randn(2, 9, 22, 24, 24, device="cuda")
     weight = torch.randn(22, device="cuda")
 

@@ -46,20 +46,24 @@ struct FinishStatistics : Finishing {
   template <class Device>
   TORCHOPS_INLINE TwoValues solve(Index set, double origin, Sums sums) const {
     const auto [center, variance] = mean_and_variance<Device>(set, origin, sums);
-    return {center, 1 / Device::sqrt(variance + eps)};
+    return {center, rstd_of<Device>(variance)};
   }
 
   template <class Device>
   TORCHOPS_INLINE void finish(int, Index set, double origin, Sums sums) const {
     const auto [center, variance] = mean_and_variance<Device>(set, origin, sums);
-    Device::store(rstd, set, solve<Device>(set, origin, sums).second);
     Device::store(mean, set, center);
+    Device::store(rstd, set, rstd_of<Device>(variance));
     if (partials.terms == 0 || !running_mean.data) return;
     update<Device>(running_mean, set, center);
     update<Device>(running_var, set, variance * set_size / (set_size - 1));
   }
 
  private:
+  template <class Device>
+  TORCHOPS_INLINE double rstd_of(double variance) const {
+    return 1 / Device::sqrt(variance + eps);
+  }
   template <class Device>
   TORCHOPS_INLINE TwoValues mean_and_variance(Index set, double origin, Sums sums) const {
     if (partials.terms == 0) {

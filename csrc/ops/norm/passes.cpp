@@ -159,7 +159,8 @@ void launch_backward(const Tensor& grad, const Norm& saved, const Tensor& statis
   }
   if (!saved.training) return run(nullptr, {});
 
-  // Even if x needs no gradient, this pass has a say in the plan, and so in the order of the sums.
+  // This pass is set up even if x needs no gradient. The sums then have the same order, and the
+  // weight's gradient the same bits, either way.
   const Tensor lines = unfilled_pairs(saved);
   const Tensor& incoming = grad_z.defined() ? grad_z : grad;
   Launch second = sets.pass(label,

@@ -1,4 +1,4 @@
-// The part of a set that one thread holds in shared memory. See Note [On chip].
+// The part of a set that one thread copies to shared memory. See Note [On chip].
 #pragma once
 
 #include "cuda/operands.cuh"
@@ -7,28 +7,22 @@ namespace torchops::cuda {
 
 // Starts to copy a packet to shared memory, which takes no registers.
 TORCHOPS_INLINE void start_copy(void* to, const void* from) {
-#if __CUDA_ARCH__ >= 900
   const unsigned shared = __cvta_generic_to_shared(to);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from) : "memory");
-#endif
 }
-TORCHOPS_INLINE void await_copies() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
+TORCHOPS_INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A warp's packets all lie in one slice, and the threads of a slice take turns at its packets. A
 // thread reads back only what it has copied, so it waits for no other. The inputs are those of the
 // program First.
 template <class First, DType kType>
-class Held {
+class Staged {
   static constexpr int kLanes = kPacketBytes / size_of(kType);
   using F = Format<kType, kLanes>;
 
  public:
-  // `warp` numbers the holding warps of the set's cluster. The last few may have nothing to hold.
-  TORCHOPS_INLINE Held(const OnChipArguments& chip, Index set, unsigned warp)
+  // `warp` numbers the cluster's warps that run the passes. The last few may have no packets.
+  TORCHOPS_INLINE Staged(const OnChipArguments& chip, Index set, unsigned warp)
       : chip_(chip),
         start_(set * chip.length +
                min(warp, chip.warps_of_set - 1) / chip.warps_of_slice * chip.plane.size),
