@@ -15,7 +15,7 @@ from tests.support.description import Near
 from tests.support.drawing import WITHOUT_MEMORY, Odd, PerDevice
 from tests.support.random_calls import OPS, answer, draw_call, find_op, updates
 
-SHARD = 500
+SHARD = 100  # small, because on a GPU most calls wait for a compiler, and workers should share that
 SHORT, FULL = 4000, 100_000
 # The bytes before and after each storage. They are random, so that no result that is computed from
 # them has the same bits.
