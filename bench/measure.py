@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from bench import timing
-from bench.formulas import Formula
 from bench.functions import STEPS
-from bench.norms import Norm
-from bench.peers import Peer, peers_of
+from bench.peers import AnyWorkload, Peer, peers_of
 from bench.workloads import Workload
 
 ROUNDS = {"cuda": 7, "cpu": 11, "chain": 31}
+_CONSTANT = ("running", "fixed")  # how the names of operands that need no gradient start
 
 
 def _leaves(operands: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
-        name: x.detach().requires_grad_(x.is_floating_point() and not name.startswith("running"))
+        name: x.detach().requires_grad_(x.is_floating_point() and not name.startswith(_CONSTANT))
         for name, x in operands.items()
     }
 
@@ -33,11 +32,18 @@ def _step(
     def step() -> list[Tensor]:
         others = _leaves(operands)
         leaves = [x for x in others.values() if x.requires_grad]
-        out = others.pop("x")
+        x, losses = others.pop("x"), []
         for _ in range(chain):
-            out = peer.function(out, **others)
-        results = out if isinstance(out, tuple) else (out,)
-        return [*map(Tensor.detach, results), *torch.autograd.grad(results, leaves, grads)]
+            out = peer.function(x, **others)
+            results = out if isinstance(out, tuple) else (out,)
+            if results[0].dim() == 0:  # a loss, which the next call cannot take
+                losses.append(results[0])
+            else:
+                x = results[0]
+            if len(results) == 2 and "residual" in others:  # a norm and its sum
+                others["residual"] = results[1]
+        found = torch.autograd.grad(losses or results, leaves, grads * (len(losses) or 1))
+        return [*map(Tensor.detach, results), *found]
 
     return step
 
@@ -69,7 +75,7 @@ def _saved_bytes(function: Callable[..., Tensor], operands: dict[str, Tensor]) -
     return sum(saved.values())
 
 
-def _floor_timer(workload: Workload | Formula | Norm, x: Tensor) -> timing.Timer:
+def _floor_timer(workload: AnyWorkload, x: Tensor) -> timing.Timer:
     """On a GPU, the fewest bytes at the rate of a large `neg`. On a CPU, two `neg`s of x."""
     if x.is_cuda:
         return timing.gpu_floor_timer(workload.fewest_bytes)
@@ -78,7 +84,7 @@ def _floor_timer(workload: Workload | Formula | Norm, x: Tensor) -> timing.Timer
 
 
 def measure(
-    workload: Workload | Formula | Norm, device: str, *, with_compile: bool
+    workload: AnyWorkload, device: str, *, with_compile: bool
 ) -> tuple[dict[str, float], dict[str, int]]:
     """Seconds per call by peer, and the bytes that torchops and eager PyTorch save."""
     torch.manual_seed(0)
@@ -88,12 +94,12 @@ def measure(
     steps = {name: _step(peer, operands, grads, workload.chain) for name, peer in peers.items()}
 
     # A billion elements leave no room for float64, and 16-bit results have no need of it.
-    wide = torch.float32 if grads[0].dtype.itemsize == 2 else torch.float64
+    wide = torch.float32 if operands["x"].dtype.itemsize == 2 else torch.float64
     oracle = Peer(workload.stock, lambda x: x.to(wide) if x.is_floating_point() else x)
     exact = _step(oracle, operands, grads, workload.chain)()
     slack = [0.0] * len(exact)
     if (
-        isinstance(workload, (Formula, Norm))
+        not isinstance(workload, Workload)
         or workload.chain > 1
         or workload.other_dtype
         or workload.act in STEPS
@@ -109,7 +115,10 @@ def measure(
     del exact
 
     if device == "cuda" and workload.chain == 1:
-        timers = {name: timing.graph_timer(step) for name, step in steps.items()}
+        timers = {
+            name: (timing.busy_timer if peers[name].waits else timing.graph_timer)(step)
+            for name, step in steps.items()
+        }
     else:
         timers = {name: timing.wall_timer(step, device) for name, step in steps.items()}
     if workload.chain == 1:

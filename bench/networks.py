@@ -30,8 +30,8 @@ def token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     return loss
 
 
-def noise_loss(model: nn.Module, images: Tensor, times: Tensor) -> Tensor:
-    loss: Tensor = model(images, times).sample.float().square().mean()
+def noise_loss(model: nn.Module, images: Tensor, *conditions: Tensor) -> Tensor:
+    loss: Tensor = model(images, *conditions).sample.float().square().mean()
     return loss
 
 
@@ -84,16 +84,23 @@ def unet(small: bool) -> Task:
     return Task(f"Diffusion U-Net, batch {count}, channels_last", model, batch, noise_loss)
 
 
+def convnext(small: bool) -> Task:
+    model = timm.create_model("test_convnext" if small else "convnext_tiny", drop_path_rate=0.1)
+    return convolutional("ConvNeXt-T", model, small)
+
+
 def vit(small: bool) -> Task:
-    if small:
-        model = torchvision.models.VisionTransformer(
-            image_size=32, patch_size=16, num_layers=2, num_heads=2, hidden_dim=64, mlp_dim=256
-        )
-    else:
-        model = torchvision.models.vit_b_16()
-    model.heads.head.reset_parameters()  # it starts at zero, and so would every gradient below it
+    sizes = {"img_size": 32, "depth": 2, "num_heads": 2, "embed_dim": 64} if small else {}
+    model = timm.create_model("vit_base_patch16_224", **sizes)
     batch = image_batch(small)
     return Task(f"ViT-B/16, batch {len(batch[0])}", model, batch, image_loss)
+
+
+def dit(small: bool) -> Task:
+    count, side, layers, heads = (2, 8, 2, 2) if small else (64, 32, 12, 16)
+    model = diffusers.DiTTransformer2DModel(heads, num_layers=layers, sample_size=side)
+    batch = torch.randn(count, 4, side, side), *torch.randint(1000, (2, count))
+    return Task(f"DiT, {layers} layers, batch {count}", model, batch, noise_loss)
 
 
 def gpt2(small: bool) -> Task:
@@ -107,8 +114,41 @@ def gpt2(small: bool) -> Task:
     return Task(f"GPT-2 small, {count}×{length}", model, (tokens,), token_loss)
 
 
+def bert(small: bool) -> Task:
+    config = transformers.BertConfig()
+    if small:
+        config.update({"num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 96})
+        config.vocab_size = 256
+    count, length = (2, 16) if small else (32, 512)
+    tokens = torch.randint(config.vocab_size, (count, length))
+    model = transformers.BertForMaskedLM(config)
+    return Task(f"BERT base, {count}×{length}", model, (tokens,), token_loss)
+
+
+def decoder(name: str, config: transformers.PretrainedConfig, small: bool) -> Task:
+    count, length = (2, 16) if small else (4, 2048)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    tokens = torch.randint(config.vocab_size, (count, length))
+    sizes = f"{config.num_hidden_layers} layers, {config.hidden_size}/{config.intermediate_size}"
+    return Task(f"{name}, {sizes}, {count}×{length}", model, (tokens,), token_loss, autocast=False)
+
+
+def qwen3(small: bool) -> Task:
+    layers, width = (2, 128) if small else (14, 1024)
+    config = transformers.Qwen3Config(
+        vocab_size=256 if small else 151936,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=width // 8,
+    )
+    return decoder("Qwen3", config, small)
+
+
 def llama(small: bool) -> Task:
-    layers, width, count, length = (2, 128, 2, 16) if small else (16, 2048, 4, 2048)
+    layers, width = (2, 128) if small else (16, 2048)
     config = transformers.LlamaConfig(
         vocab_size=256 if small else 32000,
         num_hidden_layers=layers,
@@ -117,10 +157,8 @@ def llama(small: bool) -> Task:
         num_attention_heads=32,
         num_key_value_heads=8,
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    tokens = torch.randint(config.vocab_size, (count, length))
-    title = f"Llama, {layers} layers, {width}/{4 * width}, {count}×{length}"
-    return Task(title, model, (tokens,), token_loss, autocast=False)
+    return decoder("Llama", config, small)
 
 
-TASKS = {make.__name__: make for make in (vgg16, gpt2, llama, resnet50, efficientnet, unet, vit)}
+_VISION = vgg16, resnet50, efficientnet, convnext, unet, vit, dit
+TASKS = {make.__name__: make for make in (*_VISION, gpt2, bert, llama, qwen3)}

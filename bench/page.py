@@ -23,6 +23,7 @@ _NO_ROWS = "No results are recorded."
 _IN_FULL = {
     "main": "",
     "norms": "",
+    "transformer": "",
     "layers": "",
     "optimizers": "",
     "compiled": "compiled: ",

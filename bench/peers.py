@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 import torchops
-from bench import cudnn
+from bench import cudnn, transformer
 from bench.formulas import Formula
 from bench.norms import Norm
 from bench.workloads import Workload
 
+AnyWorkload = Workload | Formula | Norm | transformer.Step
 HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
 
 
@@ -21,6 +22,7 @@ class Peer(NamedTuple):
     function: Callable[..., Tensor]
     # Applied to each operand, and to the incoming gradient, before the clock starts.
     prepare: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    waits: bool = False  # for the GPU, so that a CUDA graph cannot hold it
 
 
 def _libraries(workload: Workload, device: str) -> dict[str, Peer]:
@@ -44,7 +46,7 @@ def _libraries(workload: Workload, device: str) -> dict[str, Peer]:
 
 
 def peers_of(
-    workload: Workload | Formula | Norm, device: str, *, with_compile: bool
+    workload: AnyWorkload, device: str, *, with_compile: bool
 ) -> dict[str, Peer]:
     peers = {"torchops": Peer(workload.fused), "eager": Peer(workload.stock)}
     if with_compile:
@@ -56,4 +58,8 @@ def peers_of(
         peers |= _libraries(workload, device)
     elif isinstance(workload, Formula) and workload.built_in:
         peers["built-in"] = Peer(functools.partial(torchops.activation, act=workload.built_in))
+    elif isinstance(workload, transformer.Step) and device == "cuda" and HAS_LIGER:
+        if with_compile and (liger := workload.liger()):
+            # Its loss writes over the logits, so it is given copies.
+            peers["Liger"] = Peer(liger, torch.clone, waits=isinstance(workload, transformer.Loss))
     return peers

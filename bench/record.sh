@@ -17,7 +17,7 @@ run() {
 # Compiles the whole models side by side, which fills Inductor's cache in the time of the slowest.
 warm_compile_cache() {
   local model
-  for model in vgg16 gpt2 llama resnet50 efficientnet unet vit; do
+  for model in vgg16 gpt2 bert llama qwen3 resnet50 efficientnet convnext unet vit dit; do
     TORCHINDUCTOR_COMPILE_THREADS=4 python -m bench.steps "$model" --warm &
   done
   TORCHINDUCTOR_COMPILE_THREADS=4 python -m bench.compiled --out /dev/null >/dev/null &
@@ -30,16 +30,18 @@ if [[ $device == cuda ]]; then
   TORCHINDUCTOR_CACHE_DIR=$(mktemp -d)
   export TORCHINDUCTOR_CACHE_DIR
   trap 'rm -rf "$TORCHINDUCTOR_CACHE_DIR"' EXIT
-  run bench --device cuda --suites main norms small small_norms formulas layers sweep
+  run bench --device cuda --suites main norms transformer formulas layers sweep
+  run bench --device cuda --suites small small_norms small_transformer
   run bench.optimizers --device cuda
-  run bench --device cuda --suites near near_norms functions packed dtypes more --no-compile
+  run bench --device cuda --suites near near_norms near_transformer functions packed dtypes more --no-compile
   warm_compile_cache
   run bench.steps
   run bench.compiled --device cuda
   run bench.first_call bias+gelu --device cuda --no-compile
   run bench.first_call snake --device cuda
 else
-  run bench --device cpu --suites main lone cpu_norms small small_norms formulas layers
+  run bench --device cpu --suites main lone cpu_norms cpu_transformer formulas layers
+  run bench --device cpu --suites small small_norms small_transformer
   run bench.optimizers --device cpu
   run bench --device cpu --suites more --no-compile
   ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 \

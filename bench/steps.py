@@ -7,7 +7,7 @@ import importlib.util
 import sys
 import time
 from collections.abc import Iterator
-from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -48,12 +48,7 @@ class Variant:
 
     def busy(self) -> float:
         """Microseconds for which the GPU works in a step. In the rest, it waits for the host."""
-        kernels = [torch.profiler.ProfilerActivity.CUDA]
-        with torch.profiler.profile(activities=kernels, acc_events=True) as profile:
-            for _ in range(3):
-                self.step()
-            torch.cuda.synchronize()
-        return sum(event.device_time_total for event in profile.key_averages()) / 3
+        return 1e6 * timing.busy_timer(self.step)()
 
     def memory(self) -> tuple[int, int]:
         """Bytes at the step's peak, as if this model were alone, and bytes saved by its forward."""
@@ -70,16 +65,25 @@ class Variant:
         return peak, saved
 
 
-def with_liger(task: Task) -> Variant:
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+class WithLiger(Variant):
+    """With all of Liger's patches. Those of the model's Python module hold in its forward alone."""
 
-    def forward(mlp: nn.Module, x: Tensor) -> Tensor:
-        return mlp.down_proj(LigerSiLUMulFunction.apply(mlp.gate_proj(x), mlp.up_proj(x)))
+    def __init__(self, task: Task, name: str) -> None:
+        from liger_kernel import transformers as liger
 
-    model = copy.deepcopy(task.model)
-    for layer in model.model.layers:
-        layer.mlp.forward = partial(forward, layer.mlp)
-    return Variant(task, model, len(model.model.layers))
+        super().__init__(task, copy.deepcopy(task.model))
+        self._globals = vars(sys.modules[type(task.model).__module__])
+        with mock.patch.dict(self._globals):
+            getattr(liger, f"apply_liger_kernel_to_{name}")(model=self.model)
+            self._patched = dict(self._globals)
+
+    def forward(self) -> Tensor:
+        stock = dict(self._globals)
+        self._globals.update(self._patched)
+        try:
+            return super().forward()
+        finally:
+            self._globals.update(stock)
 
 
 def variants(name: str, task: Task, with_compile: bool) -> Iterator[tuple[str, Variant]]:
@@ -87,9 +91,9 @@ def variants(name: str, task: Task, with_compile: bool) -> Iterator[tuple[str, V
     for label, recompute in ("torchops", False), ("recompute", True):
         model = copy.deepcopy(task.model)
         yield label, Variant(task, model, len(torchops.fuse(model, recompute=recompute).fused))
-    if name == "llama":
+    if name in ("llama", "qwen3"):
         if task.batch[0].is_cuda and importlib.util.find_spec("liger_kernel"):
-            yield "Liger", with_liger(task)
+            yield "Liger", WithLiger(task, name)
         else:
             print("Leaving out Liger, which needs a GPU and liger-kernel", file=sys.stderr)
     if with_compile:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import bfloat16, float32, float64
 
-from bench import norms
+from bench import norms, transformer
 from bench.formulas import Formula, clamped_swiglu, film, gelu_tanh, snake, xielu
 from bench.functions import OTHERS, STOCK
 from bench.layers import layers
@@ -98,13 +98,16 @@ def _sweep(largest: int, *rows: Workload) -> list[Workload]:
     return [replace(row, shape=(h, 1000)) for row in rows for h in heights if h * 1000 <= largest]
 
 
-SUITES: dict[str, dict[str, list[Workload | Formula | norms.Norm]]] = {
+SUITES: dict[str, dict[str, list[Workload | Formula | norms.Norm | transformer.Step]]] = {
     "cuda": {
         "main": [*GPU_ROWS, *AWKWARD],
         "near": NEAR,
         "small": SMALL,
         "norms": [*norms.ON_GPU],
         "near_norms": [*norms.NEAR_ON_GPU],
+        "transformer": [*transformer.ON_GPU],
+        "near_transformer": [*transformer.NEAR_ON_GPU],
+        "small_transformer": [*transformer.SMALL],
         "small_norms": [*norms.SMALL],
         "functions": FUNCTIONS,
         "packed": PACKED,
@@ -144,6 +147,8 @@ SUITES: dict[str, dict[str, list[Workload | Formula | norms.Norm]]] = {
         ],
         "small": SMALL,
         "cpu_norms": [*norms.ON_CPU],
+        "cpu_transformer": [*transformer.ON_CPU],
+        "small_transformer": [*transformer.SMALL],
         "small_norms": [*norms.SMALL],
         "more": [
             Workload("silu", SQUARE, float32, bias=False, gated=True),
@@ -165,3 +170,4 @@ SUITES: dict[str, dict[str, list[Workload | Formula | norms.Norm]]] = {
 }
 # No target of theirs is against torch.compile, and a compilation for each row would take long.
 WITHOUT_COMPILE = ("near", "lone", "functions", "near_norms", "small_norms", "cpu_norms")
+WITHOUT_COMPILE += ("near_transformer", "small_transformer", "cpu_transformer")

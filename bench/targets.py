@@ -74,6 +74,10 @@ TARGETS = [
         on_average=True,
     ),
     Target("cuda", "near_norms", "Each nearby shape of a norm", ("eager",), 1.0),
+    Target("cuda", "transformer", "Each row norm, rotary or loss", ("floor",), 1 / 1.15),
+    Target("cuda", "transformer", "Each row norm, rotary or loss", (), 1 / 1.03),
+    Target("cuda", "transformer", "Those, geometric mean", ("compile",), 1.25, on_average=True),
+    Target("cuda", "near_transformer", "Each nearby shape of those", ("eager",), 1.0),
     Target("cuda", "functions", "Each function, with a bias or a gate", ("floor",), 1 / 1.2),
     Target("cuda", "packed", "Each packed gate", ("floor",), 1 / 1.2),
     Target("cuda", "dtypes", "float64 and mixed dtypes", ("eager",), 1.0),
@@ -87,6 +91,8 @@ TARGETS = [
     Target("cpu", "lone", "Each lone activation", ("eager",), 1 / 1.05),
     Target("cpu", "cpu_norms", "Each norm with its activation", ("eager",), 1.3, _is_joined),
     Target("cpu", "cpu_norms", "Each lone norm", ("eager",), 1 / 1.05, _is_lone),
+    Target("cpu", "cpu_transformer", "Each fused step of a transformer", ("eager",), 1.3, _is_joined),
+    Target("cpu", "cpu_transformer", "Each lone row norm or loss", ("eager",), 1 / 1.05, _is_lone),
 ]
 for _device in ("cuda", "cpu"):
     TARGETS += [
@@ -94,6 +100,8 @@ for _device in ("cuda", "cpu"):
         Target(_device, "small", "A small `nn.ReLU`", ("eager",), 1 / 1.4, _is_module),
         Target(_device, "small_norms", "Small fused norms", ("eager",), 1 / 0.9, _is_joined),
         Target(_device, "small_norms", "Small lone norms", ("eager",), 1 / 1.2, _is_lone),
+        Target(_device, "small_transformer", "Small fused steps of a transformer", ("eager",), 1 / 0.9, _is_joined),
+        Target(_device, "small_transformer", "Small lone row norms and losses", ("eager",), 1 / 1.2, _is_lone),
     ]
 
 

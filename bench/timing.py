@@ -47,6 +47,20 @@ def graph_timer(step: Step, count: int = 10) -> Timer:
     return measure
 
 
+def busy_timer(step: Step, count: int = 3) -> Timer:
+    """Adds up the times of a step's kernels. In the rest of its time, the GPU waits for the host."""
+
+    def measure() -> float:
+        kernels = [torch.profiler.ProfilerActivity.CUDA]
+        with torch.profiler.profile(activities=kernels, acc_events=True) as profile:
+            for _ in range(count):
+                step()
+            torch.cuda.synchronize()
+        return sum(event.device_time_total for event in profile.key_averages()) / 1e6 / count
+
+    return measure
+
+
 def gpu_floor_timer(size: float) -> Timer:
     """The time for so many bytes, at the rate of `neg` on 512 MiB."""
     source = torch.randn(2**27, device="cuda")

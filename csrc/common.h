@@ -53,6 +53,16 @@ enum class Role : int {
   kReduced,    // summed down to a broadcast operand's shape, unless absent
   kMaskIn,     // one bit per element, read
   kMaskOut,    // one bit per element, written unless absent
+  kRowInput,   // read one element at a time by a row program; an absent one reads as a number
+  kRowOutput,  // one value for each row of a row program, written unless absent
+};
+
+// How a program goes over a row. The last three are for row programs: see csrc/row_program.h.
+enum class RowUse {
+  kNone,           // it is elementwise, and knows no rows
+  kNoTotals,       // it only writes, so a row may be cut into tiles
+  kOneSweep,       // it needs the whole row, and reads each element once
+  kSeveralSweeps,  // it reads the row again, so a GPU keeps that in registers if it can
 };
 
 constexpr Role only_if(bool used, Role role) { return used ? role : Role::kUnused; }

@@ -50,6 +50,13 @@ struct ProgramDefaults {
   template <int kSlot, DType kCall>
   static constexpr DType kStored = kCall;
 
+  // These three are for row programs: see csrc/row_program.h.
+  static constexpr RowUse kRowUse = RowUse::kNone;
+  // The output that later sweeps read, as it was stored; or -1.
+  static constexpr int kReadBack = -1;
+  // Whether it calls turn(), for which lanes must be neighbours in the row.
+  static constexpr bool kPairsLanes = false;
+
   // prepare() runs whenever the broadcast operands have changed. It leaves what depends on them
   // alone in kHoisted more slots, after the operands'.
   static constexpr int kHoisted = 0;

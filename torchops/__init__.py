@@ -1,4 +1,4 @@
-"""Fused norm, bias, activation, gate and residual ops, in the fewest passes over memory."""
+"""Fused norms, activations, gates, rotary and loss, in the fewest passes over memory."""
 
 import pkgutil
 
@@ -13,6 +13,7 @@ from torchops._interop.tracers import refuse_script as _refuse_script
 from torchops._ops.activation import activation, add_bias, bias_act, gated, relu
 from torchops._ops.binary import binary, fill_
 from torchops._ops.catalogue import functions
+from torchops._ops.cross_entropy import cross_entropy
 from torchops._ops.drop_ins import (
     celu,
     elu,
@@ -37,16 +38,21 @@ from torchops._ops.drop_ins import (
     threshold,
 )
 from torchops._ops.norm import batch_norm, group_norm
+from torchops._ops.rotary import rotary
+from torchops._ops.row_norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 __version__ = "0.1.0"
 
 __all__ = [
     "activation",
     "add_bias",
+    "add_layer_norm",
+    "add_rms_norm",
     "batch_norm",
     "bias_act",
     "binary",
     "celu",
+    "cross_entropy",
     "elementwise",
     "elu",
     "explain",
@@ -61,6 +67,7 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "layer_norm",
     "leaky_relu",
     "logsigmoid",
     "mish",
@@ -68,6 +75,8 @@ __all__ = [
     "prelu",
     "relu",
     "relu6",
+    "rms_norm",
+    "rotary",
     "selu",
     "sigmoid",
     "silu",

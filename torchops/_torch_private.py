@@ -39,6 +39,10 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_cudnn_enabled = torch._C._get_cudnn_enabled
 is_jit_tracing = torch._C._is_tracing
 is_in_torch_func = torch._C._are_functorch_transforms_active
+# Whether CUDA's autocast runs `F.rms_norm` in float32, which depends on the release.
+AUTOCAST_WIDENS_RMS_NORM: bool = torch._C._dispatch_has_kernel_for_dispatch_key(
+    "aten::rms_norm", "AutocastCUDA"
+)
 
 
 def is_transformed() -> bool:

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cpu/loops.h"
+#include "cpu/owned_rows.h"
 #include "cpu/parallel.h"
 
 namespace torchops::cpu {
@@ -13,7 +14,13 @@ Geometry geometry_of(const Call& call) {
 }
 
 Geometry launch(Call& call, const Plan& plan) {
-  call.is_sum ? run_sum(call, plan) : Pass(call, plan).run({0, plan.numel});
+  if (call.is_sum) {
+    run_sum(call, plan);
+  } else if (plan.loop == Loop::kOwnedRows) {
+    run_owned_rows(call, plan);
+  } else {
+    Pass(call, plan).run({0, plan.numel});
+  }
   return geometry_of(call);
 }
 

@@ -24,12 +24,35 @@ using Vector = X86<T>;
 template <class T>
 using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// One step of a loop over stored type T: four registers, which hide the latency of a polynomial,
-// and make at least a byte of a mask.
-template <class T, bool kApproximates>
+// Copies an even number of bytes, fewer than kMost, and touches no others. A call of memcpy would
+// make the caller spill its registers.
+template <int kMost>
+TORCHOPS_INLINE void copy_first(void* to, const void* from, unsigned bytes) {
+#ifdef CPU_CAPABILITY_AVX512
+  for (unsigned at = 0; at < kMost; at += kRegisterBytes) {
+    const __mmask32 halves = ((uint64_t{1} << bytes / 2) - 1) >> at / 2;
+    const __m512i part = _mm512_maskz_loadu_epi16(halves, static_cast<const char*>(from) + at);
+    _mm512_mask_storeu_epi16(static_cast<char*>(to) + at, halves, part);
+  }
+#else
+  TORCHOPS_UNROLL
+  for (unsigned size = kMost / 2; size > 1; size /= 2) {
+    const unsigned at = bytes & -(2 * size);
+    if (bytes & size) {
+      __builtin_memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, size);
+    }
+  }
+#endif
+}
+
+template <class C>
+constexpr DType kComputeType = sizeof(C) == 8 ? DType::kFloat64 : DType::kFloat32;
+
+// One step of a loop over stored type T. Four registers hide the latency of a polynomial, and make
+// at least a byte of a mask.
+template <class T, bool kApproximates, int kParts = 4>
 struct Batch {
   using Unit = Vector<Compute<T>>;
-  static constexpr int kParts = 4;
   static constexpr int kLanes = kParts * Unit::kWidth;
   using V = Lanes<Unit, kParts, sizeof(T) == 2 && kApproximates>;
 
@@ -53,6 +76,20 @@ struct Batch {
     for (int i = 0; i < kParts; i += 2) {
       Unit::template store<kExact>(to + i * Unit::kWidth, values.part[i], values.part[i + 1]);
     }
+  }
+
+  // The first `lanes` elements alone. The other lanes read as zero.
+  template <class Stored>
+  static V load_first(const Stored* from, int lanes) {
+    alignas(kRegisterBytes) Stored padded[kLanes] = {};
+    copy_first<sizeof(padded)>(padded, from, lanes * sizeof(Stored));
+    return load(padded);
+  }
+  template <class Stored>
+  static void store_first(Stored* to, const V& values, int lanes) {
+    alignas(kRegisterBytes) Stored padded[kLanes];
+    store(padded, values);
+    copy_first<sizeof(padded)>(to, padded, lanes * sizeof(Stored));
   }
 
   template <class Stored, class Int>

@@ -36,6 +36,7 @@ void add_kernel(const ProgramInfo& program, DType dtype, Kernel kernel) {
 }
 
 Kernel find_kernel(Call& call) {
+  if (call.kernel) return {reinterpret_cast<Run>(const_cast<void*>(call.kernel))};
   std::atomic<const void*>& cached = call.program->on_cpu[int(call.dtype)];
   if (!cached) cached = look_up(*call.program, call.dtype);
   const Entry& entry = *static_cast<const Entry*>(cached.load());

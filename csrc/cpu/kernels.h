@@ -2,23 +2,31 @@
 // file of its folder whose name starts with `cpu`. That file is compiled for every instruction set.
 #pragma once
 
+#include "cpu/row.h"
 #include "cpu/run_planes.h"
 #include "plan/call.h"
 
 namespace torchops::cpu {
 
-// A program's inner loops for one dtype. Only some programs have the second.
+// A program's inner loops for one dtype. Only some programs have the second, and a row program
+// has the third alone.
 struct Kernel {
   Run run;
   RunPlanes run_planes = nullptr;
+  RunRows run_rows = nullptr;
 };
 
 void add_kernel(const ProgramInfo& program, DType dtype, Kernel kernel);
 
 template <class Program, class T>
 Kernel kernel_of() {
-  if constexpr (Program::kSlowToStart) return {run<Program, T>, run_planes<Program, T>};
-  return {run<Program, T>};
+  if constexpr (Program::kRowUse != RowUse::kNone) {
+    return {nullptr, nullptr, run_rows<Program, T>};
+  } else if constexpr (Program::kSlowToStart) {
+    return {run<Program, T>, run_planes<Program, T>};
+  } else {
+    return {run<Program, T>};
+  }
 }
 
 template <DType kType, class... Programs>
@@ -37,8 +45,8 @@ struct Kernels {
   }
 };
 
-// The kernel of the call's program, or else of its first fallback that has one. The call then gets
-// the slots of that program.
+// The kernel that came with a generated program. For a built-in one, its own or else that of its
+// first fallback that has one; the call then gets the slots of that program.
 Kernel find_kernel(Call& call);
 
 }  // namespace torchops::cpu

@@ -14,9 +14,6 @@ namespace {
 // A plane's sums go round a ring of this many elements.
 constexpr Index kRing = kLongestRun / kChain;
 
-template <class C>
-constexpr DType kComputeType = sizeof(C) == 8 ? DType::kFloat64 : DType::kFloat32;
-
 Broadcasts broadcasts(const Call& call, const Plan& plan, Role role) {
   Broadcasts found;
   for (int i = 0; i < call.slots; ++i) {
@@ -220,10 +217,6 @@ void sum(const Call& call, const Plan& plan) {
   });
 }
 
-Kernel generated_kernel(const Call& call) {
-  return {reinterpret_cast<Run>(const_cast<void*>(call.kernel))};
-}
-
 template <class C>
 void run_as(const Pass& pass, const Part& part) {
   if (pass.plan.outer_is_fastest) return rows<C>(pass, part);
@@ -233,7 +226,7 @@ void run_as(const Pass& pass, const Part& part) {
 }  // namespace
 
 Pass::Pass(Call& call, const Plan& plan)
-    : kernel(call.kernel ? generated_kernel(call) : find_kernel(call)),
+    : kernel(find_kernel(call)),
       call(call),
       plan(plan),
       inputs(broadcasts(call, plan, Role::kBroadcast)),
@@ -270,7 +263,7 @@ void run_list(const CallList& list, size_t first) {
       for (int slot = 0; slot < call.slots; ++slot) {
         call.operands[slot].data = list.data_of(first + i)[slot];
       }
-      const Runner runner(call, plan, generated_kernel(call), kLongestRun, /*streams=*/false);
+      const Runner runner(call, plan, find_kernel(call), kLongestRun, /*streams=*/false);
       for (const Broadcast& input : broadcasts(call, plan, Role::kBroadcast)) {
         runner.load_constant(input.slot, input.view, 0);
       }

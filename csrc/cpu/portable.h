@@ -53,6 +53,11 @@ struct Portable {
     return result;
   }
 
+  static Value turn(Value x) {
+    const Value signs = from_lanes([](int i) { return i % 2 ? T(1) : T(-1); });
+    return from_lanes([&](int i) { return x[i ^ 1]; }) * signs;
+  }
+
   static Mask greater(Value a, Value b) { return Mask(a > b); }
   static Mask greater_or_equal(Value a, Value b) { return Mask(a >= b); }
   static Mask equal(Value a, Value b) { return Mask(a == b); }

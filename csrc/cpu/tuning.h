@@ -13,6 +13,8 @@ constexpr Index kPrefetchDistance = 4096;
 constexpr Index kLongestRun = 4096;
 // The most elements that the loop for short planes takes at a time, in one plane or in several.
 constexpr Index kPlanesRun = 2 * kLongestRun;
+// The most columns in a piece of an owned row. See Note [Pieces].
+constexpr Index kPiece = 1024;
 // The most terms that are added in the compute type before their sum moves on to another.
 constexpr Index kChain = 16;
 // The widest step of any instruction set. Every step divides it.

@@ -67,6 +67,26 @@ struct OnChipArguments {
   bool finisher_follows;  // for the others; see Note [Programmatic dependent launch]
 };
 
+// Those of the loop of owned rows. The rows are numbered along `axes`, and make groups, each of
+// which has sums of its own.
+template <int kSlots>
+struct RowArguments {
+  Index width, group_rows, chunk;
+  Divisor tiles, splits;
+  bool interleaves, sum_follows;
+  union {
+    float singles[kMaxParams];
+    double doubles[kMaxParams];
+  };
+  Divisor axes[kRowAxes];
+  struct {
+    void* data;
+    double number;
+    Index column_stride, split_stride;
+    Index stride[kRowAxes];
+  } operands[kSlots];
+};
+
 // All that the flat kernel reads, with numbers in the compute type. Each cache line of arguments
 // delays a kernel's first warps.
 template <int kSlots, class T>

@@ -22,6 +22,17 @@ Divisor divisor(Index size) {
   return {size, static_cast<unsigned long long>((excess << 64) / size) + 1, shift};
 }
 
+template <class Args>
+void describe_params(Args& args, const Call& call) {
+  for (int i = 0; i < kMaxParams; ++i) {
+    if (call.dtype == DType::kFloat64) {
+      args.doubles[i] = call.params[i];
+    } else {
+      args.singles[i] = static_cast<float>(call.params[i]);
+    }
+  }
+}
+
 template <int kAxes>
 void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& plan) {
   const size_t rank = plan.inner.size() + plan.outer.size();
@@ -52,13 +63,7 @@ void describe(Arguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& p
       args.axes[args.rank++] = divisor(axis.size);
     }
   }
-  for (int i = 0; i < kMaxParams; ++i) {
-    if (call.dtype == DType::kFloat64) {
-      args.doubles[i] = call.params[i];
-    } else {
-      args.singles[i] = static_cast<float>(call.params[i]);
-    }
-  }
+  describe_params(args, call);
   for (int i = 0; i < call.slots; ++i) {
     args.operands[i].data = call.operands[i].data;
     args.operands[i].dtype = call.operands[i].dtype;
@@ -117,6 +122,27 @@ void describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& p
   }
 }
 
+void describe(RowArguments<kMaxSlots>& args, const Call& call, const Plan& plan) {
+  Axes axes = plan.axes_of_owned_rows();
+  if (axes.size() == 1) axes.push_back({1, {}});
+  args.width = plan.width;
+  args.group_rows = extent(plan.inner);
+  args.chunk = plan.chunk;
+  args.tiles = divisor(plan.tiles());
+  args.splits = divisor(plan.splits());
+  args.interleaves = plan.interleaves;
+  args.sum_follows = call.sum_follows;
+  describe_params(args, call);
+  for (size_t axis = 1; axis + 1 < axes.size(); ++axis) args.axes[axis - 1] = divisor(axes[axis].size);
+  for (int i = 0; i < call.slots; ++i) {
+    const Operand& operand = call.operands[i];
+    args.operands[i] = {operand.data, operand.number, axes[0].stride[i], operand.split_stride};
+    for (size_t axis = 1; axis < axes.size(); ++axis) {
+      args.operands[i].stride[axis - 1] = axes[axis].stride[i];
+    }
+  }
+}
+
 }  // namespace
 
 Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* stream) {
@@ -126,8 +152,17 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   const auto start = [&](void* args, Index blocks, int across) -> Geometry {
     const int down = plan.block / across;
     gpu.launch(kernel, {checked_grid(blocks), unsigned(across), unsigned(down)}, {args}, stream);
-    return {plan.interleaves || plan.has_short_planes ? 1 : lanes, blocks, across, down};
+    const bool by_elements = kind == KernelKind::kOwnedRows
+                                 ? !plan.shape.is_aligned
+                                 : plan.interleaves || plan.has_short_planes;
+    return {by_elements ? 1 : lanes, blocks, across, down};
   };
+
+  if (kind == KernelKind::kOwnedRows) {
+    RowArguments<kMaxSlots> args;
+    describe(args, call, plan);
+    return start(&args, extent(plan.outer) / plan.width * plan.splits() * plan.tiles(), plan.owner);
+  }
 
   const int warps = plan.block / kWarp;
   const auto start_flat = [&](auto compute) {

@@ -37,6 +37,11 @@ constexpr int kStridedLanes = 4;
 constexpr int kFinishBatch = 4;
 constexpr int kLargestFinishBlock = 1024;
 
+// The most threads that own a row, or that share a block with other owners.
+constexpr int kLargestOwner = 512;
+// The most rows whose terms an owner adds to its columns' sums, in a row program.
+constexpr int kOwnedChain = 64;
+
 // The most steps of a warp of the list kernel, which share the cost of finding its member.
 constexpr int kListRounds = 4;
 // The most members of one launch of it, and the words of their rows. Both fit in the 32,764 bytes
@@ -47,5 +52,7 @@ constexpr int kListMembers = 512, kListWords = 3800;
 // a call past the second limit has over 2^32 elements and no two axes that merge.
 constexpr int kVectorAxes = 5;
 constexpr int kStridedAxes = 32;
+// The same for the axes along which owned rows lie.
+constexpr int kRowAxes = 8;
 
 }  // namespace torchops::cuda

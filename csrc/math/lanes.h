@@ -174,6 +174,15 @@ struct Lanes {
   friend TORCHOPS_INLINE Lanes select(const Mask& mask, In yes, In no) {
     TORCHOPS_LANEWISE(Lanes, Unit::select(mask.part[i], yes.part[i], no.part[i])) }
 
+  // Each two neighbouring lanes (a, b) become (-b, a).
+  friend TORCHOPS_INLINE Lanes turn(In x) {
+    if constexpr (Unit::kWidth == 1) {
+      TORCHOPS_LANEWISE(Lanes, i % 2 ? x.part[i ^ 1] : -x.part[i ^ 1])
+    } else {
+      TORCHOPS_LANEWISE(Lanes, Unit::turn(x.part[i]))
+    }
+  }
+
   // The first element is the lowest bit. Each part is given a whole word and its place there, so
   // that the parts can share a broadcast.
   template <class Bits>

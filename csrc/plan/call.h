@@ -15,6 +15,8 @@ namespace torchops {
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+constexpr Index ceil_pow2(Index n) { return n > 1 ? 2 * ceil_pow2(ceil_div(n, 2)) : 1; }
+
 constexpr DType compute_type(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
@@ -42,6 +44,10 @@ struct Operand {
 
   bool is_full() const { return data && (role == Role::kInput || role == Role::kOutput); }
   bool is_broadcast() const { return data && (role == Role::kBroadcast || role == Role::kReduced); }
+  bool is_read() const {
+    return role == Role::kInput || role == Role::kBroadcast || role == Role::kMaskIn ||
+           role == Role::kRowInput;
+  }
   bool is_mask() const { return data && (role == Role::kMaskIn || role == Role::kMaskOut); }
 };
 
@@ -55,6 +61,8 @@ struct ProgramInfo {
   // that this one uses, in the same place.
   const ProgramInfo* fallback;
   bool is_slow_to_start = false, has_origin = false, approximates = false;  // as in ProgramDefaults
+  RowUse row_use = RowUse::kNone;
+  bool pairs_lanes = false;
   // For each float type, what cpu::find_kernel has found.
   mutable std::atomic<const void*> on_cpu[4] = {};
 };
@@ -62,7 +70,7 @@ struct ProgramInfo {
 template <class Program, const ProgramInfo* kFallback = nullptr>
 inline constexpr ProgramInfo kProgramInfo{
     typeid(Program), Program::header,       Program::roles,      Program::kSlots,
-    kFallback,       Program::kSlowToStart, Program::kHasOrigin, Program::kApproximates};
+    kFallback,       Program::kSlowToStart, Program::kHasOrigin, Program::kApproximates, Program::kRowUse, Program::kPairsLanes};
 
 // Note [Reversed passes]
 // A pass that reads a tensor from its end meets first what the pass before it left in the cache. It
@@ -92,6 +100,10 @@ struct Call {
   bool holds_integers(int slot) const { return !program && is_integer(operands[slot].dtype); }
 
   bool is_slow_to_start() const { return program && program->is_slow_to_start; }
+
+  RowUse row_use() const { return program ? program->row_use : RowUse::kNone; }
+  // The first axis of a row program's call is the row.
+  bool is_of_row_program() const { return row_use() != RowUse::kNone; }
 
   bool has(Role role) const {
     for (int i = 0; i < slots; ++i) {

@@ -97,6 +97,22 @@ bool suits_planes(const Call& call, Index length) {
   return length >= kShortestPlane || length > 4 * extent(fold_rows(call).inner);
 }
 
+// A task's partial sums cost as much as a few of its rows, so it has more rows if there are many.
+Plan plan_owned_rows(const Call& call, const Forced& forced, Index longest) {
+  Plan plan = as_owned_rows(call);
+  const Index rows = extent(plan.inner), all_rows = plan.numel / plan.width;
+  plan.block = call.is_of_row_program() ? std::min(longest, kPiece) : longest;
+  plan.across = call.is_of_row_program() ? plan.width : run_length(plan.width, longest);
+  plan.buffers_all = forced.loop == Loop::kStrided;
+  Index most = ceil_div(kGrain, plan.across);
+  if (call.has(Role::kReduced)) {
+    most = std::max({most, std::clamp<Index>(all_rows / 16, 4, 2 * kFewestRows),
+                     ceil_div(all_rows, kMostTasks / 4)});
+  }
+  plan.chunk = even_chunk(rows, most, 1);
+  return plan;
+}
+
 }  // namespace
 
 Plan plan_cpu(const Call& call, const Forced& forced) {
@@ -105,6 +121,8 @@ Plan plan_cpu(const Call& call, const Forced& forced) {
   if (longest < 8 || longest > kLongestRun) {
     throw Unfit("on a CPU a block is 8 to " + std::to_string(kLongestRun) + " elements");
   }
+
+  if (takes_owned_rows(call, forced)) return plan_owned_rows(call, forced, longest);
 
   int axes = constant_axes(call);
   bool planes = period_axes(call) == 0 || suits_planes(call, leading_extent(call, axes));

@@ -18,12 +18,6 @@ constexpr Index kFewRows = 16;
 // Partial sums up to this many are still in the L2 cache when they are added up.
 constexpr Index kCachedTerms = Index{1} << 22;
 
-Index ceil_pow2(Index n) {
-  Index power = 1;
-  while (power < n) power *= 2;
-  return power;
-}
-
 // Whether the call is for cuda/interleaved.cuh: some row of a full-size operand starts inside a
 // packet, and nothing ties an element to a thread. With no sum, a plan may depend on addresses.
 bool has_unaligned_rows(const Call& call, Index lanes) {
@@ -232,6 +226,7 @@ Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors) {
     throw Unfit("on CUDA a block is " + std::to_string(kWarp) + " to " + std::to_string(kBlock) +
                 " threads");
   }
+  if (takes_owned_rows(call, forced)) return plan_owned_rows_on_gpu(call, forced, multiprocessors);
   const Selector selector(call, block, multiprocessors);
   Plan plan = forced.loop ? selector.insist(*forced.loop) : selector.select();
   const bool by_warps =

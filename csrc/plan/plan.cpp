@@ -1,15 +1,17 @@
 #include "plan/plan.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace torchops {
 
 void collapse(Call& call) {
   Axes& axes = call.axes;
+  const size_t fixed = call.is_of_row_program();
   size_t count = 0;
   for (const Axis& axis : axes) {
-    if (axis.size == 1) continue;
-    bool merges = count > 0;
+    if (axis.size == 1 && count >= fixed) continue;
+    bool merges = count > fixed;
     for (int i = 0; merges && i < call.slots; ++i) {
       merges = axis.stride[i] == axes[count - 1].stride[i] * axes[count - 1].size;
     }
@@ -30,30 +32,41 @@ void collapse(Call& call) {
   }
 }
 
-bool sums_are_final(const Plan& plan, int slot) {
-  for (const Axis& axis : plan.outer) {
-    if (axis.stride[slot] == 0) return false;
-  }
-  return plan.splits() == 1;
+// Calls body(axis) for each axis along which a reduced output has partial sums, and returns how
+// many it has at each place. That is one for each split or, if it is summed along a row, each tile.
+template <class APlan, class Body>
+static Index for_axes_of_sums(APlan& plan, int slot, const Body& body) {
+  const bool is_per_row = plan.shape.per_row >> slot & 1;
+  if (is_per_row) std::for_each(plan.inner.begin(), plan.inner.end(), body);
+  std::for_each(plan.outer.begin() + is_per_row, plan.outer.end(), body);
+  return is_per_row ? plan.tiles() : plan.splits();
 }
 
-void divert_sums(Call& call, Plan& plan, int slot, void* scratch, Call& sum) {
+bool sums_are_final(const Plan& plan, int slot) {
+  bool varies = true;
+  const auto look = [&](const Axis& axis) { varies &= axis.stride[slot] != 0; };
+  return for_axes_of_sums(plan, slot, look) == 1 && varies;
+}
+
+void divert_sums(Call& call, Plan& plan, int slot, c10::function_ref<void*(size_t)> allocate,
+                 Call& sum) {
   Operand& output = call.operands[slot];
   sum.program = &kProgramInfo<Sum>;
   sum.is_sum = true;
   sum.dtype = compute_type(call.dtype);
   sum.device = call.device;
   sum.slots = Sum::kSlots;
-  sum.operands[Sum::kTerms] = {scratch, sum.dtype, Role::kInput};
   sum.operands[Sum::kTotal] = {output.data, output.dtype, Role::kReduced};
 
   Index dense = 1;
-  for (Axis& axis : plan.outer) {
+  const Index terms = for_axes_of_sums(plan, slot, [&](Axis& axis) {
     sum.axes.push_back({axis.size, {dense, axis.stride[slot]}});
     axis.stride[slot] = dense;
     dense *= axis.size;
-  }
-  sum.axes.push_back({plan.splits(), {dense, 0}});
+  });
+  sum.axes.push_back({terms, {dense, 0}});
+  void* const scratch = allocate(dense * terms * size_of(sum.dtype));
+  sum.operands[Sum::kTerms] = {scratch, sum.dtype, Role::kInput};
   output = {scratch, sum.dtype, Role::kReduced, dense};
 }
 

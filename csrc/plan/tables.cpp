@@ -134,6 +134,54 @@ Plan as_strided(const Call& call) {
   return plan;
 }
 
+bool takes_owned_rows(const Call& call, const Forced& forced) {
+  const bool may_own = !call.has_mask() && !call.is_slow_to_start();
+  if (forced.loop == Loop::kOwnedRows && !may_own) throw Unfit("it has a mask, or two passes");
+  if (call.is_of_row_program()) {
+    if (!forced.loop || forced.loop == Loop::kOwnedRows || forced.loop == Loop::kStrided) return true;
+    throw Unfit("each of its rows needs an owner");
+  }
+  if (forced.loop) return forced.loop == Loop::kOwnedRows;
+
+  constexpr Index kEnoughRows = 16, kFewestRows = 4;
+  if (!may_own || call.axes.size() < 2 || call.axes[1].size < kFewestRows) return false;
+  bool has_per_column = false, has_per_row = false;
+  for (int i = 0; i < call.slots; ++i) {
+    if (!call.operands[i].is_broadcast()) continue;
+    const bool across = call.axes[0].stride[i] != 0, down = call.axes[1].stride[i] != 0;
+    if (across && down) return false;
+    has_per_column |= across;
+    has_per_row |= down;
+  }
+  return has_per_column && has_per_row && call.axes.size() <= 4 && contiguous_axes(call) > 0 &&
+         extent(call.axes) < kEnoughRows * leading_extent(call, period_axes(call)) &&
+         block_axis(call, kEnoughRows) == 0;
+}
+
+Plan as_owned_rows(const Call& call) {
+  Plan plan;
+  plan.loop = Loop::kOwnedRows;
+  plan.outer_is_fastest = true;
+  plan.numel = extent(call.axes);
+  plan.width = call.axes[0].size;
+  plan.outer = {call.axes[0]};
+  c10::SmallVector<int, 4> of_columns;
+  for (int i = 0; i < call.slots; ++i) {
+    const Role role = call.operands[i].role;
+    if (role != Role::kReduced && (role != Role::kBroadcast || call.is_of_row_program())) continue;
+    if (call.is_of_row_program() || call.axes[0].stride[i] != 0) {
+      of_columns.push_back(i);
+    } else {
+      plan.shape.per_row |= uint64_t{1} << i;
+    }
+  }
+  std::for_each(call.axes.begin() + 1, call.axes.end(), [&](const Axis& axis) {
+    const auto varies = [&](int slot) { return axis.stride[slot] != 0; };
+    (std::any_of(of_columns.begin(), of_columns.end(), varies) ? plan.outer : plan.inner).push_back(axis);
+  });
+  return plan;
+}
+
 Index even_chunk(Index length, Index most, Index multiple) {
   return round_up(ceil_div(length, ceil_div(length, most)), multiple);
 }

@@ -57,6 +57,14 @@ Index fold_for(Index period, Index multiple);
 // The outer axes are those along which a reduced output varies.
 Plan as_strided(const Call& call);
 
+// Whether a call is for the loop of owned rows. A row program's is. So is one with an operand for
+// each row beside one for each column, for which the rows loop would have a single long row.
+bool takes_owned_rows(const Call& call, const Forced& forced);
+
+// The first axis is the row. The other outer axes are those along which a task's columns must not
+// change: their sums, or an elementwise program's broadcast operands.
+Plan as_owned_rows(const Call& call);
+
 // The chunk, a multiple of `multiple`, that cuts `length` evenly into pieces of about `most`.
 Index even_chunk(Index length, Index most, Index multiple);
 

@@ -75,6 +75,15 @@ bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), match);
 }
 
+bool broadcasts_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef full) {
+  bool fits = shape.size() <= full.size();
+  for (size_t i = 1; fits && i <= shape.size(); ++i) {
+    const c10::SymInt& size = shape[shape.size() - i];
+    fits = is_one(size) || match(size, full[full.size() - i]);
+  }
+  return fits;
+}
+
 void check_full(const char* op, Named operand, Named lead) {
   check_device(op, operand, lead);
   const c10::SymIntArrayRef shape = operand.tensor.sym_sizes(), full = lead.tensor.sym_sizes();
@@ -86,13 +95,8 @@ void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef
                            std::optional<int64_t> dim) {
   const c10::SymIntArrayRef full = lead.tensor.sym_sizes();
   if (!dim) {
-    bool fits = shape.size() <= full.size();
-    for (size_t i = 1; fits && i <= shape.size(); ++i) {
-      const c10::SymInt& size = shape[shape.size() - i];
-      fits = is_one(size) || match(size, full[full.size() - i]);
-    }
     const bool takes_dim = std::string_view(lead.name) == "x";
-    TORCH_CHECK(fits, op, ": ", name, " of shape ", shape, " does not broadcast to ", lead.name,
+    TORCH_CHECK(broadcasts_to(shape, full), op, ": ", name, " of shape ", shape, " does not broadcast to ", lead.name,
                 " of shape ", full, takes_dim ? "; to lay a vector along one axis, pass dim" : "");
     return;
   }

@@ -64,6 +64,7 @@ void check_dense(const char* op, Named operand);
 void check_float_tensor(const char* op, Named operand);
 void check_device(const char* op, Named operand, Named lead);
 bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+bool broadcasts_to(c10::SymIntArrayRef shape, c10::SymIntArrayRef full);
 // That `operand` has the shape and device of `lead`.
 void check_full(const char* op, Named operand, Named lead);
 // That a broadcast operand of this shape can be laid along `dim` of `lead`, or be broadcast to it.

@@ -12,16 +12,21 @@
 namespace torchops {
 namespace {
 
-DType stored_dtype(const Call& call, int slot) {
-  return call.operands[slot].is_full() ? call.operands[slot].dtype : call.dtype;
+// The dtype that a kernel is compiled for in a slot. It is the call's where the kernel reads the
+// operand's as it runs.
+DType stored_dtype(const Call& call, KernelKind kind, int slot) {
+  const Operand& operand = call.operands[slot];
+  const bool is_fixed = kind == KernelKind::kOwnedRows
+                            ? operand.data != nullptr
+                            : kind != KernelKind::kStrided && operand.is_full();
+  return is_fixed ? operand.dtype : call.dtype;
 }
 
-// Three bits for each slot's dtype. It is 0 if all are the call's, or if the kernel reads them as
-// it runs.
+// Four bits for each slot's dtype. It is 0 if all are the call's.
 int64_t mixed_dtypes(const Call& call, KernelKind kind) {
   int64_t bits = 0;
-  for (int i = 0; kind != KernelKind::kStrided && i < call.slots; ++i) {
-    bits = bits << 3 | (int(stored_dtype(call, i)) ^ int(call.dtype));
+  for (int i = 0; i < call.slots; ++i) {
+    bits = bits << 4 | (int(stored_dtype(call, kind, i)) ^ int(call.dtype));
   }
   return bits;
 }
@@ -31,11 +36,11 @@ std::string name_of(const ProgramInfo* program) { return c10::demangle(program->
 
 std::string name_of(DType dtype) { return c10::str("(torchops::DType)", int(dtype)); }
 
-// The call's program, with each slot's dtype if `mixed`.
-std::string name_of(const Call& call, bool mixed) {
-  if (!mixed) return name_of(call.program);
+// The call's program, with each slot's dtype if they differ.
+std::string name_of(const Call& call, KernelKind kind) {
+  if (!mixed_dtypes(call, kind)) return name_of(call.program);
   std::string name = "torchops::Mixed<" + name_of(call.program);
-  for (int i = 0; i < call.slots; ++i) name += ", " + name_of(stored_dtype(call, i));
+  for (int i = 0; i < call.slots; ++i) name += ", " + name_of(stored_dtype(call, kind, i));
   return name + ">";
 }
 
@@ -47,15 +52,16 @@ const void* ask_for_kernel(const Call& call, KernelKind kind, std::vector<std::s
   return reinterpret_cast<const void*>(handle.toInt());
 }
 
-const void* built_in_kernel(const Call& call, KernelKind kind) {
+const void* built_in_kernel(const Call& call, KernelKind kind, const RowShape& shape = {}) {
   // Never destroyed, since other threads may still launch while the process exits.
-  static auto& kernels = *new Memo<std::array<int64_t, 5>, const void*>;
+  static auto& kernels = *new Memo<std::array<int64_t, 6>, const void*>;
   const int64_t mixed = mixed_dtypes(call, kind);
   const auto ask = [&] {
-    const std::string backward = mixed || !call.backward ? "" : name_of(call.backward);
-    return ask_for_kernel(call, kind, {call.program->header}, name_of(call, mixed), backward);
+    const std::string backward = mixed || shape.packets || !call.backward ? "" : name_of(call.backward);
+    return ask_for_kernel(call, kind, {call.program->header},
+                          name_of(call, kind) + shape.arguments(), backward);
   };
-  return kernels.get({intptr_t(call.program), int(kind), int(call.dtype), mixed, call.device}, ask);
+  return kernels.get({intptr_t(call.program), int(kind), int(call.dtype), mixed, shape.key(), call.device}, ask);
 }
 
 // Only the second pass can have a full-size operand of another dtype than the call's.
@@ -66,7 +72,7 @@ const void* on_chip_kernel(const Call& first, const ProgramInfo& finisher, const
     const void* kernel = ask_for_kernel(
         second, KernelKind::kOnChip,
         {first.program->header, finisher.header, second.program->header},
-        c10::str(name_of(first.program), ", ", name_of(&finisher), ", ", name_of(second, mixed)));
+        c10::str(name_of(first.program), ", ", name_of(&finisher), ", ", name_of(second, KernelKind::kOnChip)));
     cuda::Gpu::at(second.device).allow_shared_memory(kernel);
     return kernel;
   };
@@ -80,7 +86,7 @@ Plan plan_on_gpu(const Call& call, const Forced& forced) {
 }
 
 Geometry launch_on_gpu(Call& call, const Plan& plan) {
-  const void* kernel = call.kernel ? call.kernel : built_in_kernel(call, kernel_for(call, plan));
+  const void* kernel = call.kernel ? call.kernel : built_in_kernel(call, kernel_for(call, plan), plan.shape);
   return cuda::launch(call, plan, kernel, torch_private::current_cuda_stream(call.device));
 }
 

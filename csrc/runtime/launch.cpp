@@ -50,7 +50,7 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
   if (call.finisher_follows) return {launch_once(backend, call, plan), 1};
   // The CUDA allocator reuses a freed block only in stream order, so no wait is needed to free it.
   struct PartialSums {
-    explicit PartialSums(c10::DataPtr memory) : scratch(std::move(memory)) {}
+    PartialSums() {}  // so that a new one is not filled with zeros first
     Call sum;
     c10::DataPtr scratch;
   };
@@ -58,10 +58,11 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
   for (int slot = 0; slot < call.slots; ++slot) {
     const Operand& operand = call.operands[slot];
     if (operand.role != Role::kReduced || !operand.data || sums_are_final(plan, slot)) continue;
-    c10::DataPtr scratch = allocator_of(device).allocate(extent(plan.outer) * plan.splits() *
-                                                         size_of(compute_type(call.dtype)));
-    PartialSums& added = sums.emplace_back(std::move(scratch));
-    divert_sums(call, plan, slot, added.scratch.get(), added.sum);
+    PartialSums& added = sums.emplace_back();
+    const auto allocate = [&](size_t bytes) {
+      return (added.scratch = allocator_of(device).allocate(bytes)).get();
+    };
+    divert_sums(call, plan, slot, allocate, added.sum);
   }
   call.sum_follows = !sums.empty();
   const Geometry geometry = launch_once(backend, call, plan);
@@ -97,6 +98,13 @@ at::DimVector axis_order(const Tensor& tensor) {
   return order;
 }
 
+at::DimVector row_order(const Tensor& tensor) {
+  at::DimVector order = axis_order(tensor);
+  const auto row = std::find(order.begin(), order.end(), tensor.dim() - 1);
+  std::rotate(row, row + 1, order.end());
+  return order;
+}
+
 Launch::Launch(const Label& label, const ProgramInfo& program, c10::ArrayRef<double> params,
                const Tensor& like, at::IntArrayRef order)
     : Launch(label, program, params, like, like.sizes(),
@@ -127,9 +135,7 @@ Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<doub
 
 Operand& Launch::point_at(int slot, const Tensor& tensor) {
   Operand& operand = call_.operands[slot];
-  const bool read_only = operand.role == Role::kInput || operand.role == Role::kBroadcast ||
-                         operand.role == Role::kMaskIn;
-  operand.data = read_only ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
+  operand.data = operand.is_read() ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
   // check_memory passes over a subclass, which gets here if its own dispatch is turned off.
   TORCH_CHECK(operand.data && tensor.storage().nbytes() > 0, "torchops: a tensor of shape ",
               tensor.sizes(), " has no memory behind it");
@@ -175,11 +181,19 @@ Set Launch::join_pairs() {
   return pairs;
 }
 
+bool Launch::can_sum_columns() const {
+  if (device_.is_cpu()) return true;
+  Call call = call_;
+  call.dtype = dtype_of(dtype_);
+  collapse(call);
+  return plan_for(backend_, call, label_).shape.holds;
+}
+
 Plan Launch::prepare(FindKernel find) {
   call_.dtype = dtype_of(dtype_);
   collapse(call_);
   Plan plan = plan_for(backend_, call_, label_);
-  if (find) call_.kernel = find(kernel_for(call_, plan), call_.dtype);
+  if (find) call_.kernel = find(kernel_for(call_, plan), plan.shape, call_.dtype);
   return plan;
 }
 
@@ -205,7 +219,7 @@ bool Batch::add(Launch& launch, size_t params, Launch::FindKernel find) {
     return call.kernel != nullptr;
   }
   call.dtype = dtype_of(launch.dtype_);
-  call.kernel = find(KernelKind::kList, call.dtype);
+  call.kernel = find(KernelKind::kList, {}, call.dtype);
   if (!call.kernel) return false;
   // A kernel's source names each slot's role and dtype, so calls of one kernel agree in those.
   const auto same = std::find_if(lists_.begin(), lists_.end(), [&](const List& list) {

@@ -23,6 +23,9 @@ DType dtype_of(at::ScalarType type);
 // A tensor's axes from the slowest to the fastest.
 at::DimVector axis_order(const Tensor& tensor);
 
+// The same for a row program, whose row is the last axis wherever that lies.
+at::DimVector row_order(const Tensor& tensor);
+
 // One pass over memory: a program, a tensor for each of its slots, and run(). The tensors must have
 // been checked. One that is undefined, or that the program has no use for, is absent.
 class Launch {
@@ -62,8 +65,10 @@ class Launch {
   //
   // Does that for each two neighbouring slots that allow it. Returns the first slot of each.
   Set join_pairs();
+  // Of a row program: whether its rows are narrow enough for it to have reduced outputs.
+  bool can_sum_columns() const;
   // `find` gives the kernel of a generated program. If it has none, run() only returns false.
-  using FindKernel = c10::function_ref<const void*(KernelKind, DType)>;
+  using FindKernel = c10::function_ref<const void*(KernelKind, const RowShape&, DType)>;
   bool run(FindKernel find = {});
 
  private:

@@ -42,8 +42,8 @@ struct Forms {
 };
 
 // Defines a public op in all its forms. `checked` takes the name for errors and the arguments, the
-// first of which is a tensor, and returns the family's Op.
-template <class Family, class... Arguments>
+// first of which is a tensor, and returns the family's Op. That has one result or two.
+template <int kResults = 1, class Family, class... Arguments>
 void define_op(torch::Library& library, const Forms& forms, const std::string& arguments,
                Family (*checked)(const char*, Arguments...)) {
   const auto public_name = [](const std::string& form) {
@@ -59,7 +59,13 @@ void define_op(torch::Library& library, const Forms& forms, const std::string& a
                          (in_place && !forms.in_place.empty() ? op_in_place : op).c_str(), args...);
                      if (out) call.check_out(*out);
                    });
-  if (!forms.result.empty()) {
+  if constexpr (kResults == 2) {
+    define_composite(library, forms.result + "(" + arguments + ") -> (Tensor, Tensor)",
+                     [=](Arguments... args) {
+                       Tensors results = checked(op.c_str(), args...).run();
+                       return std::tuple(std::move(results[0]), std::move(results[1]));
+                     });
+  } else if (!forms.result.empty()) {
     define_composite(
         library, forms.result + "(" + arguments + ") -> Tensor",
         [=](Arguments... args) { return checked(op.c_str(), args...).run().pop_back_val(); });

@@ -160,6 +160,8 @@ def run(name, call, spoiled, memory):
 
 def check(seed, device, red_zone=RED_ZONE):
     name, call, spoiled = draw_call(seed)
+    if (device == "cuda" or name.startswith("_check")) and {*spoiled} & {*OPS[name].asserts_on}:
+        return "left out"
     memory = Memory(device, red_zone)
     try:
         # The reference calls PyTorch's gelu, which fails in oneDNN on more than 12 axes.

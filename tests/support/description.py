@@ -31,6 +31,9 @@ class Op(NamedTuple):
     may_decline: bool = False
     # As `answer`, for the arguments that it updates besides: a `Near` for each, by its name.
     updates: Callable | None = None
+    # The arguments that can fail a GPU's assertion, after which the process cannot use that GPU.
+    # The `_check` twin reads no elements, and so cannot refuse all of those.
+    asserts_on: tuple[str, ...] = ()
 
 
 class Example(NamedTuple):

@@ -1,4 +1,4 @@
-"""Runs the norms on the samples of PyTorch's OpInfo and ModuleInfo, beside the stock ones.
+"""Runs the norms and the loss on the samples of PyTorch's OpInfo and ModuleInfo, beside the stock ones.
 
 It is a script, which takes a device, since importing those tables changes PyTorch's global flags.
 """
@@ -19,12 +19,16 @@ DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 FUNCTIONS = {
     "nn.functional.batch_norm": (torchops.batch_norm, F.batch_norm),
     "nn.functional.group_norm": (torchops.group_norm, F.group_norm),
+    "nn.functional.layer_norm": (torchops.layer_norm, F.layer_norm),
+    "nn.functional.rms_norm": (torchops.rms_norm, F.rms_norm),
+    "nn.functional.cross_entropy": (torchops.cross_entropy, F.cross_entropy),
 }
 
 
 def copied(given, dtype=None):
     def one(x):
-        return x.detach().to(dtype or x.dtype, copy=True).requires_grad_(x.requires_grad)
+        own = dtype if dtype and x.is_floating_point() else x.dtype
+        return x.detach().to(own, copy=True).requires_grad_(x.requires_grad)
 
     return tree_map_only(torch.Tensor, one, given)
 
@@ -74,7 +78,8 @@ def check_functions(device):
         ours, stock = FUNCTIONS[info.name]
         for sample in info.reference_inputs(device, dtype, requires_grad=True):
             call = (sample.input, *sample.args), sample.kwargs
-            if sample.kwargs.get("eps", 1) <= 0:  # which only some releases refuse
+            # Only some releases refuse such an eps.
+            if "batch" in info.name and sample.kwargs.get("eps", 1) <= 0:
                 continue
             compare(
                 outcome(ours, *copied(call)),
@@ -95,9 +100,10 @@ def check_functions(device):
 
 def check_modules(device):
     count, names = 0, ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm")
+    alone = "LayerNorm", "RMSNorm", "CrossEntropyLoss"  # which no NormAct joins
     for info, dtype, training in itertools.product(module_db, DTYPES, (True, False)):
         name = info.module_cls.__name__
-        if name not in (*names, "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"):
+        if name not in (*names, *alone, "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"):
             continue
         for sample in info.module_inputs_func(
             info, device=device, dtype=dtype, requires_grad=True, training=training
@@ -111,7 +117,7 @@ def check_modules(device):
             joined = torchops.nn.NormAct(copy.deepcopy(ours), "identity")
             call = sample.forward_input.args, sample.forward_input.kwargs
             exact = outcome(stock, *copied(call, torch.float64), stock)
-            for module in (ours, joined) if name in names else (joined,):
+            for module in (ours,) * (name in names + alone) + (joined,) * (name not in alone):
                 compare(
                     outcome(module, *copied(call), module), exact, dtype, f"{name}, {sample.desc}"
                 )

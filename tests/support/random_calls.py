@@ -42,7 +42,8 @@ def _collect():
             ops |= dict.fromkeys(names, op)
             if not key.startswith("_"):
                 twin = f"_check.{op.check or names[0]}"
-                ops[twin] = Op(op.draw, functools.partial(_answer_of_check, op.answer))
+                of_check = functools.partial(_answer_of_check, op.answer)
+                ops[twin] = Op(op.draw, of_check, asserts_on=op.asserts_on)
                 if not any(name.endswith((".out", "_out")) for name in names):
                     without_out.add(twin)
     return ops, without_out

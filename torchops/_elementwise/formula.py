@@ -79,9 +79,12 @@ class Formula:
         return [emit.reads(written), _union(written)]
 
     def kernel(
-        self, outputs: int, wanted: int, broadcast: int, pairs: int, kind: int, dtype: int
+        self, outputs: int, wanted: int, broadcast: int, pairs: int, kind: int, dtype: int, shape: str = ""
     ) -> int:
-        """The address of a program's kernel, or 0 after a warning."""
+        """The address of a program's kernel, or 0 after a warning.
+
+        `shape` is what the loop of owned rows adds to a GPU kernel's template arguments.
+        """
         if broadcast >> len(self.trace.inputs) or kind not in range(len(gpu.KINDS)):
             raise ValueError(
                 f"{self.name}: there is no kernel for broadcast={broadcast} and kind={kind}"
@@ -90,10 +93,10 @@ class Formula:
         assert program.dtype == FLOATS[dtype]
         # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it
         # will find so for itself.
-        backward = None if wanted else self._likely_backward(outputs, broadcast, pairs)
+        backward = None if wanted or shape else self._likely_backward(outputs, broadcast, pairs)
         try:
             with in_new_thread(lambda: backward and self._load(backward, kind)):
-                return self._load(program, kind)
+                return self._load(program, kind, shape)
         except CompileError as error:
             if self._device.type not in _warned:
                 _warned.add(self._device.type)
@@ -128,11 +131,11 @@ class Formula:
             self.trace, self._request(outputs, wanted), broadcast, pairs, on_gpu=on_gpu
         )
 
-    def _load(self, program: ProgramSource, kind: int) -> int:
+    def _load(self, program: ProgramSource, kind: int, shape: str = "") -> int:
         dtype = FLOATS.index(program.dtype)
         if self._device.type == "cpu":
             return host.load(host.source(program.text, dtype))
-        return gpu.load(self._device.index, kind, program.text, "Program", dtype)
+        return gpu.load(self._device.index, kind, program.text, "Program" + shape, dtype)
 
     def gradients(
         self,
@@ -174,7 +177,7 @@ def _answer(method: Callable[..., Any], signature: str) -> None:
 
 _answer(Formula.effects, "int outputs, int wanted) -> int[]")
 _answer(
-    Formula.kernel, "int outputs, int wanted, int broadcast, int pairs, int kind, int dtype) -> int"
+    Formula.kernel, "int outputs, int wanted, int broadcast, int pairs, int kind, int dtype, str shape='') -> int"
 )
 _answer(
     Formula.gradients,

@@ -53,6 +53,11 @@ def spread_like(like: Any, value: Tensor) -> Tensor:
     return _module().distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)  # type: ignore[no-any-return]
 
 
+def replicated(value: Any) -> Tensor:
+    """A DTensor with all of its values on every rank."""
+    return value.redistribute(placements=[_module().Replicate()] * value.device_mesh.ndim)  # type: ignore[no-any-return]
+
+
 def broadcast_axes(operand: Tensor, shape: torch.Size) -> Axes:
     lead = len(shape) - operand.dim()
     return {lead + own: own for own, size in enumerate(operand.shape) if size == shape[lead + own]}
@@ -102,7 +107,7 @@ class Cuts:
 
 def _axes_of(op: Op, named: Arguments, shape: torch.Size) -> dict[str, Axes]:
     """For each tensor argument, the axes of the result along which it may be cut."""
-    reduced = {axis % len(shape) for axis in op.reduced_axes(named)}
+    reduced = {axis % named[op.arguments[0]].dim() for axis in op.reduced_axes(named)}
     found = {}
     for name, x in named.items():
         if not isinstance(x, Tensor):
@@ -165,4 +170,6 @@ def call(
     result = op.dispatch(tuple(named.values()), inplace, None, False)
     if inplace and not needs_grad:
         return destination  # type: ignore[no-any-return]
+    if isinstance(result, tuple):
+        return (*(cuts.whole(each, shape) for each in result),)
     return cuts.whole(result, shape, destination)  # type: ignore[no-any-return]

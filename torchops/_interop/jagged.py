@@ -54,6 +54,12 @@ def _values(operand: Tensor, x: Any, *, along_dim: bool) -> Tensor | None:
     return operand.reshape(operand.shape[len(outer) :]) if fits else None
 
 
+def _result_like(x: Tensor, values: Tensor) -> Tensor:
+    result = _jagged_as(x)(values)
+    # Without the detach, it would be a view that refuses to be written in grad mode.
+    return result if result.requires_grad else result.detach()
+
+
 def call(op: Op, args: tuple[Any, ...], inplace: bool) -> Tensor | None:
     """The op's result, or None if it cannot run on the values.
 
@@ -80,8 +86,9 @@ def call(op: Op, args: tuple[Any, ...], inplace: bool) -> Tensor | None:
             if values is None:
                 return None
             named[name] = values
-    result = _jagged_as(x)(op.new(*named.values()))
-    if not result.requires_grad:  # or it would be a view that refuses to be written in grad mode
-        result = result.detach()
+    found: Any = op.new(*named.values())
+    if isinstance(found, tuple):
+        return (*(_result_like(x, each) for each in found),)  # type: ignore[return-value]
+    result = _result_like(x, found)
     # copy_ has no derivative for a jagged tensor. Adding to -0.0 changes no value.
     return x.fill_(-0.0).add_(result) if inplace else result

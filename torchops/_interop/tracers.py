@@ -71,7 +71,7 @@ def leaf(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
     return cast(Tensor, tracer.create_proxy("call_function", function, args, kwargs))
 
 
-def call_of_drop_in(input: Any) -> Tensor | None:
+def call_of_drop_in(input: Any, *more: Any) -> Tensor | None:
     """A node that calls the child which torch.fx is in, if that is a drop-in with no hooks.
 
     torch.fx keeps a stock module whole, and graph passes such as quantisation look for it. A hook
@@ -84,7 +84,7 @@ def call_of_drop_in(input: Any) -> Tensor | None:
     module = tracer.root.get_submodule(path)
     if has_forward_hooks(module) or "forward" in vars(module):
         return None
-    return cast(Tensor, tracer.create_proxy("call_module", path, (input,), {}))
+    return cast(Tensor, tracer.create_proxy("call_module", path, (input, *more), {}))
 
 
 def leaf_of_op(

@@ -27,7 +27,8 @@ from torchops.nn._drop_ins import (
     Threshold,
 )
 from torchops.nn._elementwise import Elementwise
-from torchops.nn._norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, NormAct
+from torchops.nn._loss import CrossEntropyLoss
+from torchops.nn._norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, NormAct, RMSNorm
 
 __all__ = [
     "CELU",
@@ -40,6 +41,7 @@ __all__ = [
     "BatchNorm2d",
     "BatchNorm3d",
     "BiasAct",
+    "CrossEntropyLoss",
     "Elementwise",
     "Gated",
     "GroupNorm",
@@ -47,11 +49,13 @@ __all__ = [
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
+    "LayerNorm",
     "LeakyReLU",
     "LogSigmoid",
     "Mish",
     "NormAct",
     "PReLU",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "SiLU",

@@ -1,4 +1,4 @@
-"""torch.nn's batch and group norms as drop-ins, and NormAct, which joins one to an activation."""
+"""torch.nn's norms as drop-ins, and NormAct, which joins one to an activation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchops._interop import route, tracers
 from torchops._interop.route import Route, is_ordinary
 from torchops._interop.stock_class import DropIn
-from torchops._ops import activation, norm
+from torchops._ops import activation, norm, row_norm
 from torchops._ops.catalogue import PARAMETERS, with_defaults
 from torchops._ops.instance_norm import instance_norm
 from torchops._ops.norm import Numbers, as_numbers, stock_layout
@@ -95,6 +95,16 @@ class BatchNorm3d(nn.BatchNorm3d, metaclass=DropIn):
 class GroupNorm(nn.GroupNorm, metaclass=DropIn):
     def forward(self, input: Tensor) -> Tensor:
         return _group_norm(self, _in_stock_layout(input) if is_ordinary((input,)) else input)
+
+
+class LayerNorm(nn.LayerNorm, metaclass=DropIn):
+    def forward(self, input: Tensor) -> Tensor:
+        return row_norm.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm, metaclass=DropIn):
+    def forward(self, x: Tensor) -> Tensor:
+        return row_norm.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 _FUSED: dict[type, Callable[..., Tensor]] = {

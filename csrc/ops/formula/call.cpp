@@ -178,8 +178,8 @@ bool FormulaCall::launch(const Group& group, Set wanted, Tensors& written, Batch
     launch.with(slot, has(writes, slot) ? written[slot - first_written] : tensors_[slot]);
   }
   const Set pairs = launch.join_pairs();
-  const auto find = [&](KernelKind kind, DType dtype) {
-    return formula.kernel(handle_, request, broadcast, pairs, kind, dtype);
+  const auto find = [&](KernelKind kind, const RowShape& rows, DType dtype) {
+    return formula.kernel(handle_, request, broadcast, pairs, kind, rows, dtype);
   };
   return batch ? batch->add(launch, formula.params, find) : launch.run(find);
 }

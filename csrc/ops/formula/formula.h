@@ -85,11 +85,11 @@ class Formula {
   // The kernel of a program, for these `broadcast` inputs and `pairs` of slots. Null if it cannot
   // be compiled.
   const void* kernel(const Tensor& handle, Request request, Set broadcast, Set pairs,
-                     KernelKind kind, DType dtype);
+                     KernelKind kind, const RowShape& rows, DType dtype);
 
  private:
   Memo<std::array<int64_t, 2>, Effects> effects_;
-  Memo<std::array<int64_t, 5>, const void*> kernels_;
+  Memo<std::array<int64_t, 6>, const void*> kernels_;
 };
 
 // The two passes, in passes.cpp. Each returns an empty list if a kernel cannot be compiled. The

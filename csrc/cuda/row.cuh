@@ -1,0 +1,163 @@
+// A row as a row program sees it on a GPU. csrc/row_program.h says what its methods do.
+#pragma once
+
+#include "cuda/owner.cuh"
+#include "cuda/piece.cuh"
+
+// The driver's function behind assert(). That macro takes no message, and NDEBUG would remove it.
+extern "C" __device__ void __assertfail(const char* message, const char* file, unsigned line,
+                                        const char* function, size_t character_size);
+
+namespace torchops::cuda {
+
+// What a kernel is compiled for besides its program. RowShape in plan/row_shape.h has the meanings.
+template <int kItsPackets, int kItsAxes, bool kItHolds, bool kItIsAligned, bool kItPeels,
+          unsigned long long kItsPerRow>
+struct FixedShape {
+  static constexpr int kPackets = kItsPackets, kAxes = kItsAxes;
+  static constexpr bool kHolds = kItHolds, kIsAligned = kItIsAligned, kPeels = kItPeels;
+  static constexpr unsigned long long kPerRow = kItsPerRow;
+};
+
+// Only an owner that holds its columns in registers can keep their sums there too.
+template <class Program, class Shape>
+constexpr bool kSumsColumns = Shape::kHolds && kSlotCount<Program, Role::kReduced> > 0;
+
+template <class Program, class Shape, DType kType>
+class Row {
+ public:
+  using Scalar = Compute<kType>;
+  using Whole = Piece<Program, kType, Shape::kAxes, Shape::kPackets, Shape::kIsAligned>;
+  using V = typename Whole::V;
+  using Sums = V[Shape::kPackets][Program::kSlots];
+  using Team = Owner<kSumsColumns<Program, Shape>>;
+
+  // One tile of the row. If the owner holds that, this starts to load it.
+  TORCHOPS_INLINE Row(const typename Whole::Row& place, Index tile, Team& owner, Sums& sums)
+      : place_(place),
+        args_(place.args),
+        tile_(tile),
+        owner_(owner),
+        sums_(sums),
+        held_(place, tile * Whole::length(), args_.width) {
+    if constexpr (Shape::kHolds) held_.load();
+  }
+
+  TORCHOPS_INLINE Index width() const { return args_.width; }
+  TORCHOPS_INLINE Scalar param(int i) const { return params_of<Scalar>(args_)[i]; }
+
+  template <class OfPiece>
+  TORCHOPS_INLINE auto reduce(const OfPiece& of_piece) {
+    decltype(of_piece(held_)) part{};
+    for_pieces([&](auto& piece) {
+      const auto next = of_piece(piece);
+      part = Shape::kHolds ? next : part + next;
+    });
+    return add_up(part);
+  }
+
+  template <class Term>
+  TORCHOPS_INLINE auto sum(const Term& term) {
+    return reduce([&](auto& piece) { return piece.sum(term); });
+  }
+
+  template <class Written, class Fill>
+  TORCHOPS_INLINE void write(Written, const Fill& fill) {
+    for_pieces([&](auto& piece) {
+      piece.template write<Written>(fill, [&](auto slot, int packet, const V& terms) {
+        if constexpr (Shape::kHolds) sums_[packet][slot] = sums_[packet][slot] + terms;
+      });
+    });
+  }
+
+  // The sum of a value of each thread.
+  template <class Total>
+  TORCHOPS_INLINE Total add_up(const Total& part) {
+    return owner_.add_up(part);
+  }
+
+  template <class Slot>
+  TORCHOPS_INLINE Scalar read(Slot slot, Index column = 0) const {
+    Scalar value;
+    read_into(slot, value, column);
+    return value;
+  }
+
+  template <class Slot, class Value>
+  TORCHOPS_INLINE void read_into(Slot slot, Value& value, Index column = 0) const {
+    constexpr bool kIntegers = kMayBeInteger<Program, Slot>;
+    constexpr DType kItsType = Program::template kStored<Slot::value, kType>;
+    const auto& operand = args_.operands[slot];
+    value = static_cast<Value>(operand.number);
+    if (!operand.data) return;
+    Element::fetch<kIntegers>(operand.data, kItsType, place_.offset(slot, column))
+        .template decode_to<kIntegers>(value, kItsType);
+  }
+
+  template <class Slot>
+  TORCHOPS_INLINE Index read_index(Slot slot) const {
+    return static_cast<const Index*>(args_.operands[slot].data)[place_.offset(slot)];
+  }
+
+  template <class Slot, class Value>
+  TORCHOPS_INLINE void store(Slot slot, Value value) const {
+    put(slot, place_.offset(slot) + tile_ * args_.operands[slot].split_stride, value);
+  }
+
+  template <class Slot>
+  TORCHOPS_INLINE void replace(Slot slot, Index column, Scalar value) const {
+    Team::sync();  // so that this store comes after that of the thread which has the column
+    put(slot, place_.offset(slot, column), value);
+  }
+
+  TORCHOPS_INLINE void require(bool condition, const char* message) const {
+    if (!condition && threadIdx.x == 0) __assertfail(message, "torchops", 0, "a row program", 1);
+  }
+
+ private:
+  template <class Slot, class Value>
+  TORCHOPS_INLINE void put(Slot slot, Index at, Value value) const {
+    void* const data = args_.operands[slot].data;
+    if (threadIdx.x > 0 || !data) return;
+    Element::store(data, Program::template kStored<Slot::value, kType>, at, value);
+  }
+
+  // A row that is not held is read again in each sweep, with luck from the L2 cache.
+  template <class Body>
+  TORCHOPS_INLINE void for_pieces(const Body& body) {
+    if constexpr (Shape::kHolds) {
+      body(held_);
+      held_.forget_floats();
+    } else {
+      // Peeling leaves out the columns before the row's first whole packet, and after its last.
+      constexpr int kLanes = Whole::kLanes;
+      const Index begin = Shape::kPeels ? min(-place_.offset(0) & (kLanes - 1), width()) : 0;
+      const Index end = Shape::kPeels ? width() - (width() - begin) % kLanes : width();
+      sweep<Whole>(begin, end, body);
+#pragma unroll 1
+      for (int edge = 0; Shape::kPeels && edge < 2; ++edge) {
+        sweep<Piece<Program, kType, Shape::kAxes, 1, false>>(edge ? end : 0,
+                                                             edge ? width() : begin, body);
+      }
+    }
+  }
+
+  template <class Kind, class Body>
+  TORCHOPS_INLINE void sweep(Index begin, Index end, const Body& body) const {
+#pragma unroll 1
+    for (; begin < end; begin += Kind::length()) {
+      Kind piece(place_, begin, end);
+      piece.template load</*kReadsBack=*/true>();
+      body(piece);
+    }
+  }
+
+  const typename Whole::Row& place_;
+  const RowArguments<Program::kSlots>& args_;
+  const Index tile_;
+  Team& owner_;
+  Sums& sums_;
+  Whole held_;
+};
+
+}  // namespace torchops::cuda

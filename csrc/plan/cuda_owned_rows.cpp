@@ -1,0 +1,139 @@
+// How a GPU divides a call of the loop of owned rows.
+#include <algorithm>
+#include <climits>
+#include <cstdint>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/tuning.h"
+#include "plan/tables.h"
+
+namespace torchops {
+namespace {
+
+using namespace cuda;
+
+Index tune(const char* name, Index usual) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : usual;
+}
+
+int count(const Call& call, const Plan& plan, Role role) {
+  int found = 0;
+  for (int i = 0; i < call.slots; ++i) {
+    found += call.operands[i].role == role && !(plan.shape.per_row >> i & 1);
+  }
+  return found;
+}
+
+// The most packets of each input that a thread has registers for. Outputs count whether they are
+// present or not, so that the order of a sum does not depend on which gradients are wanted.
+Index most_packets(const Call& call, const Plan& plan, Index lanes) {
+  constexpr Index kRegisters = 32, kRegistersWithSums = 88;
+  const int sums = count(call, plan, Role::kReduced);
+  Index bytes = sums * lanes * size_of(compute_type(call.dtype));
+  for (int i = 0; i < call.slots; ++i) {
+    const Operand& operand = call.operands[i];
+    if (operand.role != Role::kInput) continue;
+    bytes += operand.data ? lanes * size_of(operand.dtype) : kPacketBytes;
+  }
+  const Index room = (sums ? tune("T_REGS", kRegistersWithSums) : kRegisters) * 4 / bytes;
+  // An elementwise program may need many registers of its own.
+  if (call.row_use() == RowUse::kNone) return room >= 4 ? 2 : 1;
+  if (call.row_use() == RowUse::kNoTotals) return std::clamp<Index>(room, 1, tune("T_NT", 2));
+  return std::clamp<Index>(room, 1, tune(sums ? "T_PB" : "T_PF", kPacketsInFlight));
+}
+
+// Calls body(slot) for each present operand that is read or written in packets.
+template <class Body>
+void for_packet_operands(const Call& call, const Plan& plan, const Body& body) {
+  for (int i = 0; i < call.slots; ++i) {
+    const Operand& operand = call.operands[i];
+    const bool by_column = operand.data && operand.role == Role::kBroadcast;
+    if ((operand.is_full() || by_column) && !(plan.shape.per_row >> i & 1)) body(i);
+  }
+}
+
+// Sets how a row's elements make packets. Which thread has an element depends on strides alone, and
+// not on addresses, since it sets the order of the row's sums.
+void choose_access(const Call& call, Plan& plan, Index lanes, bool by_elements) {
+  bool is_contiguous = true, starts_aligned = true, rows_are_whole = true, rows_are_in_step = true;
+  for_packet_operands(call, plan, [&](int slot) {
+    const Operand& operand = call.operands[slot];
+    is_contiguous &= call.axes[0].stride[slot] == 1;
+    starts_aligned &= reinterpret_cast<uintptr_t>(operand.data) % alignment(operand.dtype, lanes) == 0;
+    for (size_t axis = 1; axis < call.axes.size(); ++axis) {
+      rows_are_whole &= call.axes[axis].stride[slot] % lanes == 0;
+      rows_are_in_step &= (call.axes[axis].stride[slot] - call.axes[axis].stride[0]) % lanes == 0;
+    }
+  });
+  const bool is_whole = is_contiguous && rows_are_whole && plan.width % lanes == 0;
+  RowShape& shape = plan.shape;
+  shape.peels = !is_whole && !shape.holds && is_contiguous && rows_are_in_step &&
+                plan.width >= kWarp * lanes;
+  shape.is_aligned = (is_whole || shape.peels) && starts_aligned && !by_elements;
+  plan.interleaves = !is_whole && !shape.peels && !(call.program && call.program->pairs_lanes);
+}
+
+// With sums, one block fills a multiprocessor. A wave of blocks takes as long as an owner's rows
+// and one start, so there is usually one wave.
+Index rows_of_owner(const Call& call, const Plan& plan, Index owners, int multiprocessors) {
+  constexpr Index kStart = 3;  // in rows
+  const Index rows = extent(plan.inner), lanes = kPacketBytes / size_of(call.dtype);
+  const Index most = call.row_use() == RowUse::kNone ? chain_length(lanes) : kOwnedChain;
+  const Index wave = multiprocessors * (kLargestOwner / plan.block);
+  const Index tiles = extent(plan.outer) / plan.width * ceil_div(plan.width, plan.across);
+  const Index fewest = ceil_div(tiles * ceil_div(rows, owners * most), wave);
+  Index best = 1, shortest = LLONG_MAX;
+  for (Index waves = fewest; waves < fewest + 4; ++waves) {
+    const Index steps = ceil_div(rows, waves * wave / tiles * owners);
+    if (const Index time = waves * (steps + kStart); time < shortest) {
+      shortest = time;
+      best = steps;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+Plan plan_owned_rows_on_gpu(const Call& call, const Forced& forced, int multiprocessors) {
+  Plan plan = as_owned_rows(call);
+  RowShape& shape = plan.shape;
+  shape.axes = std::max<int>(call.axes.size() - 1, 1);
+  if (shape.axes > kRowAxes) {
+    throw std::runtime_error("torchops: on CUDA the rows of a call may lie along at most " +
+                             std::to_string(kRowAxes) + " axes that cannot be merged, but these " +
+                             "lie along " + std::to_string(shape.axes));
+  }
+
+  // An owner is the fewest threads that can hold a row, so that each has most loads in flight.
+  const Index lanes = kPacketBytes / size_of(call.dtype), packets = ceil_div(plan.width, lanes);
+  const Index most = most_packets(call, plan, lanes);
+  const RowUse use = call.row_use();
+  const bool may_tile = use == RowUse::kNone || use == RowUse::kNoTotals;
+  const Index largest = forced.block_size ? forced.block_size : may_tile ? kBlock : kLargestOwner;
+  shape.holds = may_tile || (use == RowUse::kSeveralSweeps && packets <= most * largest);
+  const Index tiles = may_tile ? ceil_div(packets, most * largest) : 1;
+  Index threads = ceil_div(packets, tiles * most);
+  if (!shape.holds) threads = std::min(threads, tune("T_ST", threads >= 4 * largest ? largest : kBlock));
+  // A load of an owner should fill two sectors of 32 bytes.
+  threads = std::clamp(threads, std::min<Index>(packets, tune("T_MIN", 4)), largest);
+  threads = threads <= kWarp ? ceil_pow2(threads) : round_up(threads, kWarp);
+  shape.packets = shape.holds ? ceil_div(packets, tiles * threads) : most;
+  plan.across = may_tile ? shape.packets * threads * lanes : plan.width;
+  choose_access(call, plan, lanes, /*by_elements=*/forced.loop == Loop::kStrided);
+
+  // Without sums, blocks are small and brief, so that they drain evenly.
+  const bool sums = shape.holds && count(call, plan, Role::kReduced) > 0;
+  const Index block = sums ? tune("T_BS", kLargestOwner) : threads > kWarp ? threads : tune("T_BF", kPlanesBlock);
+  const Index needed = round_up(extent(plan.inner) * threads, kWarp);
+  const Index owners = std::max<Index>(1, std::min({block, largest < kBlock ? largest : block, needed}) / threads);
+  plan.owner = threads;
+  plan.block = owners * threads;
+  plan.chunk = owners * (sums ? rows_of_owner(call, plan, owners, multiprocessors) : tune("T_RF", 1));
+  return plan;
+}
+
+}  // namespace torchops

@@ -1,0 +1,65 @@
+"""rotary, the rotary position embedding. csrc/ops/rotary/ has its checks, kernels and backward."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from torchops._interop import route
+from torchops._interop.description import Arguments, Op, Role
+from torchops._native import define
+from torchops._ops.stock_functions import cast
+
+
+def turn(x: Tensor, interleaved: bool) -> Tensor:
+    """Maps each pair (a, b) of the last axis to (-b, a)."""
+    if interleaved:
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    half = x.size(-1) // 2
+    return torch.cat((-x[..., half:], x[..., :half]), -1)
+
+
+@define(
+    "_rotary_reference(Tensor x, Tensor cos, Tensor sin, bool interleaved, ScalarType dtype)"
+    " -> Tensor"
+)
+def _reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor:
+    wide, turned = cast(x, torch.promote_types(x.dtype, torch.float32)), cos.size(-1)
+    part = wide[..., :turned]
+    y = part * cos + turn(part, interleaved) * sin
+    if turned != x.size(-1):
+        y = wide.slice_scatter(cast(y, wide.dtype), -1, 0, turned)
+    return cast(y, dtype)
+
+
+class _Rotary(Op):
+    roles: ClassVar = {"x": Role.FULL, "cos": Role.BROADCAST, "sin": Role.BROADCAST}
+
+    def reference(
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        interleaved: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        return _reference(x, cos, sin, interleaved, dtype or x.dtype)
+
+    def reduced_axes(self, named: Arguments) -> tuple[int, ...]:
+        return (-1,)
+
+
+ROTARY = _Rotary("rotary")
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    """x * cos + turn(x) * sin, on the first `cos.size(-1)` elements of x's last axis.
+
+    The other elements are passed on. The result has x's dtype and layout.
+
+    Args:
+        cos, sin: They broadcast to x along its other axes.
+        interleaved: `turn` maps each two neighbours (a, b) to (-b, a). Otherwise it does so to the
+            two halves of the turned elements.
+    """
+    return route.call(ROTARY, (x, cos, sin, interleaved))
