@@ -45,9 +45,7 @@ def _libraries(workload: Workload, device: str) -> dict[str, Peer]:
     return {}
 
 
-def peers_of(
-    workload: AnyWorkload, device: str, *, with_compile: bool
-) -> dict[str, Peer]:
+def peers_of(workload: AnyWorkload, device: str, *, with_compile: bool) -> dict[str, Peer]:
     peers = {"torchops": Peer(workload.fused), "eager": Peer(workload.stock)}
     if with_compile:
         torch.compiler.reset()
@@ -58,8 +56,9 @@ def peers_of(
         peers |= _libraries(workload, device)
     elif isinstance(workload, Formula) and workload.built_in:
         peers["built-in"] = Peer(functools.partial(torchops.activation, act=workload.built_in))
-    elif isinstance(workload, transformer.Step) and device == "cuda" and HAS_LIGER:
-        if with_compile and (liger := workload.liger()):
+    elif isinstance(workload, transformer.Step) and with_compile:  # Liger compiles too
+        liger = device == "cuda" and HAS_LIGER and workload.liger()
+        if liger:
             # Its loss writes over the logits, so it is given copies.
             peers["Liger"] = Peer(liger, torch.clone, waits=isinstance(workload, transformer.Loss))
     return peers

@@ -91,7 +91,9 @@ TARGETS = [
     Target("cpu", "lone", "Each lone activation", ("eager",), 1 / 1.05),
     Target("cpu", "cpu_norms", "Each norm with its activation", ("eager",), 1.3, _is_joined),
     Target("cpu", "cpu_norms", "Each lone norm", ("eager",), 1 / 1.05, _is_lone),
-    Target("cpu", "cpu_transformer", "Each fused step of a transformer", ("eager",), 1.3, _is_joined),
+    Target(
+        "cpu", "cpu_transformer", "Each fused step of a transformer", ("eager",), 1.3, _is_joined
+    ),
     Target("cpu", "cpu_transformer", "Each lone row norm or loss", ("eager",), 1 / 1.05, _is_lone),
 ]
 for _device in ("cuda", "cpu"):
@@ -100,8 +102,22 @@ for _device in ("cuda", "cpu"):
         Target(_device, "small", "A small `nn.ReLU`", ("eager",), 1 / 1.4, _is_module),
         Target(_device, "small_norms", "Small fused norms", ("eager",), 1 / 0.9, _is_joined),
         Target(_device, "small_norms", "Small lone norms", ("eager",), 1 / 1.2, _is_lone),
-        Target(_device, "small_transformer", "Small fused steps of a transformer", ("eager",), 1 / 0.9, _is_joined),
-        Target(_device, "small_transformer", "Small lone row norms and losses", ("eager",), 1 / 1.2, _is_lone),
+        Target(
+            _device,
+            "small_transformer",
+            "Small fused steps of a transformer",
+            ("eager",),
+            1 / 0.9,
+            _is_joined,
+        ),
+        Target(
+            _device,
+            "small_transformer",
+            "Small lone row norms and losses",
+            ("eager",),
+            1 / 1.2,
+            _is_lone,
+        ),
     ]
 
 

@@ -18,7 +18,8 @@
 // Note [Pieces]
 // A piece is as much of a row as one thread has at hand, so it can be gone over twice at no cost in
 // memory traffic. It has sum(term) and largest(term). `of_piece` makes a total of one piece, and
-// the loop adds up these totals. A total's `+` must commute, and its default value must add nothing.
+// the loop adds up these totals. A total's `+` must commute, and its default value must add
+// nothing.
 #pragma once
 
 #include "program.h"

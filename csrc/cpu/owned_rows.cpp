@@ -95,7 +95,8 @@ std::unique_ptr<C[]> widen(Call& call, int slot) {
 template <class C>
 class RowWorker {
  public:
-  RowWorker(const Call& call, const Plan& plan, RunRows run) : call_(call), plan_(plan), run_(run) {
+  RowWorker(const Call& call, const Plan& plan, RunRows run, bool streams)
+      : call_(call), plan_(plan), run_(run) {
     rows_.width = plan.width;
     rows_.piece = plan.block;
     rows_.params = call.params.data();
@@ -103,7 +104,7 @@ class RowWorker {
       const Operand& operand = call.operands[i];
       const Index stride = call.axes[0].stride[i];
       const Index step = call.axes.size() > 1 ? call.axes[1].stride[i] : 0;
-      rows_.operands[i] = {nullptr, 0, operand.dtype, stride, operand.number};
+      rows_.operands[i] = {nullptr, 0, operand.dtype, stride, operand.number, false};
       if (!operand.data) continue;
       const bool fits = stride == 1 && operand.dtype == call.dtype && !plan.buffers_all;
       if (operand.role == Role::kReduced) {
@@ -115,6 +116,7 @@ class RowWorker {
         buffered_.push_back({i, View(operand, call.axes, i)});
       } else {
         rows_.operands[i].step = step * size_of(operand.dtype);
+        rows_.operands[i].streams = streams && rows_start_lines(i);
         direct_.push_back({i, View(operand, call.axes, i)});
       }
     }
@@ -122,7 +124,9 @@ class RowWorker {
 
   void operator()(const Task& task) {
     // Terms from 16-bit tensors can bear a longer chain.
-    const Index chain = sums_.empty() ? plan_.chunk : size_of(call_.dtype) == 2 ? 2 * kChain : kChain;
+    const Index chain = sums_.empty()               ? plan_.chunk
+                        : size_of(call_.dtype) == 2 ? 2 * kChain
+                                                    : kChain;
     const Index line = call_.axes.size() > 1 ? call_.axes[1].size : 1;  // of evenly spaced rows
     for (Index top = task.top; top < task.bottom; top += chain) {
       const Index bottom = std::min(top + chain, task.bottom);
@@ -133,6 +137,7 @@ class RowWorker {
       }
       for (auto& sums : sums_) sums.end_chain(task, 1, bottom == task.bottom);
     }
+    finish_streaming();
   }
 
  private:
@@ -140,6 +145,15 @@ class RowWorker {
     int slot;
     View view;
   };
+
+  bool rows_start_lines(int slot) const {
+    const Operand& operand = call_.operands[slot];
+    uintptr_t bits = reinterpret_cast<uintptr_t>(operand.data);
+    for (size_t axis = 1; axis < call_.axes.size(); ++axis) {
+      bits |= call_.axes[axis].stride[slot] * size_of(operand.dtype);
+    }
+    return bits % kCacheLine == 0;
+  }
 
   char* buffer(int slot, Index elements) {
     const size_t bytes = round_up(elements, kRunMultiple) * sizeof(C) + kCacheLine;
@@ -182,7 +196,8 @@ class ElementWorker {
   ElementWorker(const Call& call, const Plan& plan, Kernel kernel)
       : call_(call),
         plan_(plan),
-        together_(plan.tiles() == 1 ? std::clamp<Index>(plan.block / plan.width, 1, plan.chunk) : 1),
+        together_(plan.tiles() == 1 ? std::clamp<Index>(plan.block / plan.width, 1, plan.chunk)
+                                    : 1),
         runner_(call, plan, kernel, together_ * plan.across, /*streams=*/false) {
     for (int i = 0; i < call.slots; ++i) {
       const Operand& operand = call.operands[i];
@@ -260,9 +275,11 @@ void run_as(Call& call, const Plan& plan) {
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
     const bool fits = operand.dtype == kComputeType<C> && call.axes[0].stride[i] == 1;
-    if (operand.data && operand.role == Role::kBroadcast && !fits) copies.push_back(widen<C>(call, i));
+    if (operand.data && operand.role == Role::kBroadcast && !fits)
+      copies.push_back(widen<C>(call, i));
   }
-  for_tasks(plan, [&] { return RowWorker<C>(call, plan, kernel.run_rows); });
+  const bool streams = is_worth_streaming(call, plan);
+  for_tasks(plan, [&] { return RowWorker<C>(call, plan, kernel.run_rows, streams); });
 }
 
 }  // namespace

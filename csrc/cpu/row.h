@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cpu/batch.h"
+#include "cpu/streaming.h"
 #include "cpu/tuning.h"
 #include "row_program.h"
 
@@ -26,6 +27,7 @@ struct Rows {
     DType dtype;
     Index column_stride;
     double number;
+    bool streams;  // see Note [Streaming stores]; each row then starts a cache line
   } operands[kMaxSlots];
 };
 
@@ -107,7 +109,8 @@ class Row {
   explicit Row(const Rows& rows)
       : rows_(rows),
         width_(rows.width),
-        ahead_(std::clamp<Index>(rows.width * sizeof(T), kPrefetchDistance, 4 * kPrefetchDistance)) {
+        ahead_(
+            std::clamp<Index>(rows.width * sizeof(T), kPrefetchDistance, 4 * kPrefetchDistance)) {
     TORCHOPS_UNROLL
     for (int slot = 0; slot < Program::kSlots; ++slot) at_[slot] = rows.operands[slot].data;
   }
@@ -145,6 +148,12 @@ class Row {
       for_slots<Program, Role::kOutput>([&](auto slot) {
         if (!Written::template kHas<decltype(slot)> || !at_[slot]) return;
         T* const to = reinterpret_cast<T*>(at_[slot]) + column;
+        if (kCanStream && slot != Program::kReadBack && lanes == kLanes &&
+            rows_.operands[slot].streams) {
+          alignas(kCacheLine) T rounded[kLanes];
+          S::store(rounded, f[slot]);
+          return stream<sizeof(rounded)>(to, rounded);
+        }
         prefetch<true>(to);
         store(to, slot == Program::kReadBack ? as_stored(slot, f[slot]) : f[slot], lanes);
       });

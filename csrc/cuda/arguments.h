@@ -68,20 +68,23 @@ struct OnChipArguments {
 };
 
 // Those of the loop of owned rows. The rows are numbered along `axes`, and make groups, each of
-// which has sums of its own.
+// which has sums of its own. Strides are in bytes.
 template <int kSlots>
 struct RowArguments {
-  Index width, group_rows, chunk;
+  Index width;
+  unsigned group_rows;
   Divisor tiles, splits;
-  bool interleaves, sum_follows;
+  bool sum_follows;
   union {
     float singles[kMaxParams];
     double doubles[kMaxParams];
   };
   Divisor axes[kRowAxes];
   struct {
-    void* data;
+    char* data;
     double number;
+    float single;  // the same number
+    DType dtype;
     Index column_stride, split_stride;
     Index stride[kRowAxes];
   } operands[kSlots];

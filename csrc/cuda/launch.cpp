@@ -127,18 +127,23 @@ void describe(RowArguments<kMaxSlots>& args, const Call& call, const Plan& plan)
   if (axes.size() == 1) axes.push_back({1, {}});
   args.width = plan.width;
   args.group_rows = extent(plan.inner);
-  args.chunk = plan.chunk;
   args.tiles = divisor(plan.tiles());
   args.splits = divisor(plan.splits());
-  args.interleaves = plan.interleaves;
   args.sum_follows = call.sum_follows;
   describe_params(args, call);
-  for (size_t axis = 1; axis + 1 < axes.size(); ++axis) args.axes[axis - 1] = divisor(axes[axis].size);
+  for (size_t axis = 1; axis + 1 < axes.size(); ++axis)
+    args.axes[axis - 1] = divisor(axes[axis].size);
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
-    args.operands[i] = {operand.data, operand.number, axes[0].stride[i], operand.split_stride};
+    const int size = size_of(operand.dtype);
+    args.operands[i] = {static_cast<char*>(operand.data),
+                        operand.number,
+                        float(operand.number),
+                        operand.dtype,
+                        axes[0].stride[i] * size,
+                        operand.split_stride * size};
     for (size_t axis = 1; axis < axes.size(); ++axis) {
-      args.operands[i].stride[axis - 1] = axes[axis].stride[i];
+      args.operands[i].stride[axis - 1] = axes[axis].stride[i] * size;
     }
   }
 }
@@ -161,7 +166,8 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
   if (kind == KernelKind::kOwnedRows) {
     RowArguments<kMaxSlots> args;
     describe(args, call, plan);
-    return start(&args, extent(plan.outer) / plan.width * plan.splits() * plan.tiles(), plan.owner);
+    return start(&args, extent(plan.outer) / plan.width * plan.splits() * plan.tiles(),
+                 plan.shape.threads);
   }
 
   const int warps = plan.block / kWarp;

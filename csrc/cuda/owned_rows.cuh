@@ -1,5 +1,6 @@
-// The loop of owned rows. A block is a few owners, one under another, which go down a chunk of rows
-// together. Each keeps its row in registers and, beside it, the sums of its columns.
+// The loop of owned rows. A block is a few owners, one under another, each with a row in registers
+// and, beside it, the sums of its columns. The blocks take turns at the rows, so that together they
+// move through memory as one stream.
 #pragma once
 
 #include "cuda/row.cuh"
@@ -36,7 +37,7 @@ struct ByRows : Program {
       for_slots<ByRows, Role::kRowOutput>(
           [&](auto slot) { sums[slot] += sum_of_lanes(only_where(present, f[slot])); });
     });
-    for_slots<ByRows, Role::kRowOutput>([&](auto slot) { row.store(slot, row.add_up(sums[slot])); });
+    for_slots<ByRows, Role::kRowOutput>([&](auto slot) { row.store_sum(slot, sums[slot]); });
   }
 };
 
@@ -44,22 +45,21 @@ template <class Program, class Shape>
 using AsRowProgram =
     Choose<Program::kRowUse == RowUse::kNone, ByRows<Program, Shape::kPerRow>, Program>;
 
-// Adds up the sums that a block's owners have of one packet. Calls store(thread, lane, sum) for each
-// of those columns, in one thread of the block.
-template <class V, class Store>
-TORCHOPS_INLINE void add_up_columns(V sums, const Store& store) {
-  __shared__ __align__(kPacketBytes) typename V::Scalar exchange[kLargestOwner * V::kParts];
-#pragma unroll 1
-  for (int apart = blockDim.x; apart < kWarp; apart *= 2) {
+// Adds up the sums that a block's owners have of one packet. Calls store(thread, lane, sum) for
+// each of those columns, in one thread of the block.
+template <int kThreads, class V, class Store>
+TORCHOPS_INLINE void add_up_columns(V sums, typename V::Scalar* exchange, const Store& store) {
+  TORCHOPS_UNROLL
+  for (int apart = kThreads; apart < kWarp; apart *= 2) {
     sums = sums + exchanged(kWholeWarp, sums, apart);
   }
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  const int thread = threadIdx.y * kThreads + threadIdx.x, threads = kThreads * blockDim.y;
   TORCHOPS_UNROLL
   for (int i = 0; i < V::kParts; ++i) exchange[thread * V::kParts + i] = sums.part[i];
   __syncthreads();
-  const int apart = max(blockDim.x, kWarp) * V::kParts;
+  const int apart = max(kThreads, kWarp) * V::kParts;
 #pragma unroll 1
-  for (int i = thread; i < blockDim.x * V::kParts; i += threads) {
+  for (int i = thread; i < kThreads * V::kParts; i += threads) {
     typename V::Scalar sum = 0;
 #pragma unroll 4
     for (int at = i; at < threads * V::kParts; at += apart) sum += exchange[at];
@@ -86,22 +86,23 @@ __global__ void __launch_bounds__(kLargestOwner,
   // A task's number is (group * splits + split) * tiles + tile.
   unsigned tile = blockIdx.x, split = divide(tile, args.tiles);
   const unsigned group = divide(split, args.splits);
-  const Index top = group * args.group_rows + split * args.chunk;
-  const Index bottom = min(top + args.chunk, (group + 1) * args.group_rows);
-  const Index left = Index{tile} * Whole::length();
+  const unsigned top = group * args.group_rows, bottom = top + args.group_rows;
+  const unsigned first = top + split * blockDim.y + threadIdx.y;
+  const unsigned apart = static_cast<unsigned>(args.splits.size) * blockDim.y;
+  const Index left = Index{tile} * Whole::kLength;
 
-  // The sums leave room for few threads, whose own loads would not keep memory busy.
-  const auto prefetch_row = [&](Index row) {
-    if (!kSums || row >= bottom) return;
+  // The sums leave room for few threads, whose own loads keep memory busy only if they are many.
+  // Prefetching so much would crowd the L2 cache.
+  constexpr int kMostPrefetched = 6 * kPacketBytes;
+  const auto prefetch_row = [&](unsigned row) {
+    if (!kSums || Whole::bytes() > kMostPrefetched || row >= bottom) return;
     const Place place(args, row);
     Whole(place, left, args.width).prefetch();
     for_slots<Program, Role::kRowInput>([&](auto slot) {
-      constexpr int kSize = size_of(Program::template kStored<decltype(slot)::value, kType>);
-      const char* const data = static_cast<char*>(args.operands[slot].data);
-      if (data) prefetch(data + place.offset(slot) * kSize);
+      if (Shape::has(slot)) prefetch(place.address(slot));
     });
   };
-  prefetch_row(top + threadIdx.y);
+  prefetch_row(first);
   await_earlier_kernels(args.sum_follows);
 
   typename R::Team owner;
@@ -111,27 +112,30 @@ __global__ void __launch_bounds__(kLargestOwner,
     for_slots<Program, Role::kReduced>([&](auto slot) { of_packet[slot] = Compute<kType>(0); });
   }
 #pragma unroll 1
-  for (Index number = top + threadIdx.y; number < bottom; number += blockDim.y) {
+  for (unsigned number = first; owner.template goes_on<Shape::kHolds>(number < bottom);
+       number += apart) {
     const Place place(args, number);
     R row(place, tile, owner, sums);
-    prefetch_row(number + blockDim.y);
+    prefetch_row(number + apart);
     Program::run(row);
   }
 
   if constexpr (kSums) {
+    __shared__ __align__(kPacketBytes) Compute<kType> exchange[kLargestOwner * Whole::kLanes];
     const Place place(args, top);
     const Whole piece(place, left, args.width);
     for_slots<Program, Role::kReduced>([&](auto slot) {
       const auto& output = args.operands[slot];
-      if (!output.data) return;
+      if (!Shape::has(slot)) return;
       TORCHOPS_UNROLL
       for (int packet = 0; packet < Shape::kPackets; ++packet) {
-        add_up_columns(sums[packet][slot], [&](int thread, int lane, Compute<kType> sum) {
-          const Index column = left + piece.column(packet, lane, thread);
-          if (column >= args.width) return;
-          Element::store(output.data, Program::template kStored<decltype(slot)::value, kType>,
-                         place.offset(slot, column) + split * output.split_stride, sum);
-        });
+        add_up_columns<Shape::kThreads>(
+            sums[packet][slot], exchange, [&](int thread, int lane, Compute<kType> sum) {
+              const Index column = left + piece.column(packet, lane, thread);
+              if (column >= args.width) return;
+              Element::store(place.address(slot, column) + split * output.split_stride,
+                             output.dtype, 0, sum);
+            });
       }
     });
   }

@@ -19,49 +19,55 @@ TORCHOPS_INLINE Value exchanged(unsigned lanes, const Value& own, int apart) {
 }
 
 // With kSharesBlock, an owner of several warps may have others beside it in its block.
-template <bool kSharesBlock>
+template <int kThreads, bool kSharesBlock>
 class Owner {
  public:
-  static TORCHOPS_INLINE void sync() {
-    if (blockDim.x <= kWarp) return __syncwarp(lanes());
-    if (!kSharesBlock) return __syncthreads();
-    asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "r"(blockDim.x) : "memory");
+  // Whether it has another row. With kInStep, all owners of a warp then go the same way through the
+  // program, and their shuffles are quicker for being done together.
+  template <bool kInStep>
+  TORCHOPS_INLINE bool goes_on(bool has_row) {
+    if constexpr (kThreads < kWarp && kInStep) {
+      lanes_ = __ballot_sync(lanes_, has_row);
+    } else if constexpr (kThreads < kWarp) {
+      lanes_ = ((1u << kThreads) - 1) << (threadIdx.y * kThreads % kWarp);
+    }
+    return has_row;
+  }
+
+  TORCHOPS_INLINE void sync() const {
+    if constexpr (kThreads <= kWarp) {
+      __syncwarp(lanes_);
+    } else if constexpr (kSharesBlock) {
+      asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "n"(kThreads) : "memory");
+    } else {
+      __syncthreads();
+    }
   }
 
   // The sum of all its threads' parts. Each of them gets the same bits.
   template <class Total>
   TORCHOPS_INLINE Total add_up(Total part) {
-    if (blockDim.x < kWarp) {
-#pragma unroll 1
-      for (int apart = blockDim.x / 2; apart > 0; apart /= 2) {
-        part = part + exchanged(lanes(), part, apart);
-      }
-      return part;
-    }
     TORCHOPS_UNROLL
-    for (int apart = kWarp / 2; apart > 0; apart /= 2) {
-      part = part + exchanged(kWholeWarp, part, apart);
+    for (int apart = min(kThreads, kWarp) / 2; apart > 0; apart /= 2) {
+      part = part + exchanged(lanes_, part, apart);
     }
-    if (blockDim.x == kWarp) return part;
-
-    // Two buffers take turns, so that a warp can write the next while others still read the last.
-    __shared__ __align__(16) char buffers[2][kLargestOwner / kWarp * sizeof(Total)];
-    const int warps = blockDim.x / kWarp;
-    Total* const of_warps = reinterpret_cast<Total*>(buffers[turn_ ^= 1]) + threadIdx.y * warps;
-    if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = part;
-    sync();
-    Total total = of_warps[0] + of_warps[1];
-#pragma unroll 1
-    for (int warp = 2; warp < warps; ++warp) total = total + of_warps[warp];
-    return total;
+    if constexpr (kThreads > kWarp) {
+      // Two buffers take turns, so that a warp can write the next while others still read the last.
+      constexpr int kWarpsOfOwner = kThreads / kWarp;
+      __shared__ __align__(16) char buffers[2][kLargestOwner / kWarp * sizeof(Total)];
+      Total* const of_warps =
+          reinterpret_cast<Total*>(buffers[turn_ ^= 1]) + threadIdx.y * kWarpsOfOwner;
+      if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = part;
+      sync();
+      part = of_warps[0];
+      TORCHOPS_UNROLL
+      for (int warp = 1; warp < kWarpsOfOwner; ++warp) part = part + of_warps[warp];
+    }
+    return part;
   }
 
  private:
-  // Those of an owner within a warp, one bit each.
-  static TORCHOPS_INLINE unsigned lanes() {
-    return kWholeWarp >> (kWarp - blockDim.x) << (threadIdx.y * blockDim.x % kWarp);
-  }
-
+  unsigned lanes_ = kWholeWarp;  // those of the warp that shuffle together, one bit each
   int turn_ = 0;
 };
 

@@ -60,20 +60,20 @@ struct Format {
   // The first `lanes` elements, at any alignment. A stride of 0 repeats one.
   static TORCHOPS_INLINE Packet load(const char* from, int lanes, int stride) {
     if (lanes == kLanes && stride == 1 && is_aligned(from)) return load(from);
-    return gather(from, lanes, stride);
+    return gather(from, lanes, stride * kSize);
   }
   static TORCHOPS_INLINE void store(char* to, const Packet& packet, int lanes) {
     if (lanes == kLanes && is_aligned(to)) return store(to, packet);
-    scatter(to, packet, lanes, 1);
+    scatter(to, packet, lanes, kSize);
   }
 
-  // The same, one element at a time.
-  template <class Stride>
-  static TORCHOPS_INLINE Packet gather(const char* from, int lanes, Stride stride) {
+  // The same, one element at a time. They lie `apart` bytes apart.
+  template <class Bytes>
+  static TORCHOPS_INLINE Packet gather(const char* from, int lanes, Bytes apart) {
     Element elements[kLanes] = {};
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      if (i < lanes) elements[i] = Element::fetch<true>(from, kType, i * stride);
+      if (i < lanes) elements[i] = Element::fetch<true>(from + i * apart, kType, 0);
     }
     Packet packet = {};
     TORCHOPS_UNROLL
@@ -83,17 +83,18 @@ struct Format {
     }
     return packet;
   }
-  template <class Stride>
-  static TORCHOPS_INLINE void scatter(char* to, const Packet& packet, int lanes, Stride stride) {
+  template <class Bytes>
+  static TORCHOPS_INLINE void scatter(char* to, const Packet& packet, int lanes, Bytes apart) {
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if (i >= lanes) continue;
+      char* const own = to + i * apart;
       const unsigned element = packet.word[word_of(i)] >> shift(i);
       if constexpr (kSize == 8)
-        reinterpret_cast<uint2*>(to)[i * stride] = {element, packet.word[word_of(i) + 1]};
-      if constexpr (kSize == 4) reinterpret_cast<unsigned*>(to)[i * stride] = element;
-      if constexpr (kSize == 2) reinterpret_cast<unsigned short*>(to)[i * stride] = element;
-      if constexpr (kSize == 1) reinterpret_cast<unsigned char*>(to)[i * stride] = element;
+        *reinterpret_cast<uint2*>(own) = {element, packet.word[word_of(i) + 1]};
+      if constexpr (kSize == 4) *reinterpret_cast<unsigned*>(own) = element;
+      if constexpr (kSize == 2) *reinterpret_cast<unsigned short*>(own) = element;
+      if constexpr (kSize == 1) *reinterpret_cast<unsigned char*>(own) = element;
     }
   }
 

@@ -7,13 +7,30 @@
 
 namespace torchops::cuda {
 
+// What a kernel is compiled for besides its program. RowShape in plan/row_shape.h has the meanings.
+template <int kItsThreads, int kItsPackets, int kItsSure, int kItsAxes, bool kItHolds,
+          bool kItIsAligned, bool kItPeels, bool kItInterleaves, unsigned long long kItsPresent,
+          unsigned long long kItsStrided, unsigned long long kItsPerRow>
+struct FixedShape {
+  static constexpr int kThreads = kItsThreads, kPackets = kItsPackets, kSure = kItsSure;
+  static constexpr int kAxes = kItsAxes;
+  static constexpr bool kHolds = kItHolds, kIsAligned = kItIsAligned, kPeels = kItPeels;
+  static constexpr bool kInterleaves = kItInterleaves;
+  static constexpr unsigned long long kStrided = kItsStrided, kPerRow = kItsPerRow;
+  // For the few elements at either end of a peeled row.
+  using Edge =
+      FixedShape<kThreads, 1, 0, kAxes, false, false, false, false, kItsPresent, 0, kPerRow>;
+
+  static TORCHOPS_INLINE constexpr bool has(int slot) { return kItsPresent >> slot & 1; }
+};
+
 // Where a row lies in each operand.
-template <class Program, DType kType, int kAxes>
+template <int kSlots, int kAxes>
 class Place {
  public:
-  const RowArguments<Program::kSlots>& args;
+  const RowArguments<kSlots>& args;
 
-  TORCHOPS_INLINE Place(const RowArguments<Program::kSlots>& args, Index row) : args(args) {
+  TORCHOPS_INLINE Place(const RowArguments<kSlots>& args, unsigned row) : args(args) {
     TORCHOPS_UNROLL
     for (int axis = 0; axis < kAxes; ++axis) {
       coordinates_[axis] = row;
@@ -21,21 +38,23 @@ class Place {
     }
   }
 
-  // Of the row's first element, in elements.
-  TORCHOPS_INLINE Index offset(int slot) const {
-    Index offset = 0;
+  TORCHOPS_INLINE char* address(int slot, Index column = 0) const {
+    char* address = args.operands[slot].data + column * args.operands[slot].column_stride;
     TORCHOPS_UNROLL
     for (int axis = 0; axis < kAxes; ++axis) {
-      offset += coordinates_[axis] * args.operands[slot].stride[axis];
+      address += coordinates_[axis] * args.operands[slot].stride[axis];
     }
-    return offset;
+    return address;
   }
-  TORCHOPS_INLINE Index offset(int slot, Index column) const {
-    return offset(slot) + column * args.operands[slot].column_stride;
+
+  // What an absent operand reads as.
+  template <class T>
+  TORCHOPS_INLINE T number(int slot) const {
+    return sizeof(T) == 8 ? T(args.operands[slot].number) : T(args.operands[slot].single);
   }
 
  private:
-  Index coordinates_[kAxes];
+  unsigned coordinates_[kAxes];
 };
 
 template <class V>
@@ -53,26 +72,35 @@ TORCHOPS_INLINE auto sum_of_lanes(const Both<V>& values) {
   return both(sum_of_lanes(values.first), sum_of_lanes(values.second));
 }
 
-// The owner's threads share some neighbouring columns, and take turns at their packets. If
-// kIsAligned, a packet is one load. Otherwise its elements are loaded one by one, and usually lie
+// The owner's threads share some neighbouring columns, and take turns at their packets. If they
+// are aligned, a packet is one load. Otherwise its elements are loaded one by one, and usually lie
 // an owner's threads apart, so that those loads coalesce too.
-template <class Program, DType kType, int kAxes, int kPackets, bool kIsAligned>
+template <class Program, class Shape, DType kType>
 class Piece {
+  static constexpr int kPackets = Shape::kPackets, kThreads = Shape::kThreads;
+  static constexpr bool kIsAligned = Shape::kIsAligned;
+  static constexpr int kLaneStep = Shape::kInterleaves ? kThreads : 1;  // in columns
+
  public:
   static constexpr int kSlots = Program::kSlots, kLanes = kPacketBytes / size_of(kType);
   using V = LanesOf<Program, kType, kLanes>;
-  using Row = Place<Program, kType, kAxes>;
+  using Row = Place<kSlots, Shape::kAxes>;
+  static constexpr int kLength = kPackets * kLanes * kThreads;
 
-  static TORCHOPS_INLINE int length() { return kPackets * kLanes * blockDim.x; }
-
-  // The columns from `begin` on, for length() or until `end`.
+  // The columns from `begin` on, for kLength or until `end`.
   TORCHOPS_INLINE Piece(const Row& row, Index begin, Index end)
-      : row_(row), args_(row.args), begin_(begin), count_(min(end - begin, Index{length()})) {}
+      : row_(row), args_(row.args), count_(min(end - begin, Index{kLength})) {
+    const auto find = [&](auto slot) {
+      first_[slot] = row.address(slot) + (begin + column(0)) * column_stride(slot);
+    };
+    for_slots<Program, Role::kInput, Role::kOutput>(find);
+    for_slots<Program, Role::kBroadcast>(find);
+  }
 
   // A lane's column, counted from the piece's first.
   TORCHOPS_INLINE int column(int packet, int lane = 0, int thread = threadIdx.x) const {
-    const int first = thread * (lane_step() == 1 ? kLanes : 1);
-    return packet * kLanes * blockDim.x + first + lane * lane_step();
+    const int first = thread * (Shape::kInterleaves ? 1 : kLanes);
+    return packet * kLanes * kThreads + first + lane * kLaneStep;
   }
 
   // Starts to load the inputs, and with kReadsBack the output that the program reads back.
@@ -81,20 +109,28 @@ class Piece {
     TORCHOPS_UNROLL
     for (int packet = 0; packet < kPackets; ++packet) {
       for_held([&](auto slot) {
-        if (slot == Program::kReadBack ? kReadsBack : !is_absent(slot)) {
+        if (slot == Program::kReadBack ? kReadsBack : Shape::has(slot)) {
           packets_[packet][slot] = fetch(slot, packet);
         }
       });
     }
   }
 
+  // Of all its inputs together.
+  static TORCHOPS_INLINE int bytes() {
+    int bytes = 0;
+    for_slots<Program, Role::kInput>([&](auto slot) { bytes += format(slot).kBytes; });
+    return kPackets * bytes;
+  }
+
   TORCHOPS_INLINE void prefetch() const {
     TORCHOPS_UNROLL
     for (int packet = 0; packet < kPackets; ++packet) {
       for_slots<Program, Role::kInput>([&](auto slot) {
-        // At any alignment, these addresses reach all that a contiguous row has.
-        const int at = (packet * blockDim.x + threadIdx.x) * kLanes;
-        if (at < count_ && !is_absent(slot)) cuda::prefetch(address(slot, at));
+        // A lane that differs by thread, so that interleaved threads reach all of a packet's lines.
+        const int lane = kIsAligned ? 0 : threadIdx.x % kLanes;
+        if (!Shape::has(slot) || lanes(packet) <= lane) return;
+        cuda::prefetch(address(slot, packet) + lane * kLaneStep * column_stride(slot));
       });
     }
   }
@@ -102,8 +138,9 @@ class Piece {
   template <class Term>
   TORCHOPS_INLINE auto sum(const Term& term) {
     decltype(sum_of_lanes(term(*static_cast<Frame*>(nullptr)))) total{};
-    each([&](Frame& f, int) {
-      total = total + sum_of_lanes(kIsAligned ? term(f) : only_where<V>(f.mask, term(f)));
+    each([&](Frame& f, int packet) {
+      const auto part = sum_of_lanes(only_where<V>(f.mask, term(f)));
+      total = packet == 0 ? part : total + part;
     });
     return total;
   }
@@ -130,11 +167,11 @@ class Piece {
         if constexpr (Written::template kHas<decltype(slot)>) {
           const Packet stored = format(slot).encode(f[slot]);
           if (slot == Program::kReadBack) packets_[packet][slot] = stored;
-          if (args_.operands[slot].data) put(slot, packet, stored);
+          if (Shape::has(slot)) put(slot, packet, stored);
         }
       });
       for_slots<Program, Role::kReduced>([&](auto slot) {
-        if constexpr (Written::template kHas<decltype(slot)>) add(slot, packet, f[slot]);
+        if (Written::template kHas<decltype(slot)> && Shape::has(slot)) add(slot, packet, f[slot]);
       });
     });
   }
@@ -146,7 +183,8 @@ class Piece {
     for (int packet = 0; packet < kPackets; ++packet) {
       for_held([&](auto slot) {
         TORCHOPS_UNROLL
-        for (int i = 0; i < format(slot).kWords; ++i) asm("" : "+r"(packets_[packet][slot].word[i]));
+        for (int i = 0; i < format(slot).kWords; ++i)
+          asm("" : "+r"(packets_[packet][slot].word[i]));
       });
     }
   }
@@ -170,70 +208,62 @@ class Piece {
     if constexpr (Program::kReadBack >= 0) body(Slot<Program::kReadBack>());
   }
 
-  template <int kSlot>
-  TORCHOPS_INLINE bool is_absent(Slot<kSlot>) const {
-    return Program::kOptional >> kSlot & 1 && !args_.operands[kSlot].data;
-  }
-
-  TORCHOPS_INLINE int lane_step() const { return kIsAligned || !args_.interleaves ? 1 : blockDim.x; }
-
   // How many of a packet's lanes exist. They are its first ones.
   TORCHOPS_INLINE int lanes(int packet) const {
+    if (packet < Shape::kSure) return kLanes;
     if (kIsAligned) return column(packet) < count_ ? kLanes : 0;
-    int lanes = 0;
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) lanes += column(packet, i) < count_;
-    return lanes;
+    return min(max(count_ - column(packet) + kLaneStep - 1, 0) / kLaneStep, kLanes);
   }
 
   template <class Slot>
-  TORCHOPS_INLINE char* address(Slot slot, int column) const {
-    const Index stride = kIsAligned ? 1 : args_.operands[slot].column_stride;
-    char* const first = static_cast<char*>(args_.operands[slot].data) +
-                        (row_.offset(slot) + begin_ * stride) * format(slot).kSize;
-    return first + column * format(slot).kSize * stride;
+  TORCHOPS_INLINE Index column_stride(Slot slot) const {
+    return Shape::kStrided >> slot & 1 ? args_.operands[slot].column_stride : format(slot).kSize;
+  }
+
+  template <class Slot>
+  TORCHOPS_INLINE char* address(Slot slot, int packet) const {
+    return first_[slot] + packet * kLanes * kThreads * column_stride(slot);
   }
 
   template <class Slot>
   TORCHOPS_INLINE Packet fetch(Slot slot, int packet) const {
-    const char* const from = address(slot, column(packet));
+    const char* const from = address(slot, packet);
     if constexpr (kIsAligned) {
       return lanes(packet) > 0 ? format(slot).load(from) : Packet{};
     } else {
-      return format(slot).gather(from, lanes(packet),
-                                 args_.operands[slot].column_stride * lane_step());
+      return format(slot).gather(from, lanes(packet), column_stride(slot) * kLaneStep);
     }
   }
 
   template <class Slot>
   TORCHOPS_INLINE void put(Slot slot, int packet, const Packet& stored) const {
-    char* const to = address(slot, column(packet));
+    char* const to = address(slot, packet);
     if constexpr (kIsAligned) {
       format(slot).store(to, stored);
     } else {
-      format(slot).scatter(to, stored, lanes(packet),
-                           args_.operands[slot].column_stride * lane_step());
+      format(slot).scatter(to, stored, lanes(packet), column_stride(slot) * kLaneStep);
     }
   }
 
   // Calls body(frame, packet) for each packet that exists. The frame's mask has the lanes that do.
-  // Broadcast operands come from the L1 cache each time, and what a body does not read is dead code.
+  // Broadcast operands come from the L1 cache each time, and what a body does not read is dead
+  // code.
   template <class Body>
   TORCHOPS_INLINE void each(const Body& body) {
     TORCHOPS_UNROLL
     for (int packet = 0; packet < kPackets; ++packet) {
-      if (column(packet) >= count_) continue;
+      if (lanes(packet) == 0) continue;
       Frame f(params_of<Compute<kType>>(args_));
-      f.mask = V::from_bits((1u << lanes(packet)) - 1);
+      f.mask = V::from_bits(kIsAligned ? ~0u : (1u << lanes(packet)) - 1);
       for_held([&](auto slot) {
         format(slot).decode(packets_[packet][slot], f[slot]);
-        if (is_absent(slot)) f[slot] = Compute<kType>(-0.0);
+        if (!Shape::has(slot)) f[slot] = Compute<kType>(-0.0);
       });
       for_slots<Program, Role::kBroadcast>([&](auto slot) {
-        if (args_.operands[slot].data) {
+        if (Shape::has(slot)) {
           format(slot).decode(fetch(slot, packet), f[slot]);
         } else {
-          f[slot] = static_cast<Compute<kType>>(args_.operands[slot].number);
+          f[slot] = row_.template number<Compute<kType>>(slot);
         }
       });
       body(f, packet);
@@ -242,8 +272,8 @@ class Piece {
 
   const Row& row_;
   const RowArguments<kSlots>& args_;
-  const Index begin_;
   const int count_;
+  char* first_[kSlots];  // where this thread's first packet is
   Packet packets_[kPackets][kSlots] = {};
 };
 

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cuda/precompiled.cuh"
+#include "cuda/sum_of_two.h"
 
 namespace torchops::cuda {
 namespace {
@@ -15,7 +16,8 @@ auto& stubs() {
   return table;
 }
 
-const bool has_sum = (precompile<Sum, DType::kFloat32, KernelKind::kStrided>(), true);
+const bool has_sums = (precompile<Sum, DType::kFloat32, KernelKind::kStrided>(),
+                       precompile<SumOfTwo, DType::kFloat32, KernelKind::kStrided>(), true);
 
 }  // namespace
 

@@ -10,15 +10,6 @@ extern "C" __device__ void __assertfail(const char* message, const char* file, u
 
 namespace torchops::cuda {
 
-// What a kernel is compiled for besides its program. RowShape in plan/row_shape.h has the meanings.
-template <int kItsPackets, int kItsAxes, bool kItHolds, bool kItIsAligned, bool kItPeels,
-          unsigned long long kItsPerRow>
-struct FixedShape {
-  static constexpr int kPackets = kItsPackets, kAxes = kItsAxes;
-  static constexpr bool kHolds = kItHolds, kIsAligned = kItIsAligned, kPeels = kItPeels;
-  static constexpr unsigned long long kPerRow = kItsPerRow;
-};
-
 // Only an owner that holds its columns in registers can keep their sums there too.
 template <class Program, class Shape>
 constexpr bool kSumsColumns = Shape::kHolds && kSlotCount<Program, Role::kReduced> > 0;
@@ -27,19 +18,19 @@ template <class Program, class Shape, DType kType>
 class Row {
  public:
   using Scalar = Compute<kType>;
-  using Whole = Piece<Program, kType, Shape::kAxes, Shape::kPackets, Shape::kIsAligned>;
+  using Whole = Piece<Program, Shape, kType>;
   using V = typename Whole::V;
   using Sums = V[Shape::kPackets][Program::kSlots];
-  using Team = Owner<kSumsColumns<Program, Shape>>;
+  using Team = Owner<Shape::kThreads, kSumsColumns<Program, Shape>>;
 
   // One tile of the row. If the owner holds that, this starts to load it.
-  TORCHOPS_INLINE Row(const typename Whole::Row& place, Index tile, Team& owner, Sums& sums)
+  TORCHOPS_INLINE Row(const typename Whole::Row& place, unsigned tile, Team& owner, Sums& sums)
       : place_(place),
         args_(place.args),
         tile_(tile),
         owner_(owner),
         sums_(sums),
-        held_(place, tile * Whole::length(), args_.width) {
+        held_(place, Index{tile} * Whole::kLength, args_.width) {
     if constexpr (Shape::kHolds) held_.load();
   }
 
@@ -53,7 +44,7 @@ class Row {
       const auto next = of_piece(piece);
       part = Shape::kHolds ? next : part + next;
     });
-    return add_up(part);
+    return owner_.add_up(part);
   }
 
   template <class Term>
@@ -70,12 +61,6 @@ class Row {
     });
   }
 
-  // The sum of a value of each thread.
-  template <class Total>
-  TORCHOPS_INLINE Total add_up(const Total& part) {
-    return owner_.add_up(part);
-  }
-
   template <class Slot>
   TORCHOPS_INLINE Scalar read(Slot slot, Index column = 0) const {
     Scalar value;
@@ -87,27 +72,36 @@ class Row {
   TORCHOPS_INLINE void read_into(Slot slot, Value& value, Index column = 0) const {
     constexpr bool kIntegers = kMayBeInteger<Program, Slot>;
     constexpr DType kItsType = Program::template kStored<Slot::value, kType>;
-    const auto& operand = args_.operands[slot];
-    value = static_cast<Value>(operand.number);
-    if (!operand.data) return;
-    Element::fetch<kIntegers>(operand.data, kItsType, place_.offset(slot, column))
+    value = place_.template number<Scalar>(slot);
+    if (!Shape::has(slot)) return;
+    Element::fetch<kIntegers>(place_.address(slot, column), kItsType, 0)
         .template decode_to<kIntegers>(value, kItsType);
   }
 
   template <class Slot>
   TORCHOPS_INLINE Index read_index(Slot slot) const {
-    return static_cast<const Index*>(args_.operands[slot].data)[place_.offset(slot)];
+    return *reinterpret_cast<const Index*>(place_.address(slot));
   }
 
   template <class Slot, class Value>
   TORCHOPS_INLINE void store(Slot slot, Value value) const {
-    put(slot, place_.offset(slot) + tile_ * args_.operands[slot].split_stride, value);
+    put(slot, place_.address(slot), value);
+  }
+
+  // Stores this tile's part of a row's sum.
+  template <class Slot>
+  TORCHOPS_INLINE void store_sum(Slot slot, Scalar own) {
+    if (!Shape::has(slot)) return;
+    const auto& output = args_.operands[slot];
+    const Scalar sum = owner_.add_up(own);
+    char* const to = place_.address(slot) + tile_ * output.split_stride;
+    if (threadIdx.x == 0) Element::store(to, output.dtype, 0, sum);
   }
 
   template <class Slot>
   TORCHOPS_INLINE void replace(Slot slot, Index column, Scalar value) const {
-    Team::sync();  // so that this store comes after that of the thread which has the column
-    put(slot, place_.offset(slot, column), value);
+    owner_.sync();  // so that this store comes after that of the thread which has the column
+    put(slot, place_.address(slot, column), value);
   }
 
   TORCHOPS_INLINE void require(bool condition, const char* message) const {
@@ -116,10 +110,9 @@ class Row {
 
  private:
   template <class Slot, class Value>
-  TORCHOPS_INLINE void put(Slot slot, Index at, Value value) const {
-    void* const data = args_.operands[slot].data;
-    if (threadIdx.x > 0 || !data) return;
-    Element::store(data, Program::template kStored<Slot::value, kType>, at, value);
+  TORCHOPS_INLINE void put(Slot slot, char* to, Value value) const {
+    if (threadIdx.x > 0 || !Shape::has(slot)) return;
+    Element::store(to, Program::template kStored<Slot::value, kType>, 0, value);
   }
 
   // A row that is not held is read again in each sweep, with luck from the L2 cache.
@@ -131,13 +124,15 @@ class Row {
     } else {
       // Peeling leaves out the columns before the row's first whole packet, and after its last.
       constexpr int kLanes = Whole::kLanes;
-      const Index begin = Shape::kPeels ? min(-place_.offset(0) & (kLanes - 1), width()) : 0;
-      const Index end = Shape::kPeels ? width() - (width() - begin) % kLanes : width();
+      constexpr int kSize = size_of(Program::template kStored<0, kType>);
+      const unsigned offset = place_.address(0) - args_.operands[0].data;
+      const Index begin = Shape::kPeels ? -offset / kSize % kLanes : 0;
+      const Index end = Shape::kPeels ? width() - ((width() - begin) & (kLanes - 1)) : width();
       sweep<Whole>(begin, end, body);
 #pragma unroll 1
       for (int edge = 0; Shape::kPeels && edge < 2; ++edge) {
-        sweep<Piece<Program, kType, Shape::kAxes, 1, false>>(edge ? end : 0,
-                                                             edge ? width() : begin, body);
+        sweep<Piece<Program, typename Shape::Edge, kType>>(edge ? end : 0, edge ? width() : begin,
+                                                           body);
       }
     }
   }
@@ -145,7 +140,7 @@ class Row {
   template <class Kind, class Body>
   TORCHOPS_INLINE void sweep(Index begin, Index end, const Body& body) const {
 #pragma unroll 1
-    for (; begin < end; begin += Kind::length()) {
+    for (; begin < end; begin += Kind::kLength) {
       Kind piece(place_, begin, end);
       piece.template load</*kReadsBack=*/true>();
       body(piece);
@@ -154,7 +149,7 @@ class Row {
 
   const typename Whole::Row& place_;
   const RowArguments<Program::kSlots>& args_;
-  const Index tile_;
+  const unsigned tile_;
   Team& owner_;
   Sums& sums_;
   Whole held_;

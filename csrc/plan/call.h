@@ -69,8 +69,9 @@ struct ProgramInfo {
 
 template <class Program, const ProgramInfo* kFallback = nullptr>
 inline constexpr ProgramInfo kProgramInfo{
-    typeid(Program), Program::header,       Program::roles,      Program::kSlots,
-    kFallback,       Program::kSlowToStart, Program::kHasOrigin, Program::kApproximates, Program::kRowUse, Program::kPairsLanes};
+    typeid(Program),  Program::header,       Program::roles,      Program::kSlots,
+    kFallback,        Program::kSlowToStart, Program::kHasOrigin, Program::kApproximates,
+    Program::kRowUse, Program::kPairsLanes};
 
 // Note [Reversed passes]
 // A pass that reads a tensor from its end meets first what the pass before it left in the cache. It

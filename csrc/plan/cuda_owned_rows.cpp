@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <climits>
 #include <cstdint>
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -13,11 +12,6 @@ namespace torchops {
 namespace {
 
 using namespace cuda;
-
-Index tune(const char* name, Index usual) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : usual;
-}
 
 int count(const Call& call, const Plan& plan, Role role) {
   int found = 0;
@@ -38,11 +32,12 @@ Index most_packets(const Call& call, const Plan& plan, Index lanes) {
     if (operand.role != Role::kInput) continue;
     bytes += operand.data ? lanes * size_of(operand.dtype) : kPacketBytes;
   }
-  const Index room = (sums ? tune("T_REGS", kRegistersWithSums) : kRegisters) * 4 / bytes;
+  const Index room = (sums ? kRegistersWithSums : kRegisters) * 4 / bytes;
   // An elementwise program may need many registers of its own.
   if (call.row_use() == RowUse::kNone) return room >= 4 ? 2 : 1;
-  if (call.row_use() == RowUse::kNoTotals) return std::clamp<Index>(room, 1, tune("T_NT", 2));
-  return std::clamp<Index>(room, 1, tune(sums ? "T_PB" : "T_PF", kPacketsInFlight));
+  // With no totals to share, a wider owner is better, as it reads whole cache lines.
+  if (call.row_use() == RowUse::kNoTotals) return 1;
+  return std::clamp<Index>(room, 1, kPacketsInFlight);
 }
 
 // Calls body(slot) for each present operand that is read or written in packets.
@@ -58,27 +53,28 @@ void for_packet_operands(const Call& call, const Plan& plan, const Body& body) {
 // Sets how a row's elements make packets. Which thread has an element depends on strides alone, and
 // not on addresses, since it sets the order of the row's sums.
 void choose_access(const Call& call, Plan& plan, Index lanes, bool by_elements) {
-  bool is_contiguous = true, starts_aligned = true, rows_are_whole = true, rows_are_in_step = true;
+  RowShape& shape = plan.shape;
+  bool starts_aligned = true, rows_are_whole = true, rows_are_in_step = true;
   for_packet_operands(call, plan, [&](int slot) {
     const Operand& operand = call.operands[slot];
-    is_contiguous &= call.axes[0].stride[slot] == 1;
-    starts_aligned &= reinterpret_cast<uintptr_t>(operand.data) % alignment(operand.dtype, lanes) == 0;
+    shape.strided |= uint64_t{call.axes[0].stride[slot] != 1} << slot;
+    starts_aligned &=
+        reinterpret_cast<uintptr_t>(operand.data) % alignment(operand.dtype, lanes) == 0;
     for (size_t axis = 1; axis < call.axes.size(); ++axis) {
       rows_are_whole &= call.axes[axis].stride[slot] % lanes == 0;
       rows_are_in_step &= (call.axes[axis].stride[slot] - call.axes[axis].stride[0]) % lanes == 0;
     }
   });
-  const bool is_whole = is_contiguous && rows_are_whole && plan.width % lanes == 0;
-  RowShape& shape = plan.shape;
-  shape.peels = !is_whole && !shape.holds && is_contiguous && rows_are_in_step &&
+  const bool is_whole = !shape.strided && rows_are_whole && plan.width % lanes == 0;
+  shape.peels = !is_whole && !shape.holds && !shape.strided && rows_are_in_step &&
                 plan.width >= kWarp * lanes;
   shape.is_aligned = (is_whole || shape.peels) && starts_aligned && !by_elements;
-  plan.interleaves = !is_whole && !shape.peels && !(call.program && call.program->pairs_lanes);
+  shape.interleaves = !is_whole && !shape.peels && !(call.program && call.program->pairs_lanes);
 }
 
-// With sums, one block fills a multiprocessor. A wave of blocks takes as long as an owner's rows
-// and one start, so there is usually one wave.
-Index rows_of_owner(const Call& call, const Plan& plan, Index owners, int multiprocessors) {
+// The rows of a block with sums, which fills a multiprocessor. A wave of blocks takes as long as an
+// owner's rows and one start, so there is usually one wave.
+Index long_chunk(const Call& call, const Plan& plan, Index owners, int multiprocessors) {
   constexpr Index kStart = 3;  // in rows
   const Index rows = extent(plan.inner), lanes = kPacketBytes / size_of(call.dtype);
   const Index most = call.row_use() == RowUse::kNone ? chain_length(lanes) : kOwnedChain;
@@ -87,10 +83,10 @@ Index rows_of_owner(const Call& call, const Plan& plan, Index owners, int multip
   const Index fewest = ceil_div(tiles * ceil_div(rows, owners * most), wave);
   Index best = 1, shortest = LLONG_MAX;
   for (Index waves = fewest; waves < fewest + 4; ++waves) {
-    const Index steps = ceil_div(rows, waves * wave / tiles * owners);
-    if (const Index time = waves * (steps + kStart); time < shortest) {
+    const Index chunk = std::max(owners, ceil_div(rows, waves * wave / tiles));
+    if (const Index time = waves * (ceil_div(chunk, owners) + kStart); time < shortest) {
       shortest = time;
-      best = steps;
+      best = chunk;
     }
   }
   return best;
@@ -107,6 +103,11 @@ Plan plan_owned_rows_on_gpu(const Call& call, const Forced& forced, int multipro
                              std::to_string(kRowAxes) + " axes that cannot be merged, but these " +
                              "lie along " + std::to_string(shape.axes));
   }
+  if (plan.numel / plan.width > INT_MAX) {
+    throw std::runtime_error("torchops: on CUDA a call must have fewer than 2^31 rows");
+  }
+  for (int i = 0; i < call.slots; ++i)
+    shape.present |= uint64_t{call.operands[i].data != nullptr} << i;
 
   // An owner is the fewest threads that can hold a row, so that each has most loads in flight.
   const Index lanes = kPacketBytes / size_of(call.dtype), packets = ceil_div(plan.width, lanes);
@@ -117,22 +118,29 @@ Plan plan_owned_rows_on_gpu(const Call& call, const Forced& forced, int multipro
   shape.holds = may_tile || (use == RowUse::kSeveralSweeps && packets <= most * largest);
   const Index tiles = may_tile ? ceil_div(packets, most * largest) : 1;
   Index threads = ceil_div(packets, tiles * most);
-  if (!shape.holds) threads = std::min(threads, tune("T_ST", threads >= 4 * largest ? largest : kBlock));
-  // A load of an owner should fill two sectors of 32 bytes.
-  threads = std::clamp(threads, std::min<Index>(packets, tune("T_MIN", 4)), largest);
+  // A row that is not held has several pieces for each thread, which share the cost of its totals.
+  if (!shape.holds && threads < 4 * largest) {
+    const bool writes = count(call, plan, Role::kOutput) > 0;
+    threads = std::min<Index>(threads, writes ? kBlock : kPlanesBlock);
+  }
+  // An owner's load should fill a cache line, or half of one if that leaves fewer threads idle.
+  threads = std::clamp(threads, std::min<Index>(packets, packets % 8 == 0 ? 8 : 4), largest);
   threads = threads <= kWarp ? ceil_pow2(threads) : round_up(threads, kWarp);
   shape.packets = shape.holds ? ceil_div(packets, tiles * threads) : most;
   plan.across = may_tile ? shape.packets * threads * lanes : plan.width;
+  shape.sure =
+      shape.holds ? (plan.width - (plan.tiles() - 1) * plan.across) / (threads * lanes) : 0;
   choose_access(call, plan, lanes, /*by_elements=*/forced.loop == Loop::kStrided);
 
   // Without sums, blocks are small and brief, so that they drain evenly.
   const bool sums = shape.holds && count(call, plan, Role::kReduced) > 0;
-  const Index block = sums ? tune("T_BS", kLargestOwner) : threads > kWarp ? threads : tune("T_BF", kPlanesBlock);
+  const Index usual = sums ? kLargestOwner : threads > kWarp ? threads : kPlanesBlock;
+  const Index block = forced.block_size ? std::min(usual, largest) : usual;
   const Index needed = round_up(extent(plan.inner) * threads, kWarp);
-  const Index owners = std::max<Index>(1, std::min({block, largest < kBlock ? largest : block, needed}) / threads);
-  plan.owner = threads;
+  const Index owners = std::max<Index>(1, std::min(block, needed) / threads);
+  shape.threads = threads;
   plan.block = owners * threads;
-  plan.chunk = owners * (sums ? rows_of_owner(call, plan, owners, multiprocessors) : tune("T_RF", 1));
+  plan.chunk = sums ? long_chunk(call, plan, owners, multiprocessors) : owners * (may_tile ? 2 : 1);
   return plan;
 }
 

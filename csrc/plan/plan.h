@@ -43,18 +43,17 @@ struct Plan {
   Loop loop;
   Axes outer;
   Axes inner;
-  bool outer_is_fastest = false;  // neighbours in memory differ in their outer position
-  Index numel;                    // less than the table's size when the last row is short
-  Index width = 0;   // of rows and owned rows: the outer positions in one row
-  Index across = 1;  // outer positions per task
-  Index chunk;       // inner positions per task
+  bool outer_is_fastest = false;   // neighbours in memory differ in their outer position
+  Index numel;                     // less than the table's size when the last row is short
+  Index width = 0;                 // of rows and owned rows: the outer positions in one row
+  Index across = 1;                // outer positions per task
+  Index chunk;                     // inner positions per task
   bool shares_mask_bytes = false;  // tasks meet inside bytes of a mask, which must start out zero
-  int block = 0;  // threads in a GPU's block; on a CPU, the columns in a piece of an owned row
-  int owner = 0;  // a GPU's threads that own a row
-  RowShape shape;                  // of owned rows
-  bool interleaves = false;        // a GPU thread's elements lie apart, as in cuda/interleaved.cuh
-  bool has_short_planes = false;   // a GPU's planes take the kernel in cuda/short_planes.cuh
-  bool buffers_all = false;        // a CPU copies even operands that it could use where they lie
+  int block = 0;   // threads in a GPU's block; on a CPU, the columns in a piece of an owned row
+  RowShape shape;  // of owned rows
+  bool interleaves = false;       // a GPU's planes take the kernel in cuda/interleaved.cuh
+  bool has_short_planes = false;  // or the one in cuda/short_planes.cuh
+  bool buffers_all = false;       // a CPU copies even operands that it could use where they lie
 
   Index splits() const { return ceil_div(extent(inner), chunk); }
   // Of the rows loop: the elements in one block of rows, or all of them if it has no blocks.
@@ -88,9 +87,9 @@ enum class KernelKind {
   kOnChip,
   kOwnedRows
 };
-inline constexpr std::array kKernelKindNames = {"flat",         "rows",        "planes",
-                                                "strided",      "interleaved", "list",
-                                                "short_planes", "finish",      "on_chip", "owned_rows"};
+inline constexpr std::array kKernelKindNames = {
+    "flat", "rows",         "planes", "strided", "interleaved",
+    "list", "short_planes", "finish", "on_chip", "owned_rows"};
 
 // The kind that runs a plan. The flat kernel takes no tensor as a broadcast operand, so such a call
 // runs as a single plane.

@@ -1,6 +1,7 @@
 #include "plan/tables.h"
 
 #include <algorithm>
+#include <climits>
 #include <numeric>
 #include <string>
 
@@ -138,7 +139,8 @@ bool takes_owned_rows(const Call& call, const Forced& forced) {
   const bool may_own = !call.has_mask() && !call.is_slow_to_start();
   if (forced.loop == Loop::kOwnedRows && !may_own) throw Unfit("it has a mask, or two passes");
   if (call.is_of_row_program()) {
-    if (!forced.loop || forced.loop == Loop::kOwnedRows || forced.loop == Loop::kStrided) return true;
+    if (!forced.loop || forced.loop == Loop::kOwnedRows || forced.loop == Loop::kStrided)
+      return true;
     throw Unfit("each of its rows needs an owner");
   }
   if (forced.loop) return forced.loop == Loop::kOwnedRows;
@@ -153,7 +155,8 @@ bool takes_owned_rows(const Call& call, const Forced& forced) {
     has_per_column |= across;
     has_per_row |= down;
   }
-  return has_per_column && has_per_row && call.axes.size() <= 4 && contiguous_axes(call) > 0 &&
+  return has_per_column && has_per_row && call.axes.size() <= 4 &&
+         extent(call.axes) / call.axes[0].size <= INT_MAX && contiguous_axes(call) > 0 &&
          extent(call.axes) < kEnoughRows * leading_extent(call, period_axes(call)) &&
          block_axis(call, kEnoughRows) == 0;
 }
@@ -177,7 +180,8 @@ Plan as_owned_rows(const Call& call) {
   }
   std::for_each(call.axes.begin() + 1, call.axes.end(), [&](const Axis& axis) {
     const auto varies = [&](int slot) { return axis.stride[slot] != 0; };
-    (std::any_of(of_columns.begin(), of_columns.end(), varies) ? plan.outer : plan.inner).push_back(axis);
+    (std::any_of(of_columns.begin(), of_columns.end(), varies) ? plan.outer : plan.inner)
+        .push_back(axis);
   });
   return plan;
 }

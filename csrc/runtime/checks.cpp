@@ -96,8 +96,9 @@ void check_broadcast_shape(const char* op, const char* name, c10::SymIntArrayRef
   const c10::SymIntArrayRef full = lead.tensor.sym_sizes();
   if (!dim) {
     const bool takes_dim = std::string_view(lead.name) == "x";
-    TORCH_CHECK(broadcasts_to(shape, full), op, ": ", name, " of shape ", shape, " does not broadcast to ", lead.name,
-                " of shape ", full, takes_dim ? "; to lay a vector along one axis, pass dim" : "");
+    TORCH_CHECK(broadcasts_to(shape, full), op, ": ", name, " of shape ", shape,
+                " does not broadcast to ", lead.name, " of shape ", full,
+                takes_dim ? "; to lay a vector along one axis, pass dim" : "");
     return;
   }
   const c10::SymInt* length = nullptr;

@@ -17,7 +17,7 @@ namespace {
 DType stored_dtype(const Call& call, KernelKind kind, int slot) {
   const Operand& operand = call.operands[slot];
   const bool is_fixed = kind == KernelKind::kOwnedRows
-                            ? operand.data != nullptr
+                            ? operand.data && operand.role != Role::kReduced
                             : kind != KernelKind::kStrided && operand.is_full();
   return is_fixed ? operand.dtype : call.dtype;
 }
@@ -54,14 +54,16 @@ const void* ask_for_kernel(const Call& call, KernelKind kind, std::vector<std::s
 
 const void* built_in_kernel(const Call& call, KernelKind kind, const RowShape& shape = {}) {
   // Never destroyed, since other threads may still launch while the process exits.
-  static auto& kernels = *new Memo<std::array<int64_t, 6>, const void*>;
+  static auto& kernels = *new Memo<std::pair<std::array<int64_t, 5>, RowShape>, const void*>;
   const int64_t mixed = mixed_dtypes(call, kind);
   const auto ask = [&] {
-    const std::string backward = mixed || shape.packets || !call.backward ? "" : name_of(call.backward);
+    const std::string backward =
+        mixed || shape.threads || !call.backward ? "" : name_of(call.backward);
     return ask_for_kernel(call, kind, {call.program->header},
                           name_of(call, kind) + shape.arguments(), backward);
   };
-  return kernels.get({intptr_t(call.program), int(kind), int(call.dtype), mixed, shape.key(), call.device}, ask);
+  return kernels.get(
+      {{intptr_t(call.program), int(kind), int(call.dtype), mixed, call.device}, shape}, ask);
 }
 
 // Only the second pass can have a full-size operand of another dtype than the call's.
@@ -69,10 +71,11 @@ const void* on_chip_kernel(const Call& first, const ProgramInfo& finisher, const
   static auto& kernels = *new Memo<std::array<int64_t, 6>, const void*>;
   const int64_t mixed = mixed_dtypes(second, KernelKind::kOnChip);
   const auto ask = [&] {
-    const void* kernel = ask_for_kernel(
-        second, KernelKind::kOnChip,
-        {first.program->header, finisher.header, second.program->header},
-        c10::str(name_of(first.program), ", ", name_of(&finisher), ", ", name_of(second, KernelKind::kOnChip)));
+    const void* kernel =
+        ask_for_kernel(second, KernelKind::kOnChip,
+                       {first.program->header, finisher.header, second.program->header},
+                       c10::str(name_of(first.program), ", ", name_of(&finisher), ", ",
+                                name_of(second, KernelKind::kOnChip)));
     cuda::Gpu::at(second.device).allow_shared_memory(kernel);
     return kernel;
   };
@@ -86,7 +89,8 @@ Plan plan_on_gpu(const Call& call, const Forced& forced) {
 }
 
 Geometry launch_on_gpu(Call& call, const Plan& plan) {
-  const void* kernel = call.kernel ? call.kernel : built_in_kernel(call, kernel_for(call, plan), plan.shape);
+  const void* kernel =
+      call.kernel ? call.kernel : built_in_kernel(call, kernel_for(call, plan), plan.shape);
   return cuda::launch(call, plan, kernel, torch_private::current_cuda_stream(call.device));
 }
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cuda/sum_of_two.h"
 #include "runtime/allocation.h"
 #include "runtime/cuda_backend.h"
 
@@ -42,6 +43,24 @@ Geometry launch_once(const Backend& backend, Call& call, const Plan& plan) {
   return backend.launch(call, plan);
 }
 
+// Makes `first` do the work of both calls of Sum, if they have the same axes.
+bool join_sums(Call& first, const Call& second) {
+  const auto is_same = [](const Axis& a, const Axis& b) {
+    return a.size == b.size && a.stride == b.stride;
+  };
+  if (!std::equal(first.axes.begin(), first.axes.end(), second.axes.begin(), second.axes.end(),
+                  is_same)) {
+    return false;
+  }
+  first.program = &kProgramInfo<SumOfTwo>;
+  first.slots = SumOfTwo::kSlots;
+  for (const int slot : {Sum::kTerms, Sum::kTotal}) {
+    first.operands[SumOfTwo::kSecond + slot] = second.operands[slot];
+    for (Axis& axis : first.axes) axis.stride[SumOfTwo::kSecond + slot] = axis.stride[slot];
+  }
+  return true;
+}
+
 // Launches a call, and then a Sum for each reduced output of which the loop leaves partial sums.
 // Returns the first launch's geometry, and how many followed it. A finisher counts as one, though
 // TwoPasses launches it.
@@ -67,7 +86,10 @@ std::pair<Geometry, int> execute(const Backend& backend, c10::DeviceType device,
   call.sum_follows = !sums.empty();
   const Geometry geometry = launch_once(backend, call, plan);
   int launches = 0;
-  for (auto& [sum, scratch] : sums) {
+  const bool may_join = device == c10::kCUDA && plan.loop == Loop::kOwnedRows;
+  for (size_t i = 0; i < sums.size(); ++i) {
+    Call& sum = sums[i].sum;
+    if (may_join && i + 1 < sums.size() && join_sums(sum, sums[i + 1].sum)) ++i;
     collapse(sum);
     Plan of_sum = backend.plan(sum, {});
     launches += 1 + execute(backend, device, sum, of_sum).second;
@@ -135,7 +157,8 @@ Launch::Launch(const Label& label, c10::ArrayRef<Role> roles, c10::ArrayRef<doub
 
 Operand& Launch::point_at(int slot, const Tensor& tensor) {
   Operand& operand = call_.operands[slot];
-  operand.data = operand.is_read() ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
+  operand.data =
+      operand.is_read() ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
   // check_memory passes over a subclass, which gets here if its own dispatch is turned off.
   TORCH_CHECK(operand.data && tensor.storage().nbytes() > 0, "torchops: a tensor of shape ",
               tensor.sizes(), " has no memory behind it");

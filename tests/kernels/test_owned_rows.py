@@ -130,7 +130,9 @@ def test_the_bits_do_not_depend_on_the_other_gradients(device, width):
     tensors = torch.randn(50, width, device=device), *torch.randn(2, width, device=device)
     grad, found = torch.randn_like(tensors[0]), {}
     for wanted in [*itertools.product((True, False), repeat=3)][:-1]:
-        x, *rest = inputs = [t.detach().requires_grad_(w) for t, w in zip(tensors, wanted, strict=True)]
+        x, *rest = inputs = [
+            t.detach().requires_grad_(w) for t, w in zip(tensors, wanted, strict=True)
+        ]
         torchops.layer_norm(x, [width], *rest).backward(grad)
         for i in itertools.compress(range(3), wanted):
             assert_same(inputs[i].grad, found.setdefault(i, inputs[i].grad))
@@ -150,7 +152,9 @@ def test_losses_of_every_width(device, classes, dtype, smoothing):
     cross_entropy.loss(logits, target, weight, -100, 0, smoothing, torch.float32)[0].check(loss)
 
     grad, wide = torch.randn(19), logits.double().requires_grad_()
-    exact = torch.nn.functional.cross_entropy(wide, target, weight if weight is None else weight.double(), **options)
+    exact = torch.nn.functional.cross_entropy(
+        wide, target, weight if weight is None else weight.double(), **options
+    )
     exact.backward(grad.double())
     loss.backward(grad.to(device))
     rtol = 64 * torch.finfo(torch.float32).eps + torch.finfo(dtype).eps
@@ -190,7 +194,9 @@ def crossed(x, of_row, of_column, is_kept):
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_an_operand_for_each_row_beside_one_for_each_column(device, shape, of_row, of_column, dtype):
+def test_an_operand_for_each_row_beside_one_for_each_column(
+    device, shape, of_row, of_column, dtype
+):
     x, a, b, grad = (torch.randn(each).to(dtype) for each in (shape, of_row, of_column, shape))
     is_kept = torch.rand(of_row) < 0.8
     inputs, found = moved(device, x, a, b), []
@@ -204,7 +210,9 @@ def test_an_operand_for_each_row_beside_one_for_each_column(device, shape, of_ro
     size = (x.abs() + b.abs()) * a.abs()
     near((x + b) * a * is_kept, dtype, size).check(found[0])
     near(grad * a, dtype, 0 * size).check(found[1])
-    near_sum(grad * (x + b), of_row, dtype, torch.float32, grad.abs() * (x.abs() + b.abs())).check(found[2])
+    near_sum(grad * (x + b), of_row, dtype, torch.float32, grad.abs() * (x.abs() + b.abs())).check(
+        found[2]
+    )
     near_sum(grad * a, of_column, dtype, torch.float32).check(found[3])
 
 
@@ -219,7 +227,9 @@ def test_built_in_ops_take_it_too(device):
     assert [launch.kernel for launch in torchops.explain(step)] == ["owned_rows"] * 2
     x, bias, slope = wide = [each.double().requires_grad_() for each in (x, bias, slope)]
     out = (x + bias) * torch.sigmoid(slope * (x + bias))
-    for actual, exact in zip(found, (out, *torch.autograd.grad(out, wide, grad.double())), strict=True):
+    for actual, exact in zip(
+        found, (out, *torch.autograd.grad(out, wide, grad.double())), strict=True
+    ):
         torch.testing.assert_close(actual.cpu().double(), exact, rtol=1e-5, atol=1e-5)
 
 

@@ -19,7 +19,9 @@ def loss_and_gradient(logits, target, device, **options):
     return loss, *torch.autograd.grad(loss.sum(), x)
 
 
-@pytest.mark.parametrize(("reduction", "expected"), [("mean", math.nan), ("sum", 0), ("none", [0, 0])])
+@pytest.mark.parametrize(
+    ("reduction", "expected"), [("mean", math.nan), ("sum", 0), ("none", [0, 0])]
+)
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_all_targets_ignored(device, reduction, expected, smoothing):
     options = {"reduction": reduction, "label_smoothing": smoothing}
@@ -55,7 +57,9 @@ def test_values_that_are_not_finite_give_what_pytorch_does(device, odd, smoothin
     logits[0, 0], logits[1, 2999], logits[2] = odd, odd, odd
     options = {"reduction": "none", "label_smoothing": smoothing}
     loss = torchops.cross_entropy(logits.to(device), target.to(device), **options)
-    torch.testing.assert_close(loss.cpu(), F.cross_entropy(logits, target, **options), equal_nan=True)
+    torch.testing.assert_close(
+        loss.cpu(), F.cross_entropy(logits, target, **options), equal_nan=True
+    )
 
 
 def test_a_loss_scale_is_applied_before_the_gradient_is_rounded(device):
@@ -156,4 +160,6 @@ def test_other_forms_take_the_reference(device, logits, target):
 )
 def test_errors(change, error, message):
     with pytest.raises(error, match=message):
-        torchops.cross_entropy(**{"input": torch.ones(2, 3), "target": torch.zeros(2).long()} | change)
+        torchops.cross_entropy(
+            **{"input": torch.ones(2, 3), "target": torch.zeros(2).long()} | change
+        )

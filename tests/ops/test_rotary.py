@@ -41,7 +41,9 @@ def test_first_and_second_derivatives(device, interleaved, turned):
 
 def test_opcheck(device):
     x = torch.randn(2, 5, 3, 8, device=device).transpose(1, 2).requires_grad_()
-    torch.library.opcheck(torch.ops.torchops.rotary.default, (x, *torch.randn(2, 5, 4, device=device)))
+    torch.library.opcheck(
+        torch.ops.torchops.rotary.default, (x, *torch.randn(2, 5, 4, device=device))
+    )
 
 
 def test_it_saves_only_the_tables_and_keeps_the_dtype(device):

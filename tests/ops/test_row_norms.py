@@ -213,7 +213,11 @@ class Block(nn.Module):
         super().__init__()
         self.is_ours = kit is torchops.nn
         self.embed, self.mix, self.head = nn.Embedding(50, 32), nn.Linear(32, 32), nn.Linear(32, 50)
-        self.first, self.last, self.loss = kit.RMSNorm(32), kit.LayerNorm(32), kit.CrossEntropyLoss()
+        self.first, self.last, self.loss = (
+            kit.RMSNorm(32),
+            kit.LayerNorm(32),
+            kit.CrossEntropyLoss(),
+        )
         self.weight = nn.Parameter(torch.ones(32))
         self.register_buffer("angles", torch.outer(torch.arange(12), torch.rand(16)).repeat(1, 2))
 
@@ -221,11 +225,15 @@ class Block(nn.Module):
         x, cos, sin = self.embed(tokens), self.angles.cos(), self.angles.sin()
         h = self.mix(self.first(x))
         if self.is_ours:
-            y, x = torchops.add_rms_norm(torchops.rotary(h, cos, sin).cumsum(1), x, [32], self.weight)
+            y, x = torchops.add_rms_norm(
+                torchops.rotary(h, cos, sin).cumsum(1), x, [32], self.weight
+            )
         else:
             h = h * cos + torch.cat((-h[..., 16:], h[..., :16]), -1) * sin
             y, x = stock_add_rms_norm(h.cumsum(1), x, [32], self.weight)
-        return self.loss(self.head(self.last(x + y.tanh())).flatten(0, 1), tokens.roll(1, 1).flatten())
+        return self.loss(
+            self.head(self.last(x + y.tanh())).flatten(0, 1), tokens.roll(1, 1).flatten()
+        )
 
 
 def test_training_beside_the_stock_model(device):

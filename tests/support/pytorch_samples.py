@@ -79,7 +79,10 @@ def check_functions(device):
         for sample in info.reference_inputs(device, dtype, requires_grad=True):
             call = (sample.input, *sample.args), sample.kwargs
             # Only some releases refuse such an eps.
-            if "batch" in info.name and sample.kwargs.get("eps", 1) <= 0:
+            if (
+                info.name.endswith(("batch_norm", "group_norm"))
+                and sample.kwargs.get("eps", 1) <= 0
+            ):
                 continue
             compare(
                 outcome(ours, *copied(call)),

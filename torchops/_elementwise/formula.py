@@ -79,7 +79,14 @@ class Formula:
         return [emit.reads(written), _union(written)]
 
     def kernel(
-        self, outputs: int, wanted: int, broadcast: int, pairs: int, kind: int, dtype: int, shape: str = ""
+        self,
+        outputs: int,
+        wanted: int,
+        broadcast: int,
+        pairs: int,
+        kind: int,
+        dtype: int,
+        shape: str = "",
     ) -> int:
         """The address of a program's kernel, or 0 after a warning.
 
@@ -177,7 +184,8 @@ def _answer(method: Callable[..., Any], signature: str) -> None:
 
 _answer(Formula.effects, "int outputs, int wanted) -> int[]")
 _answer(
-    Formula.kernel, "int outputs, int wanted, int broadcast, int pairs, int kind, int dtype, str shape='') -> int"
+    Formula.kernel,
+    "int outputs, int wanted, int broadcast, int pairs, int kind, int dtype, str shape='') -> int",
 )
 _answer(
     Formula.gradients,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, NORMS, TENSORS, Op, Product
+from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, NORMS, REDUCTIONS, TENSORS, Op, Product
 from torchops._fuse.sites.convolution import FOLLOWERS
 from torchops._fuse.twins import Step
 
@@ -53,6 +53,10 @@ class Pending(abc.ABC):
     def flush(self) -> Any:
         """Runs the steps."""
 
+    @abc.abstractmethod
+    def run_alone(self, x: Deferred) -> bool:
+        """Gives one step its value, if it can."""
+
     def starts_with_norm(self) -> bool:
         return bool(self.queued) and self.queued[0].op.name in NORMS
 
@@ -71,7 +75,24 @@ class Pending(abc.ABC):
         """A variable's value for anything but a step."""
         if type(x) is not Deferred:
             return x
+        # A view or a cast of real tensors needs no other step, so those stay queued.
+        if x.value is None and not self.writes:
+            if x.op is HALF:
+                return x.args[0]
+            if x.op.name in CASTS and Deferred not in map(type, x.args) and self.run_alone(x):
+                self.queued.remove(x)
+                for node in self.queued:
+                    node.args = [x.value if y is x else y for y in node.args]
         return self.value(x) if x.value is None else x.value
+
+    @staticmethod
+    def is_turn(negated: Any, first: Any) -> bool:
+        """Whether these are -b and a, for two halves of one tensor that nothing else reads."""
+        if not (is_unshared(negated) and negated.op.name == "neg" and is_unshared(first)):
+            return False
+        second = negated.args[0]
+        is_half = is_unshared(second) and second.op is first.op is HALF
+        return is_half and second.args[1] is first.args[1]
 
     def value(self, x: Any) -> Any:
         """`x` as a real value, for code that may do anything."""
@@ -107,6 +128,7 @@ class Pending(abc.ABC):
                 return False
         if len(queued) >= _WIDEST - 1:
             tensors = {id(x) for node in queued for x in node.args if type(x) in self.tensor_types}
+            tensors -= {id(node.args[0]) for node in queued if node.op is HALF}  # which are views
             if len(tensors) >= _WIDEST or len(queued) >= _LONGEST:
                 return False
         # A step that comes again is in a loop, whose every turn would add its tensors.
@@ -136,6 +158,7 @@ class Pending(abc.ABC):
                     values.append(x)
                     if kind is float or kind is int:
                         is_fixed = x and (x in step.literals or x in _KNOWN)
+                        is_fixed = is_fixed or node.op.name in REDUCTIONS  # an axis, say
                         entries.append((kind, x) if is_fixed else (kind,))
                     elif kind in self.tensor_types:
                         slots[id(x)], needs_grad = slot, has_grad and x.requires_grad

@@ -51,7 +51,8 @@ class Draft:
                 marked[node].twins[key] = callee.twin(any_size)
         calls = frozenset(node for node, step in marked.items() if step.op is None)
         quiet = frozenset(node for node, is_quiet in self.quiet.items() if is_quiet)
-        marks = Marks((*marked,), calls, quiet, frozenset(self.holds), self.is_inlined)
+        joins = frozenset(node for node, step in marked.items() if step.is_join)
+        marks = Marks((*marked,), calls, joins, quiet, frozenset(self.holds), self.is_inlined)
         new = rewritten(code, code.co_filename, self.definition, marks)
         twin = Twin(self.function, code, new, (*marked.values(),), self.is_inlined)
         for node in self.relays:

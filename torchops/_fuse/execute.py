@@ -20,14 +20,17 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
         first, last = values[action.steps[0].slot], values[slot]
         inputs = _inputs(action, values, choose)
         result = _make(action, inputs) if inputs else None
-        reason = action.reason
+        reason, also = action.reason, action.also
+        second: Any = also and values[also.slot]
         if result is None:
             reason = report.REFUSED if inputs else report.VISIBLE
             for step in action.steps:
                 values[step.slot] = step.run([values[x.slot] for x in step.args])
                 for x in step.args:
-                    if x in action.steps and x.users[-1] is step:
+                    if x in action.steps and x.users[-1] is step and x is not also:
                         values[x.slot] = None
+        elif also:
+            values[slot], values[also.slot] = result
         else:
             values[slot] = result
             if last is again and action.keeps_inputs and inputs:
@@ -39,6 +42,8 @@ def run(values: list[Any], entries: Any, choose: Choose, again: Deferred | None)
                 site.reason = reason or site.reason or report.APART
         if action.steps[-1].is_live:
             last.value = values[slot]
+        if also and also.is_live:
+            second.value = values[also.slot]
         inputs = result = None
         for i in action.frees:
             values[i] = None
@@ -60,7 +65,7 @@ def _make(action: Action, inputs: list[Any]) -> Any:
     """None if a kernel refuses. The stock ops then give the result, or their own error."""
     try:
         return action.make(inputs)
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
         if action.kernel and str(error).startswith("torchops"):
             return None
         raise

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops._fuse import lookup, report
-from torchops._fuse.deferred import is_pending
+from torchops._fuse import lookup, loss_adapter, report
+from torchops._fuse.deferred import is_pending, is_unshared
 from torchops._fuse.drafts import Call, Draft, Path
 from torchops._fuse.findings import Findings, State, queue_length
 from torchops._fuse.liveness import liveness_of
@@ -18,11 +18,18 @@ from torchops._fuse.lookup import DTYPE, LOUD, Unknown, is_constant, may_be_tens
 from torchops._fuse.ops import (
     CASTS,
     CONVOLUTIONS,
+    FLAT_PAIRS,
     FUNCTIONS,
     HALF,
+    JOINS,
+    LOSS,
     METHODS,
     NORMS,
     OPERATORS,
+    PAIRS,
+    REDUCTIONS,
+    RESHAPES,
+    ROW_NORMS,
     SPLITS,
     Op,
 )
@@ -77,10 +84,6 @@ class Expressions(abc.ABC):
         x = self.variable(node.id) if isinstance(node, ast.Name) else self.operand(node)
         return self.findings.real(x)
 
-    def assigned(self, node: Any, is_unpacked: bool = False) -> Any:
-        """The value for a variable. An alias gets a real one."""
-        return self.real(node) if isinstance(node, ast.Name) else self.operand(node, is_unpacked)
-
     def operand(self, node: Any, is_unpacked: bool = False) -> Any:
         """The value of an expression, which may be deferred."""
         match node:
@@ -89,6 +92,9 @@ class Expressions(abc.ABC):
             case ast.Name(name):
                 x = self.variable(name)
                 return x if self.live.is_last.get(node) else self.findings.share(x)
+            case ast.Attribute(ast.Name(name), "dtype") if _is_sum(self.variable(name)):
+                self.set_quiet(node, True)
+                return DTYPE
             case ast.Attribute(owner, name):
                 found = lookup.attribute(owner := self.real(owner), name)
                 self._ask(owner, name == "__class__")
@@ -111,9 +117,11 @@ class Expressions(abc.ABC):
                     ends.append((self.operand(part), self.findings.state()))
                 return self.merge(ends)
             case ast.Tuple(parts) | ast.List(parts):
-                found = (*map(self.assigned if is_unpacked else self.real, parts),)
+                found = (*map(self.operand if is_unpacked else self.real, parts),)
                 return found if found and ast.Starred not in map(type, parts) else Unknown()
-            case ast.Slice():
+            case ast.Slice(lower, upper, step):
+                for bound in filter(None, (lower, upper, step)):
+                    self.real(bound)
                 return slice(None)
             case ast.Subscript(whole, index):
                 whole, index = self.real(whole), self.real(index)
@@ -133,7 +141,13 @@ class Expressions(abc.ABC):
         return self.variables.get(next(iter(self.live.parameters), ""))
 
     def _operator(self, node: ast.AST, op: ast.AST, *parts: ast.AST) -> Any:
-        values = [*map(self.operand if type(op) in OPERATORS else self.real, parts)]
+        values: list[Any] = []
+        for part in parts:
+            # In `x + f(norm(x))`, the sum x stays pending only if this operator is a step.
+            if values and _is_sum(values[0]) and isinstance(part, ast.Call):
+                self.draft.step(node, OPERATORS[type(op)])
+                self.findings.passed.append(self.here(node))
+            values.append((self.operand if type(op) in OPERATORS else self.real)(part))
         if type(op) in OPERATORS and any(map(may_be_tensor, values)):
             return self.apply(node, OPERATORS[type(op)], values)
         return lookup.compute(op, *values)
@@ -163,6 +177,14 @@ class Expressions(abc.ABC):
             fits = fits and has_bias_pass(given)
         elif op.name in NORMS:
             fits = fits and not isinstance(args[0], Tensor)  # as in a standardised weight
+        elif op.name in (*ROW_NORMS, LOSS):
+            fits = may_be_tensor(args[0]) and not isinstance(args[0], Tensor)
+        elif op.name in REDUCTIONS:  # which must be of one axis of an activation, and keep that
+            dim = given.get("dim")
+            is_one = (
+                dim is lookup.NUMBER or type(dim) is int or (type(dim) is tuple and len(dim) == 1)
+            )
+            fits = is_one and given.get("keepdim") is True
         if not (fits and tensors and op.takes(names)) or op.name in ("dropout", *SPLITS):
             self.set_quiet(node, False)
             return Unknown()
@@ -174,15 +196,23 @@ class Expressions(abc.ABC):
 
     def _call(self, node: ast.Call, is_unpacked: bool) -> Any:
         callee, receiver, name = None, None, getattr(node.func, "attr", "")
+        is_loss = False
         if isinstance(node.func, ast.Attribute):
             receiver = (self.operand if name in METHODS else self.real)(node.func.value)
+            if name in RESHAPES and not _may_reshape(receiver, node):
+                receiver = self.findings.real(receiver)
             if may_be_tensor(receiver):
                 self.set_quiet(node.func, name in {*METHODS, *_VIEWS, *_LOOKS})
             else:
+                is_loss = loss_adapter.is_registry(receiver, name)
                 callee, receiver, name = lookup.attribute(receiver, name), None, ""
                 self.set_quiet(node.func, callee is not LOUD)
         else:
             callee = self.real(node.func)
+        if id(callee) in JOINS and _has_pair(node):
+            return self._join(node, JOINS[id(callee)])
+        if name in RESHAPES and may_be_tensor(receiver):
+            return self._reshape(node, receiver)
         args = [*map(self.operand, node.args)]
         kwargs = {str(keyword.arg): self.operand(keyword.value) for keyword in node.keywords}
         values, starts = [*args, *kwargs.values()], [*map(type, node.args), ast.Starred]
@@ -213,7 +243,53 @@ class Expressions(abc.ABC):
             self.set_quiet(node, True)
             return super(kind, self._self)
         self._ask(args and args[0], callee is type)
-        return self.follow(node, callee, values, call)
+        result = self.follow(node, callee, values, call)
+        if is_loss:
+            self.findings.add_loss(self.here(node))
+        # Models make their loss where they use it.
+        return nn.CrossEntropyLoss() if callee is nn.CrossEntropyLoss else result
+
+    def _join(self, node: Any, op: Op) -> Any:
+        pair = [*map(self.operand, node.args[0].elts)]
+        for other in (*node.args[1:], *(keyword.value for keyword in node.keywords)):
+            self.real(other)
+        if not self.findings.is_turn(*pair):
+            self.set_quiet(node, False)
+            return Unknown()
+        self.draft.step(node).is_join = True
+        return self.findings.meet(self.here(node), op, pair, ())
+
+    def _reshape(self, node: Any, x: Any) -> Any:
+        for size in (*node.args, *(keyword.value for keyword in node.keywords)):
+            self.real(size)
+        self.set_quiet(node, True)
+        if not is_pending(x):
+            return lookup.item(self.findings.real(x), ...)
+        self.draft.step(node, METHODS[node.func.attr])
+        if x.op is PAIRS:
+            return self.findings.meet(self.here(node), FLAT_PAIRS, [x], ())
+        self.findings.passed.append(self.here(node))
+        return x
+
+
+def _is_sum(x: Any) -> bool:
+    return is_pending(x) and x.op.name == "add" and not any(map(is_pending, x.args))
+
+
+def _has_pair(call: ast.Call) -> bool:
+    """Whether its first argument is two values, written out, and it unpacks nothing."""
+    first = call.args[0] if call.args else None
+    pair = first.elts if isinstance(first, (ast.Tuple, ast.List)) else []
+    is_plain = ast.Starred not in map(type, (*pair, *call.args)) and all(
+        k.arg for k in call.keywords
+    )
+    return len(pair) == 2 and is_plain
+
+
+def _may_reshape(x: Any, call: ast.Call) -> bool:
+    """Whether a step may stay pending through this view of it. See `Queue._reshape`."""
+    is_plain = not call.keywords and ast.Starred not in map(type, call.args)
+    return is_plain and is_unshared(x) and (x.op is PAIRS or x.op.name in CASTS)
 
 
 def _is_slice(node: ast.AST) -> bool:

@@ -9,9 +9,11 @@ from torch import nn
 from torchops._fuse import lookup, report, sizes
 from torchops._fuse.deferred import Deferred, Pending
 from torchops._fuse.drafts import Path, common, mark
-from torchops._fuse.ops import ACTIVATIONS, NORMS, Op
+from torchops._fuse.ops import ACTIVATIONS, LOSS, NORMS, ROW_NORMS, Op
+from torchops._fuse.recompute import is_product
 from torchops._fuse.report import Site
 from torchops._fuse.schedule import Action, schedule
+from torchops._fuse.sites import loss
 from torchops._fuse.twins import Twins
 from torchops._torch_private import children_of, has_no_hooks
 
@@ -21,6 +23,11 @@ def is_surveyed(module: nn.Module, method: Any) -> bool:
     return bool(children_of(module)) or not (getattr(method, "__module__", None) or "").startswith(
         "torch."
     )
+
+
+def _is_mlp(module: nn.Module | None) -> bool:
+    """Of a module that reads a site's result: whether it hands that on to its own Linears."""
+    return module is not None and not isinstance(module, nn.Linear) and not is_product(module, True)
 
 
 class State(NamedTuple):
@@ -70,6 +77,19 @@ class Findings(Pending):
         result = self.add(draft.steps[node], op, lookup.stand_ins(op, args, names), names)
         self._paths[result] = path
         return result
+
+    def run_alone(self, x: Deferred) -> bool:
+        x.value = lookup.Unknown()
+        return True
+
+    def add_loss(self, path: Path) -> None:
+        """For the call of a loss function that loss_adapter.py may take."""
+        draft, node, _ = path[-1]
+        step, file = draft.step(node), draft.function.__code__.co_filename
+        step.is_loss, step.least = True, sizes.LOSS
+        row = Row(Site(self.name, loss.PATTERN, file, node.lineno), [], ())
+        step.sites[self.owner] = self._rows.setdefault(step, row).site
+        mark(path)
 
     def state(self) -> State:
         return State([(x, x.holders) for x in self.queued], self.writes, [*self.passed])
@@ -121,8 +141,17 @@ class Findings(Pending):
             # On small tensors, a formula with an activation may still leave a gate.
             is_built_in = action.any_size or any(node.op.name in ACTIVATIONS for node in run)
             least = sizes.BUILT_IN if is_built_in else sizes.FORMULA
-            if run[0].op.name in NORMS:
+            names = {node.op.name for node in run}
+            if names & {*NORMS, *ROW_NORMS}:
                 least = sizes.NORM if is_built_in else sizes.LONE_NORM
+            elif LOSS in names:
+                least = sizes.LOSS
+            elif names & {
+                "mean",
+                "var",
+                "turn",
+            }:  # A written-out norm, or a rotary, has many steps.
+                least = sizes.ANY_SIZE
             for node in run:
                 node.step.allow(least)
                 *calls, own = self._paths[node]
@@ -136,7 +165,7 @@ class Findings(Pending):
     def _note_product(self, action: Action, run: list[Deferred], at: Path, reason: str) -> bool:
         """Whether the product's call must be a step: to recompute, or to be given 16 bits."""
         draft, call, module = at[-1]
-        if self.twins.recompute and action.keeps_inputs:
+        if self.twins.recompute and action.keeps_inputs and not _is_mlp(module):
             site = self._add_row(run, f"{action.pattern}, recomputed", reason, at=at)
             if not reason:
                 draft.step(call).sites[id(module)] = site

@@ -10,8 +10,22 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchops._elementwise.graph import FLOATS
-from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, NORMS, Op, Product
+from torchops._fuse.ops import (
+    CASTS,
+    CONVOLUTIONS,
+    FLAT_PAIRS,
+    HALF,
+    LOSS,
+    NORMS,
+    ROW_NORMS,
+    TURNS,
+    Op,
+    Product,
+)
 from torchops._torch_private import DisableTorchFunction, disable_dispatch_modes
+
+# Numbers that suit tiny tensors, by the name of their argument.
+_USUAL = {"num_groups": 1, "ignore_index": -100, "label_smoothing": 0.0}
 
 
 @dataclass(eq=False)
@@ -46,6 +60,16 @@ class Value:
         """Whether the model may read it after these steps."""
         return self.holders > len(self.users)
 
+    @property
+    def is_private(self) -> bool:
+        """Whether it is a step that one operand alone reads."""
+        return self.holders == 1 == len(self.users)
+
+    @property
+    def is_contiguous(self) -> bool:
+        *axes, _ = self.layout
+        return axes == [axis for axis, size in enumerate(self.shape) if size > 1][::-1]
+
     def run(self, args: Sequence[Any]) -> Any:
         assert self.op
         return self.op(args, self.names)
@@ -67,11 +91,13 @@ class Match:
     pattern: str
     steps: list[Value]
     inputs: list[Value]
-    kernel: Callable[..., Tensor | None]
+    kernel: Callable[..., Any]
     saves: Sequence[Value] = ()  # the inputs that the kernel's backward reads
     writes: bool = False  # whether it leaves in its first input what the stock ops would
     any_size: bool = True
     reason: str = ""
+    also: Value | None = None  # an earlier step that others read, and the kernel's second result
+    may_narrow: bool = False  # whether autocast widens its result, even if its steps are few
 
 
 def whole(x: Value) -> Value:
@@ -94,6 +120,42 @@ def feeders(root: Value, may_join: Callable[[Value], bool], taken: Iterable[Valu
             steps.append(x)
             pending |= set(x.args) - set(taken)
     return steps
+
+
+def cast_from(x: Value, steps: list[Value], last: Value | None = None) -> Value:
+    """What x is a cast of, where only one operand reads the cast. Adds the casts to `steps`."""
+    while (
+        x.name in CASTS and (x is last or x.is_private) and {x.dtype, x.args[0].dtype} <= {*FLOATS}
+    ):
+        steps.append(x)
+        x = x.args[0]
+    return x
+
+
+def widened_from(x: Value, casts: list[Value]) -> Value:
+    """What x is a cast of, where no cast rounds. Adds the casts to `casts`."""
+    while x.name in CASTS and (source := x.args[0]).dtype in FLOATS and x.dtype in FLOATS:
+        if torch.promote_types(source.dtype, x.dtype) != x.dtype or source.device != x.device:  # type: ignore[arg-type]
+            break
+        casts.append(x)
+        x = source
+    return x
+
+
+def needed_of(
+    last: Value, steps: list[Value], casts: list[Value], taken: set[Value]
+) -> list[Value]:
+    """The steps of a site in order, or none if other code reads one before the last, or one writes.
+
+    Of the `casts` of its inputs, it has those that nothing else needs.
+    """
+    found: list[Value] = []
+    for step in sorted({*steps, *casts}, key=lambda each: -each.slot):
+        if step not in taken and not step.writes and (step is last or step.is_inside(found)):
+            found.append(step)
+        elif step in steps:
+            return []
+    return found[::-1] if found[:1] == [last] else []
 
 
 def probe(entries: Sequence[tuple[Any, ...]]) -> tuple[list[Value], bool]:
@@ -136,15 +198,19 @@ def _autocast(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(x.device.type) if is_cast else None
 
 
-def _fitted(norm: Value, args: list[Any]) -> list[Any]:
-    """A norm's arguments, with one group and as many parameters as its tiny input has channels."""
-    assert norm.op
-    channels, fitted = args[0].size(1), [*args]
-    for name, i in norm.op.named(range(len(args)), norm.names).items():
-        if i and isinstance(x := args[i], Tensor):
-            fitted[i] = x.new_ones(channels).requires_grad_(x.requires_grad)
-        elif name == "num_groups":
-            fitted[i] = 1
+def _fitted(step: Value, args: list[Any]) -> list[Any]:
+    """A norm's or a loss's arguments, made to fit its tiny input."""
+    assert step.op
+    lead, fitted = args[0], [*args]
+    for name, i in step.op.named(range(len(args)), step.names).items():
+        if name == "normalized_shape":
+            fitted[i] = lead.shape[-len(args[i]) :]
+        elif name == "target":
+            fitted[i] = args[i].new_zeros(lead.size(0))
+        elif i and isinstance(x := args[i], Tensor) and step.name not in ROW_NORMS:
+            fitted[i] = x.new_ones(lead.size(1)).requires_grad_(x.requires_grad)
+        elif name in _USUAL and type(args[i]) in (int, float):
+            fitted[i] = _USUAL[name]
     return fitted
 
 
@@ -161,7 +227,10 @@ def _example(value: Value, entry: tuple[Any, ...], examples: list[Any]) -> Any:
     args = [examples[x.slot] for x in value.args]
     if value.name in CONVOLUTIONS:
         return args[1].to(_autocast(args[0]) or args[0].dtype).clone()
-    if value.name in NORMS:
+    if value.op in TURNS:  # The tiny halves do not add up to their whole.
+        join = value.args[0] if value.op is FLAT_PAIRS else value
+        return examples[whole(join.args[1]).slot].clone(memory_format=torch.contiguous_format)
+    if value.name in (*NORMS, *ROW_NORMS, LOSS):
         args = _fitted(value, args)
     saved: list[Tensor] = []
     with saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda x: x):

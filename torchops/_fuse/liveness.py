@@ -9,7 +9,15 @@ from torchops._fuse.source import Function
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 # Expressions whose parts are evaluated in the order of their fields.
-_IN_ORDER = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Call, ast.keyword, ast.Attribute, ast.Tuple)
+_IN_ORDER: tuple[type, ...] = (
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.Compare,
+    ast.Call,
+    ast.keyword,
+    ast.Attribute,
+)
+_IN_ORDER += (ast.Tuple, ast.List)
 Names = frozenset[str]
 
 

@@ -15,9 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from torchops._fuse.deferred import Deferred
-from torchops._fuse.ops import CONSTANTS, CONVOLUTIONS, NORMS, PLAIN_LOOPS, Op
+from torchops._fuse.ops import (
+    CONSTANTS,
+    CONVOLUTIONS,
+    LOSS,
+    NORMS,
+    PLAIN_LOOPS,
+    REDUCTIONS,
+    ROW_NORMS,
+    Op,
+)
 
-_MATRIX, _ROW, _COLUMN = map(torch.Size, ([256, 256], [1, 256], [256, 1]))
+_MATRIX, _ROW, _COLUMN, _VECTOR = map(torch.Size, ([256, 256], [1, 256], [256, 1], [256]))
 _CPU = torch.device("cpu")
 
 
@@ -32,7 +41,7 @@ class Unknown:
     is_gate: bool = False  # whether it is a sigmoid, which a product is likely to broadcast
 
     def stride(self) -> tuple[int, ...]:
-        return self.shape[1], 1
+        return *self.shape[1:], 1
 
 
 # Unknown values that are no tensors: a dtype, and whatever is made of sizes and flags.
@@ -74,21 +83,31 @@ def stand_ins(op: Op, args: list[Any], names: tuple[str, ...]) -> list[Any]:
     args = [Unknown(_COLUMN) if type(x) is Unknown and x.is_gate else x for x in args]
     if op.name in CONVOLUTIONS and args[1:]:
         args[1] = Unknown()
-    if op.name in NORMS:
-        return _of_norm(op, args, names)
+    if op.name in (*NORMS, *ROW_NORMS, *REDUCTIONS, LOSS):
+        return _of_reduction(op, args, names)
     mask = {"where": int(bool(op.method)), "masked_fill": 1}.get(op.name, len(args))
     if mask < len(args) and type(args[mask]) is Unknown:
         args[mask] = Unknown(dtype=torch.bool, requires_grad=False)
     return args
 
 
-def _of_norm(op: Op, args: list[Any], names: tuple[str, ...]) -> list[Any]:
-    """Any norm is taken to be in evaluation mode, which has the same sites and takes a matrix."""
+def _of_reduction(op: Op, args: list[Any], names: tuple[str, ...]) -> list[Any]:
+    """Arguments that suit a matrix. A norm in evaluation mode takes one, and has the same sites."""
     usual: dict[str, Any] = {"training": False, "use_input_stats": False, "num_groups": 1}
     usual |= dict.fromkeys(("running_mean", "running_var"), Unknown(_ROW, requires_grad=False))
     usual |= dict.fromkeys(("momentum", "eps"), 0.1)
+    usual |= {"dim": -1, "normalized_shape": (256,), "cudnn_enable": True}
+    usual |= {"target": Unknown(_VECTOR, torch.int64, requires_grad=False)}
+    usual |= {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
     given = {i: name for name, i in op.named(range(len(args)), names).items()}
-    return [usual.get(given[i], x) for i, x in enumerate(args)]
+    if op.name not in NORMS:
+        vector = Unknown(_VECTOR, requires_grad=op.name != LOSS)
+        usual |= {
+            given[i]: vector
+            for i in given
+            if i and type(args[i]) is Unknown and given[i] not in usual
+        }
+    return [usual.get(given.get(i, ""), x) for i, x in enumerate(args)]
 
 
 def result_of(made_by: object) -> Unknown:

@@ -48,7 +48,7 @@ class Op:
 
     def takes(self, names: tuple[str, ...]) -> bool:
         """Whether a call with these keywords may be in a site. One with `out`, say, may not."""
-        known = self.parameters[1:] if self.name in NORMS else _KEYWORDS
+        known = self.parameters[1:] if self.name in _WITH_OWN_KEYWORDS else _KEYWORDS
         return all(name in known for name in names)
 
     def named(self, args: Sequence[Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -63,6 +63,14 @@ ACTIVATIONS = (
 )
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 NORMS = ("batch_norm", "group_norm", "instance_norm")
+ROW_NORMS = ("layer_norm", "rms_norm")
+REDUCTIONS = ("mean", "var")
+LOSS = "cross_entropy"
+_WITH_OWN_KEYWORDS = (*NORMS, *ROW_NORMS, *REDUCTIONS, LOSS)
+# The steps that no formula can have.
+NOT_ELEMENTWISE = frozenset((*_WITH_OWN_KEYWORDS, *CONVOLUTIONS, "turn"))
+# These are steps only on a pending cast, or to flatten a turn's pairs.
+RESHAPES = ("view", "reshape", "flatten")
 SPLITS = ("chunk", "split", "tensor_split", "getitem")
 CASTS = ("to", "float", "type_as")
 _POINTWISE = (
@@ -79,31 +87,41 @@ PLAIN_LOOPS = (nn.Sequential.__iter__, nn.ModuleList.__iter__, list.__iter__, tu
 _KEYWORDS = {"min", "max", "min_val", "max_val", "negative_slope", "alpha", "beta", "threshold"}
 _KEYWORDS |= {"approximate", "inplace", "value", "dtype", "bias", "stride", "padding", "dilation"}
 _KEYWORDS |= {"groups"}
+# Those of the built-in functions and methods, where more than the first matters.
+_PARAMETERS = {
+    **dict.fromkeys(CONVOLUTIONS, "input weight bias stride padding dilation groups"),
+    "layer_norm": "input normalized_shape weight bias eps cudnn_enable",
+    "rms_norm": "input normalized_shape weight eps",
+    "mean": "input dim keepdim",
+    "var": "input dim unbiased keepdim correction",
+}
 
 
 def _method(name: str) -> Op:
     def call(receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(receiver, name)(*args, **kwargs)
 
-    return Op(name.removesuffix("_"), call, writes=name.endswith("_"), method=name)
+    parameters = (*_PARAMETERS.get(name, "").split(),)
+    return Op(name.removesuffix("_"), call, parameters, writes=name.endswith("_"), method=name)
 
 
 def _function(name: str, function: Callable[..., Any]) -> Op:
-    parameters: tuple[str, ...] = ("input",)
-    if name in CONVOLUTIONS:
-        parameters = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-    elif inspect.isfunction(function):
+    parameters = (*_PARAMETERS.get(name, "input").split(),)
+    if inspect.isfunction(function):
         parameters = tuple(inspect.signature(function).parameters)
     return Op(name.removesuffix("_"), function, parameters, writes=name.endswith("_"))
 
 
-METHODS = {n: _method(n) for n in (*_POINTWISE, *SPLITS[:3], *CASTS, "add_", "mul_", "relu_")}
+METHODS = {
+    name: _method(name)
+    for name in (*_POINTWISE, *SPLITS[:3], *CASTS, *REDUCTIONS, *RESHAPES, "add_", "mul_", "relu_")
+}
 # By `id`, since what a model calls may have no hash.
 FUNCTIONS = {
     id(function): _function(name, function)
     for home, names in (
-        (torch, (*_POINTWISE, *SPLITS[:3], "relu_")),
-        (F, (*ACTIVATIONS, *CONVOLUTIONS, *NORMS, "dropout")),
+        (torch, (*_POINTWISE, *SPLITS[:3], *REDUCTIONS, *ROW_NORMS, "relu_")),
+        (F, (*ACTIVATIONS, *CONVOLUTIONS, *NORMS, *ROW_NORMS, LOSS, "dropout")),
         (drop_ins, ACTIVATIONS[1:]),
         (activation, ("relu",)),
     )
@@ -129,6 +147,13 @@ AUGMENTED: dict[type[ast.AST], Op] = {
 # One of the two halves of a tensor. Its arguments are the view that the model made, the whole
 # tensor, and (the axis, which half, whether the halves interleave).
 HALF = Op("half", lambda view, whole, place: view)
+# A rotary embedding's turn, of (-b, a) for the halves a and b of a last axis. If those interleave,
+# it takes two steps.
+JOINED_HALVES = Op("turn", lambda *halves: torch.cat(halves, -1))
+PAIRS = Op("turn", lambda *halves: torch.stack(halves, -1))
+FLAT_PAIRS = Op("turn", lambda pairs: pairs.flatten(-2))
+TURNS = JOINED_HALVES, FLAT_PAIRS
+JOINS = {id(torch.cat): JOINED_HALVES, id(torch.concat): JOINED_HALVES, id(torch.stack): PAIRS}
 
 
 def half_of(x: Any, view: Any) -> tuple[int, int, bool] | None:

@@ -10,24 +10,31 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchops._fuse import execute, layers, report
-from torchops._fuse.deferred import Deferred, Pending, is_unshared
+from torchops._fuse import execute, layers, loss_adapter, report
+from torchops._fuse.deferred import Deferred, Pending, is_pending, is_unshared
 from torchops._fuse.ops import (
     CASTS,
     CONSTANTS,
     CONVOLUTIONS,
+    FLAT_PAIRS,
     FUNCTIONS,
     HALF,
+    JOINS,
     NORMS,
+    PAIRS,
     PLAIN_LOOPS,
+    REDUCTIONS,
+    RESHAPES,
+    ROW_NORMS,
     SPLITS,
     TENSORS,
     Op,
     Product,
     half_of,
 )
+from torchops._fuse.readers import only_multiplies
 from torchops._fuse.recompute import Recipe, is_product, is_unhooked
-from torchops._fuse.sites import convolution
+from torchops._fuse.sites import convolution, loss
 from torchops._fuse.twins import Step, Twin, Twins, resolve
 from torchops._interop.route import is_traced
 from torchops._torch_private import (
@@ -114,6 +121,19 @@ class Queue(Pending):
             node.args.clear()  # so that `values` may be all that holds a tensor
         return execute.run(values, entries, self._choose, fed if self._twins.recompute else None)
 
+    def run_alone(self, x: Deferred) -> bool:
+        if self._had_grad is None:
+            x.value = x.op(x.args, x.names)
+        return x.value is not None
+
+    def dtype_of(self, x: Any) -> Any:
+        """`x.dtype`. That of a pending sum is known, so the sum can wait for the norm that asks."""
+        if is_pending(x) and x.op.name == "add" and not x.op.writes:
+            dtypes = [y.dtype for y in x.args if type(y) in TENSORS and y.dim()]
+            if len(dtypes) == len(x.args) == 2:
+                return torch.promote_types(*dtypes)
+        return self.real(x).dtype
+
     def read(self, x: Any) -> Any:
         """`x` as a real value, for an operator or a test."""
         return x if type(x) in (CONSTANTS if self.writes else _PLAIN) else self.value(x)
@@ -152,7 +172,11 @@ class Queue(Pending):
         if step.is_product and args and is_unshared(args[0]):
             if self._choose(is_product(callee, self._twins.recompute) and is_unhooked(callee)):
                 return self._feed(step, callee, args, kwargs)
+            if self._choose(is_any_autocast_enabled() and only_multiplies(callee)):
+                self.flush(args[0], Product.LINEAR)
             self._decline(step, report.NO_PRODUCT, id(callee))
+        if step.is_loss:
+            return self._loss(step, callee, args, kwargs)
         if step.is_convolution and args and is_unshared(args[0]):
             product = layers.as_convolution(callee)
             if self._choose(product is not None) and self.starts_with_norm():
@@ -179,6 +203,40 @@ class Queue(Pending):
             if twin.wrapper:  # whose steps go to another queue
                 self.outcomes |= _OTHER
             return self._now(twin.bind(function, self), given, keywords)
+        return self._now(callee, args, kwargs)
+
+    def join(self, step: Step, callee: Any, is_list: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """A call of `cat` or `stack`. The first two of `args` are the pair that it is given."""
+        negated, first, *rest = args
+        op = JOINS.get(id(callee))
+        if op and self.is_turn(negated, first):
+            whole, is_paired = first.args[1], op is PAIRS
+            places = first.args[2], negated.args[0].args[2]
+            axes = [*rest, *kwargs.values()]
+            is_last = axes in ([-1], [whole.dim() - 1 + is_paired]) and kwargs.keys() <= {"dim"}
+            # With other strides, `cat` could choose another layout than the contiguous one.
+            is_usual = whole.stride(-1) == 1 and whole.size(-1) > 2
+            if is_last and is_usual and places == ((-1, 0, is_paired), (-1, 1, is_paired)):
+                return self.add(step, op, [negated, first], ())
+        pair = (list if is_list else tuple)(map(self.value, (negated, first)))
+        return self._now(callee, (pair, *rest), kwargs)
+
+    def _loss(self, step: Step, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.flush()
+        args, logits = [*map(self.real, args)], self.real(kwargs.get("logits", args and args[0]))
+        if not self._choose(loss_adapter.takes(callee, logits) and not has_function_mode()):
+            self._decline(step, report.OWN_LOSS, self.owner)
+        elif logits.numel() < step.least[logits.is_cuda]:
+            self._decline(step, report.TOO_SMALL, self.owner)
+        elif site := step.site(self.owner):
+            self.outcomes |= _OTHER
+            site.reason = report.REFUSED
+            logits = loss_adapter.Logits.of(logits, logits.dtype, lambda: site.count(loss.PATTERN))
+            kwargs, args = (
+                (kwargs | {"logits": logits}, args)
+                if "logits" in kwargs
+                else (kwargs, [logits, *args[1:]])
+            )
         return self._now(callee, args, kwargs)
 
     def _may_wait_for(self, layer: Any) -> bool:
@@ -228,12 +286,16 @@ class Queue(Pending):
     def apply(self, step: Step, values: list[Any], names: Any, op: Any = None) -> Any:
         """`names` are the keywords of the last values. `op` is given for a call."""
         op = op or step.op
+        if op.name in RESHAPES:
+            return self._reshape(step, op, values, names)
         reason = self._look(step, op, values)
         if names and op.name not in SPLITS and not op.takes(names):
             reason = report.UNUSUAL
         if op.name in _SPECIAL and reason in ("", report.TOO_SMALL):
             if op.name in SPLITS:
-                return self._split(step, op, [*map(self.read, values)], names, not reason)
+                return self._split(
+                    step, op, [self.read(self.real(x)) for x in values], names, not reason
+                )
             if _changes_nothing(op, values, names):
                 return values[0]
             if op.name in CONVOLUTIONS:
@@ -267,9 +329,28 @@ class Queue(Pending):
             if kind in TENSORS and x.layout is torch.strided and not x.is_nested:
                 if reason and x.numel() >= step.least[x.is_cuda]:
                     reason = ""
-            elif kind not in CONSTANTS and not _are_sizes(op, x):
-                return report.UNUSUAL
+            elif kind not in CONSTANTS:
+                if not _are_sizes(op, x):
+                    return report.UNUSUAL
+                if op.name not in SPLITS:  # A schedule is looked up by them.
+                    values[i] = (*x,)
         return reason
+
+    def _reshape(self, step: Step, op: Op, values: list[Any], names: Any) -> Any:
+        """A view of a pending cast becomes a cast of the view, which a loss can then do without."""
+        x, sizes = values[0], [self.read(self.real(size)) for size in values[1:]]
+        if is_unshared(x) and not names and self._had_grad is None:
+            if (
+                x.op is PAIRS
+                and op.name == "flatten"
+                and sizes in ([-2], [x.args[1].args[1].dim() - 1])
+            ):
+                return self.add(step, FLAT_PAIRS, [x], ())
+            is_cast = x.op.name in CASTS and type(x.args[0]) in TENSORS
+            if is_cast and x.args[0].is_contiguous() and {*map(type, sizes)} <= {int}:
+                x.args[0] = op([x.args[0], *sizes], ())
+                return x
+        return op([self.read(self.real(x)), *sizes], names)
 
     def _split(self, step: Step, op: Op, values: list[Any], names: Any, is_large: bool) -> Any:
         """Makes the views now. Where one is half of the tensor, a site may read the whole."""
@@ -304,10 +385,11 @@ class Queue(Pending):
 
 
 def _are_sizes(op: Op, x: Any) -> bool:
-    """Whether it tells where to split, or is a convolution's strides or the like."""
+    """Whether it tells where to split, or is a convolution's strides, a norm's shape or the like."""
     if op.name in SPLITS:
         return type(x) in (tuple, list, slice)
-    return op.name in CONVOLUTIONS and type(x) is tuple and {*map(type, x)} == {int}
+    takes_sizes = op.name in (*CONVOLUTIONS, *ROW_NORMS, *REDUCTIONS)
+    return takes_sizes and type(x) in (tuple, list, torch.Size) and {*map(type, x)} == {int}
 
 
 def _changes_nothing(op: Op, values: list[Any], names: tuple[str, ...]) -> bool:

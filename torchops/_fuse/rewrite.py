@@ -23,6 +23,7 @@ QUEUE, STEPS = "_torchops_queue", "_torchops_steps"  # the parameters that a fun
 class Marks(NamedTuple):
     steps: tuple[ast.AST, ...]
     calls: frozenset[ast.AST]  # the steps whose callee is looked at when it is reached
+    joins: frozenset[ast.AST]  # those of them whose first argument is a pair of operands
     quiet: frozenset[ast.AST]  # the calls and attributes that are quiet
     holds: frozenset[ast.AST]  # the calls that a step may wait for
     is_inlined: bool  # whether it takes and returns deferred values
@@ -129,7 +130,7 @@ class _Rewriter:
 
     def _assigned(self, target: Any, value: Any) -> Any:
         if isinstance(target, ast.Name):
-            return self._real(value) if isinstance(value, ast.Name) else self._operand(value)
+            return self._operand(value)
         if value in self._steps:
             return _queue("unpack", self._step(value))
         if isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts) == 2:
@@ -140,6 +141,12 @@ class _Rewriter:
         step = self._steps[node]
         names: Any = ()
         match node:
+            case ast.Call(callee, [pair, *rest], keywords) if node in self._marks.joins:
+                kind = ast.Constant(isinstance(pair, ast.List))
+                args = [self._real(callee), kind, *map(self._operand, pair.elts)]  # type: ignore[attr-defined]
+                args += map(self._read, rest)
+                call = _queue("join", step, *args, keywords=map(self._read, keywords))
+                return ast.copy_location(call, node)
             case ast.Call(callee, args, keywords) if node in self._marks.calls:
                 args = [self._real(callee), *map(self._operand, args)]
                 keywords = [
@@ -193,6 +200,10 @@ class _Rewriter:
         match node:
             case ast.Name(name):
                 return _queue("real", node) if name in self._deferred else node
+            case ast.Attribute(ast.Name(name) as owner, "dtype") if (
+                is_quiet and name in self._deferred
+            ):
+                return _queue("dtype_of", owner)
             case ast.Attribute(owner):
                 owner = self._real(owner) if is_quiet else self._read(owner, "value")
                 return _changed(node, value=owner)

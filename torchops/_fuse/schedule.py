@@ -13,13 +13,23 @@ from torchops._elementwise.trace import autocast_dtypes
 from torchops._fuse import report
 from torchops._fuse.graph import Match, Value, probe, whole
 from torchops._fuse.ops import NORMS
-from torchops._fuse.sites import activation, convolution, formula, gate, norm, residual
+from torchops._fuse.sites import (
+    activation,
+    convolution,
+    formula,
+    gate,
+    loss,
+    norm,
+    residual,
+    rotary,
+    row_norm,
+)
 from torchops._fuse.sizes import FORMULA
 from torchops._torch_private import is_any_autocast_enabled
 
 # Each round offers its matches for a last step. The longest wins, and of equals the first.
 _ROUNDS = (
-    (convolution.matches, norm.matches),
+    (convolution.matches, norm.matches, row_norm.matches, rotary.matches, loss.matches),
     (residual.matches, activation.matches, gate.matches, formula.matches),
 )
 
@@ -29,7 +39,7 @@ class Action:
     """A site, or one stock op if there is no `kernel`. Its numbers are slots."""
 
     steps: list[Value]
-    kernel: Callable[..., Tensor | None] | None
+    kernel: Callable[..., Any] | None
     inputs: list[int]
     pattern: str = ""
     reason: str = ""  # why a stock op is no part of the `pattern` that ends in it
@@ -40,6 +50,7 @@ class Action:
     # comes with whether a step outside the site reads it.
     exposed: tuple[tuple[int, bool], ...] = ()
     keeps_inputs: bool = False  # for its backward, so that its result could be made again
+    also: Value | None = None  # as in `Match`
     frees: tuple[int, ...] = ()
 
     def make(self, inputs: list[Any]) -> Any:
@@ -139,7 +150,8 @@ def _site(match: Match) -> Action:
         match.pattern,
         reason,
         any_size=match.any_size,
-        may_narrow=len(steps) > 2 or not match.any_size,
+        may_narrow=match.may_narrow or len(steps) > 2 or not match.any_size,
+        also=match.also,
         overwritten=tuple(x.slot for x in overwritten),
         exposed=tuple((x.slot, not x.is_inside(steps)) for x in exposed),
         keeps_inputs=keeps

@@ -25,6 +25,7 @@ from torchops._fuse.findings import Findings, State, queue_length
 from torchops._fuse.liveness import SCOPES, liveness_of
 from torchops._fuse.lookup import NUMBER, Unknown, may_be_tensor
 from torchops._fuse.ops import ACTIVATIONS, AUGMENTED
+from torchops._fuse.readers import only_multiplies
 from torchops._fuse.recompute import is_product
 from torchops._fuse.source import Definition, definition_of, nested_codes
 from torchops._fuse.twins import Twin, resolve
@@ -33,7 +34,7 @@ from torchops._torch_private import children_of
 _DEEPEST = 6  # calls within calls
 _FOREIGN = {"torch", "torchops", *sys.stdlib_module_names}
 # The parts of those whose functions lead to steps.
-_KINDS = "activation batchnorm container conv dropout instancenorm normalization transformer"
+_KINDS = "activation batchnorm container conv dropout instancenorm loss normalization transformer"
 _LAYERS = {*(f"torch.nn.modules.{kind}" for kind in _KINDS.split()), "torchops.nn._drop_ins"}
 # Layers that are always called. The first changes its class, and the second may communicate.
 _OPAQUE = LazyModuleMixin, nn.SyncBatchNorm
@@ -110,7 +111,7 @@ class Survey(Expressions):
         match node:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if value:
                 if self.live.may_defer.get(target):
-                    self._bind(target, self.assigned(value, len(getattr(target, "elts", ())) == 2))
+                    self._bind(target, self.operand(value, len(getattr(target, "elts", ())) == 2))
                 else:
                     self._bind(target, self.real(value))
             case ast.AugAssign(ast.Name() as target, op, value) if type(op) in AUGMENTED:
@@ -254,6 +255,8 @@ class Survey(Expressions):
                 self.findings.passed.append(path)
         elif isinstance(callee, nn.Linear):
             self.findings.flush(x, path, report.NO_PRODUCT)
+        elif only_multiplies(callee):
+            self.findings.flush(x, path)
 
     def _follow_apart(self, function: FunctionType, args: Any, path: Path) -> Unknown:
         """For a function that other code calls, a decorator's or `checkpoint`."""

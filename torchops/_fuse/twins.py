@@ -27,9 +27,11 @@ class Step:
     too_small: dict[int, list[Any]] = field(default_factory=dict)  # as in `Twin`, by the same ids
     least: sizes.Least = field(default_factory=lambda: sizes.FORMULA)
     any_size: bool = False  # whether it is worth a formula on small tensors too
-    is_product: bool = False  # whether it calls a Linear on a site's result
+    is_product: bool = False  # whether it calls a Linear, or an MLP, on a site's result
     is_convolution: bool = False  # whether it calls a convolution on the result of a norm's site
     is_shortcut: bool = False  # whether it calls a layer that a norm waits for
+    is_join: bool = False  # whether it calls cat or stack on a pair that may be a rotary's turn
+    is_loss: bool = False  # whether it calls a transformers model's loss function
     is_unpacked: bool = False  # whether it is the right side of `a, b = ...`
 
     def site(self, owner: int) -> Site | None:

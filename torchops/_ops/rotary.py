@@ -23,7 +23,9 @@ def turn(x: Tensor, interleaved: bool) -> Tensor:
     "_rotary_reference(Tensor x, Tensor cos, Tensor sin, bool interleaved, ScalarType dtype)"
     " -> Tensor"
 )
-def _reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype) -> Tensor:
+def _reference(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype
+) -> Tensor:
     wide, turned = cast(x, torch.promote_types(x.dtype, torch.float32)), cos.size(-1)
     part = wide[..., :turned]
     y = part * cos + turn(part, interleaved) * sin

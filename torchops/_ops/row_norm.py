@@ -63,7 +63,11 @@ class _RowNorm(Op):
         get, residual = named.get, named.get("residual")
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         compute = torch.promote_types(dtype, torch.float32)
-        if x.is_cuda and torch.is_autocast_enabled("cuda") and (centers or AUTOCAST_WIDENS_RMS_NORM):
+        if (
+            x.is_cuda
+            and torch.is_autocast_enabled("cuda")
+            and (centers or AUTOCAST_WIDENS_RMS_NORM)
+        ):
             dtype = compute
         eps = get("eps", 1e-5 if centers else None)
         results = _reference(

@@ -28,7 +28,15 @@ from torchops.nn._drop_ins import (
 )
 from torchops.nn._elementwise import Elementwise
 from torchops.nn._loss import CrossEntropyLoss
-from torchops.nn._norms import BatchNorm1d, BatchNorm2d, BatchNorm3d, GroupNorm, LayerNorm, NormAct, RMSNorm
+from torchops.nn._norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    LayerNorm,
+    NormAct,
+    RMSNorm,
+)
 
 __all__ = [
     "CELU",

@@ -10,7 +10,10 @@ from torchops._ops.cross_entropy import cross_entropy
 
 class CrossEntropyLoss(nn.CrossEntropyLoss, metaclass=DropIn):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if isinstance(input, Proxy) and (node := tracers.call_of_drop_in(input, target)) is not None:
+        if (
+            isinstance(input, Proxy)
+            and (node := tracers.call_of_drop_in(input, target)) is not None
+        ):
             return node
         return cross_entropy(
             input,

@@ -25,7 +25,11 @@ class CrossEntropy final : public Differentiable<CrossEntropy> {
     call.name = op;
     call.recorded_shapes = 0;
     // PyTorch takes a negative smoothing for none.
-    call.loss_ = {input,        target, or_undefined(weight), ignore_index, found - kReductions,
+    call.loss_ = {input,
+                  target,
+                  or_undefined(weight),
+                  ignore_index,
+                  found - kReductions,
                   smoothing > 0 ? smoothing : 0};
     call.dtype_ = dtype ? *dtype : call.stock_type();
     check_float(op, "dtype", call.dtype_);
@@ -45,7 +49,8 @@ class CrossEntropy final : public Differentiable<CrossEntropy> {
     const Tensor& logits = loss_.logits;
     const bool widens = (logits.is_cpu() || logits.is_cuda()) &&
                         at::autocast::is_autocast_enabled(logits.device().type());
-    const at::ScalarType given = c10::promoteTypes(logits.scalar_type(), loss_.target.scalar_type());
+    const at::ScalarType given =
+        c10::promoteTypes(logits.scalar_type(), loss_.target.scalar_type());
     return widens ? c10::promoteTypes(given, at::kFloat) : given;
   }
 

@@ -36,8 +36,10 @@ constexpr int64_t kRowByRow[] = {0, 1};
 
 // A GPU's kernel asserts this instead, so that nothing waits for it.
 void check_targets(const Loss& loss) {
-  const int64_t *const targets = loss.target.const_data_ptr<int64_t>(), classes = loss.logits.size(1);
-  for (int64_t row = 0, rows = loss.target.size(0), stride = loss.target.stride(0); row < rows; ++row) {
+  const int64_t *const targets = loss.target.const_data_ptr<int64_t>(),
+                       classes = loss.logits.size(1);
+  for (int64_t row = 0, rows = loss.target.size(0), stride = loss.target.stride(0); row < rows;
+       ++row) {
     const int64_t target = targets[row * stride];
     TORCH_CHECK_INDEX(target == loss.ignore_index || (target >= 0 && target < classes),
                       "torchops.cross_entropy: Target ", target, " is out of bounds. It is in row ",
@@ -92,8 +94,8 @@ std::tuple<Tensor, Tensor> forward_op(const Tensor& logits, const Tensor& target
   }
   const Tensor terms = unfilled({2, rows}, compute);
   of_rows.with_strides(S::kLoss, terms, {1, 0}).with_strides(S::kCount, terms, {1, 0}, rows).run();
-  Launch({"cross_entropy", "total"}, kProgramInfo<TotalLoss>, double(reduction == at::Reduction::Mean),
-         terms, {rows}, {0})
+  Launch({"cross_entropy", "total"}, kProgramInfo<TotalLoss>,
+         double(reduction == at::Reduction::Mean), terms, {rows}, {0})
       .with_strides(TotalLoss::kLosses, terms, {1})
       .with_strides(TotalLoss::kCounts, terms, {1}, rows)
       .with_strides(TotalLoss::kTotal, out, {0})

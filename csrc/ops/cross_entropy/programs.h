@@ -163,7 +163,8 @@ struct LogitGradients : LogitGradientSlots {
       }
     });
     const T pull = (row.param(kSharpness) + smoothing) * weight;
-    row.replace(Slot<kGradLogits>(), target, (factor * scalar::exp(logit - largest) - pull) * scale);
+    row.replace(Slot<kGradLogits>(), target,
+                (factor * scalar::exp(logit - largest) - pull) * scale);
   }
 };
 

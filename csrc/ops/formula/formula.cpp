@@ -165,12 +165,13 @@ Effects Formula::effects(const Tensor& handle, Request request) {
 
 const void* Formula::kernel(const Tensor& handle, Request request, Set broadcast, Set pairs,
                             KernelKind kind, const RowShape& rows, DType dtype) {
-  return kernels_.get({request.outputs, request.wanted, broadcast, pairs, int64_t(kind), rows.key()}, [&] {
-    return reinterpret_cast<const void*>(call_python("torchops::_formula_kernel", handle,
-                                                     request.outputs, request.wanted, broadcast,
-                                                     pairs, int64_t(kind), int64_t(dtype), rows.arguments())
-                                             .toInt());
-  });
+  return kernels_.get(
+      {{request.outputs, request.wanted, broadcast, pairs, int64_t(kind)}, rows}, [&] {
+        return reinterpret_cast<const void*>(
+            call_python("torchops::_formula_kernel", handle, request.outputs, request.wanted,
+                        broadcast, pairs, int64_t(kind), int64_t(dtype), rows.arguments())
+                .toInt());
+      });
 }
 
 TORCH_LIBRARY_FRAGMENT(torchops, m) {

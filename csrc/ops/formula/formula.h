@@ -89,7 +89,7 @@ class Formula {
 
  private:
   Memo<std::array<int64_t, 2>, Effects> effects_;
-  Memo<std::array<int64_t, 6>, const void*> kernels_;
+  Memo<std::pair<std::array<int64_t, 5>, RowShape>, const void*> kernels_;
 };
 
 // The two passes, in passes.cpp. Each returns an empty list if a kernel cannot be compiled. The

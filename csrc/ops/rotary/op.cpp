@@ -26,9 +26,10 @@ void check_rotary(const char* op, const Tensor& x, const Tensor& cos, const Tens
   const c10::SymInt turned = cos.sym_size(-1);
   TORCH_CHECK(same_shape(turned, sin.sym_size(-1)), op, ": cos of shape ", cos.sym_sizes(),
               " and sin of shape ", sin.sym_sizes(), " must have the same last axis");
-  TORCH_CHECK((turned % 2).sym_eq(0).sym_and(turned.sym_le(x.sym_size(-1))).expect_true(__FILE__, __LINE__),
-              op, ": the last axis of cos must be even and at most that of x, but cos has shape ",
-              cos.sym_sizes(), " and x has ", x.sym_sizes());
+  TORCH_CHECK(
+      (turned % 2).sym_eq(0).sym_and(turned.sym_le(x.sym_size(-1))).expect_true(__FILE__, __LINE__),
+      op, ": the last axis of cos must be even and at most that of x, but cos has shape ",
+      cos.sym_sizes(), " and x has ", x.sym_sizes());
 }
 
 // A launch over some columns of each row of x.
@@ -47,7 +48,8 @@ class Columns {
     if (!tensor.defined()) return *this;
     at::DimVector strides(shape_.size());
     for (size_t axis = 0; axis < shape_.size(); ++axis) {
-      strides[axis] = broadcast_stride(tensor.sizes(), tensor.strides(), kNoDim, shape_.size(), axis);
+      strides[axis] =
+          broadcast_stride(tensor.sizes(), tensor.strides(), kNoDim, shape_.size(), axis);
     }
     launch_.with_strides(slot, tensor, strides, first_ * strides.back());
     if (halves_) launch_.with_strides(slot + 1, tensor, strides, shape_.back() * strides.back());
@@ -82,8 +84,8 @@ Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interl
   check_float(op, "dtype", dtype);
   const bool backward = order.has_value();
   if (backward) check_order(op, *order, x.dim());
-  const Tensor out =
-      backward ? unfilled(x.sym_sizes(), *order, x.options().dtype(dtype)) : unfilled_like(x, dtype);
+  const Tensor out = backward ? unfilled(x.sym_sizes(), *order, x.options().dtype(dtype))
+                              : unfilled_like(x, dtype);
   if (!has_work(out)) return out;
 
   using S = RotarySlots;
@@ -161,7 +163,8 @@ class Rotary final : public Differentiable<Rotary> {
   void fields(Record& record) override { record(interleaved_, order_); }
 
   Tensors reference(const Tensor& /*onto*/) override {
-    return {call_python("torchops::_rotary_reference", x_, cos_, sin_, interleaved_, dtype_).toTensor()};
+    return {call_python("torchops::_rotary_reference", x_, cos_, sin_, interleaved_, dtype_)
+                .toTensor()};
   }
 
   Tensor rotated(const Tensor& x, at::ScalarType dtype, at::OptionalIntArrayRef order) {
@@ -175,11 +178,12 @@ class Rotary final : public Differentiable<Rotary> {
   }
 
   Tensors fused_backward(at::TensorList grads) override {
-    Tensors found{has(wanted, kX) ? rotated(grads[0], *dtypes[kX], at::IntArrayRef(order_)) : Tensor()};
+    Tensors found{has(wanted, kX) ? rotated(grads[0], *dtypes[kX], at::IntArrayRef(order_))
+                                  : Tensor()};
     if (wants_tables()) {
-      const Tensors of_tables = tensors_in(call_helper<table_gradients>(
-          "torchops::_rotary_table_gradients", grads[0], x_, cos_, sin_, interleaved_,
-          has(wanted, kCos), has(wanted, kSin)));
+      const Tensors of_tables = tensors_in(
+          call_helper<table_gradients>("torchops::_rotary_table_gradients", grads[0], x_, cos_,
+                                       sin_, interleaved_, has(wanted, kCos), has(wanted, kSin)));
       found.append(of_tables.begin(), of_tables.end());
     }
     found.resize(kSin + 1);
@@ -189,7 +193,8 @@ class Rotary final : public Differentiable<Rotary> {
   Tensors reference_backward(at::TensorList grads) override {
     dtype_ = c10::promoteTypes(grads[0].scalar_type(), at::kFloat);
     // x's own gradient does not depend on x.
-    if (!x_.defined()) x_ = at::zeros({}, grads[0].options().dtype(*dtypes[kX])).expand_as(grads[0]);
+    if (!x_.defined())
+      x_ = at::zeros({}, grads[0].options().dtype(*dtypes[kX])).expand_as(grads[0]);
     return differentiate_reference(grads, wanted);
   }
 

@@ -32,14 +32,18 @@ class RowNorm final : public Differentiable<RowNorm> {
   // Checks the arguments. Without an `eps`, it is that of the arithmetic.
   RowNorm(const char* op, RowNormArguments norm, c10::SymIntArrayRef row, std::optional<double> eps,
           MaybeType dtype, bool keeps_layout, bool saves_copy = false)
-      : norm_(std::move(norm)), adds_(norm_.residual.defined()), keeps_layout_(keeps_layout), saves_copy_(saves_copy) {
+      : norm_(std::move(norm)),
+        adds_(norm_.residual.defined()),
+        keeps_layout_(keeps_layout),
+        saves_copy_(saves_copy) {
     check_present(op, {"input", norm_.x});
     check_dense(op, {"input", norm_.x});
     const c10::SymIntArrayRef shape = norm_.x.sym_sizes();
     TORCH_CHECK(!row.empty(), op, ": Expected normalized_shape to be at least 1-dimensional");
-    TORCH_CHECK(shape.size() >= row.size() && same_shape(shape.slice(shape.size() - row.size()), row),
-                op, ": Given normalized_shape=", row,
-                ", expected input with a shape that ends in it, but got input of size ", shape);
+    TORCH_CHECK(
+        shape.size() >= row.size() && same_shape(shape.slice(shape.size() - row.size()), row), op,
+        ": Given normalized_shape=", row,
+        ", expected input with a shape that ends in it, but got input of size ", shape);
     norm_.axes = row.size();
     norm_.check(op);
     const at::ScalarType compute = c10::promoteTypes(norm_.sum_type(), at::kFloat);
@@ -126,7 +130,8 @@ class RowNorm final : public Differentiable<RowNorm> {
     if (running_node()) return found;
     // Compiled autograd adds these to the link's, and cannot add a gradient that is undefined.
     const at::TensorOptions options = extras[kSum].options();
-    if (has(wanted, kWeight)) found[kWeight] = norm_.weight.new_zeros_symint(norm_.weight.sym_sizes());
+    if (has(wanted, kWeight))
+      found[kWeight] = norm_.weight.new_zeros_symint(norm_.weight.sym_sizes());
     if (has(wanted, kBias)) found[kBias] = at::zeros(shapes[kBias], options.dtype(dtypes[kBias]));
     return found;
   }
@@ -135,9 +140,10 @@ class RowNorm final : public Differentiable<RowNorm> {
     const Tensor grad_sum = adds_ ? grads[1] : Tensor();
     if (!grads[0].defined()) return of_sum_alone(grad_sum);
     if (adds_) norm_.x = extras[kSum];
-    Tensors found = row_norm_backward(grads[0], grad_sum, norm_, adds_ || is_link_, extras[kStatistics],
-                             {gradient_type(kX), gradient_type(kResidual), gradient_type(kWeight),
-                              gradient_type(kBias), shapes[kBias]});
+    Tensors found =
+        row_norm_backward(grads[0], grad_sum, norm_, adds_ || is_link_, extras[kStatistics],
+                          {gradient_type(kX), gradient_type(kResidual), gradient_type(kWeight),
+                           gradient_type(kBias), shapes[kBias]});
     found.resize(kResult + 1);
     return found;
   }
@@ -151,7 +157,8 @@ class RowNorm final : public Differentiable<RowNorm> {
                                grads[0].scalar_type());
     // No gradient depends on the bias, which was not saved.
     if (dtypes[kBias]) norm_.bias = at::zeros({}, norm_.x.options()).expand(shapes[kBias]);
-    const Set by = (wanted & ~only(kResidual) & ~only(kResult)) | (has(wanted, kResidual) ? only(kX) : 0);
+    const Set by =
+        (wanted & ~only(kResidual) & ~only(kResult)) | (has(wanted, kResidual) ? only(kX) : 0);
     Tensors found = differentiate_reference({grads[0]}, by);
     if (grad_sum.defined() && has(by, kX)) found[kX] = found[kX] + grad_sum;
     found[kResidual] = found[kX];
@@ -162,7 +169,7 @@ class RowNorm final : public Differentiable<RowNorm> {
   bool adds_ = false, is_link_ = false, keeps_layout_ = false;
   bool saves_copy_ = false;  // of the sum, so that the caller may write to the one that is returned
   Tensor result_;            // of the first node, in a link
-  Tensor statistics_, saved_sum_;  // what a forward has saved, for its link
+  Tensor statistics_, saved_sum_;      // what a forward has saved, for its link
   at::ScalarType dtype_ = at::kFloat;  // of the result
 };
 
@@ -171,15 +178,21 @@ namespace {
 RowNorm layer_norm(const char* op, const Tensor& input, c10::SymIntArrayRef shape,
                    const MaybeTensor& weight, const MaybeTensor& bias, double eps, double offset,
                    MaybeType dtype, bool keeps_layout) {
-  return {op, {.x = input, .weight = or_undefined(weight), .bias = or_undefined(bias), .offset = offset},
-          shape, eps, dtype, keeps_layout};
+  return {
+      op,
+      {.x = input, .weight = or_undefined(weight), .bias = or_undefined(bias), .offset = offset},
+      shape,
+      eps,
+      dtype,
+      keeps_layout};
 }
 
 RowNorm rms_norm(const char* op, const Tensor& input, c10::SymIntArrayRef shape,
                  const MaybeTensor& weight, std::optional<double> eps, double offset,
                  MaybeType dtype, bool keeps_layout) {
-  return {op, {.x = input, .weight = or_undefined(weight), .centers = false, .offset = offset},
-          shape, eps, dtype, keeps_layout};
+  return {op,    {.x = input, .weight = or_undefined(weight), .centers = false, .offset = offset},
+          shape, eps,
+          dtype, keeps_layout};
 }
 
 RowNorm add_layer_norm(const char* op, const Tensor& input, const Tensor& residual,
@@ -187,16 +200,35 @@ RowNorm add_layer_norm(const char* op, const Tensor& input, const Tensor& residu
                        const MaybeTensor& bias, double eps, double offset, MaybeType dtype,
                        bool keeps_layout, bool saves_copy) {
   check_present(op, {"residual", residual});
-  return {op, {.x = input, .residual = residual, .weight = or_undefined(weight), .bias = or_undefined(bias), .offset = offset},
-          shape, eps, dtype, keeps_layout, saves_copy};
+  return {op,
+          {.x = input,
+           .residual = residual,
+           .weight = or_undefined(weight),
+           .bias = or_undefined(bias),
+           .offset = offset},
+          shape,
+          eps,
+          dtype,
+          keeps_layout,
+          saves_copy};
 }
 
 RowNorm add_rms_norm(const char* op, const Tensor& input, const Tensor& residual,
                      c10::SymIntArrayRef shape, const MaybeTensor& weight,
-                     std::optional<double> eps, double offset, MaybeType dtype, bool keeps_layout, bool saves_copy) {
+                     std::optional<double> eps, double offset, MaybeType dtype, bool keeps_layout,
+                     bool saves_copy) {
   check_present(op, {"residual", residual});
-  return {op, {.x = input, .residual = residual, .weight = or_undefined(weight), .centers = false, .offset = offset},
-          shape, eps, dtype, keeps_layout, saves_copy};
+  return {op,
+          {.x = input,
+           .residual = residual,
+           .weight = or_undefined(weight),
+           .centers = false,
+           .offset = offset},
+          shape,
+          eps,
+          dtype,
+          keeps_layout,
+          saves_copy};
 }
 
 }  // namespace

@@ -39,7 +39,8 @@ class RowsOf {
   Launch launch(const Label& label, const ProgramInfo& program, const Tensor& statistics) {
     using S = RowNormProgram;
     // Without a weight, the scale is one.
-    const double params[] = {1.0 / x_.size(-1), norm_.weight.defined() ? norm_.offset : 0, norm_.eps};
+    const double params[] = {1.0 / x_.size(-1), norm_.weight.defined() ? norm_.offset : 0,
+                             norm_.eps};
     Launch launch(label, program, params, x_, row_order(x_));
     launch.with(S::kX, x_)
         .with(S::kWeight, (*this)(norm_.weight), kNoDim, 1)
@@ -79,7 +80,8 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor> forward_op(
     at::ScalarType dtype, bool keeps_layout) {
   const char* op = "torchops._row_norm";
   const RowNormArguments norm{
-      x, or_undefined(residual), or_undefined(weight), or_undefined(bias), axes, centers, eps, offset};
+      x,     or_undefined(residual), or_undefined(weight), or_undefined(bias), axes, centers, eps,
+      offset};
   norm.check(op);
   check_float(op, "dtype", dtype);
   const Tensors results = launch_forward(norm, dtype, keeps_layout);
@@ -99,8 +101,8 @@ void launch_backward(const Tensor& grad, const Tensor& grad_sum, const RowNormAr
   const auto run_with_sums = [&](Launch& launch) {
     launch.with(S::kGradWeight, rows(grads.weight)).with(S::kGradBias, rows(grads.bias)).run();
   };
-  Launch all =
-      rows.launch(label, program_for<RowNormGradients>(saved.centers, grad_sum.defined()), statistics);
+  Launch all = rows.launch(label, program_for<RowNormGradients>(saved.centers, grad_sum.defined()),
+                           statistics);
   all.with(S::kGrad, incoming)
       .with(S::kGradSum, rows(grad_sum))
       .with(S::kGradX, rows(grads.x))
@@ -150,13 +152,15 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
     const Tensor sums = unfilled(shape, x.options().dtype(*type));
     return has_work(x) ? sums : sums.zero_();
   };
-  const RowNormGradientTensors grads{full(x_type), full(residual_type),
-                                     weight_type ? summed(weight_type, weight->sym_sizes()) : Tensor(),
-                                     bias_type ? summed(bias_type, bias_shape) : Tensor()};
+  const RowNormGradientTensors grads{
+      full(x_type), full(residual_type),
+      weight_type ? summed(weight_type, weight->sym_sizes()) : Tensor(),
+      bias_type ? summed(bias_type, bias_shape) : Tensor()};
   if (has_work(x)) {
     launch_backward(grad, of_sum, saved, saved.label(adds).of_backward(), statistics, grads);
   }
-  return {optional(grads.x), optional(grads.residual), optional(grads.weight), optional(grads.bias)};
+  return {optional(grads.x), optional(grads.residual), optional(grads.weight),
+          optional(grads.bias)};
 }
 
 }  // namespace

@@ -80,7 +80,9 @@ struct RowNormBackwardSlots : RowNormProgram {
   static TORCHOPS_INLINE auto normalized(Row& row) {
     const auto rstd = row.read(Slot<kRstd>());
     if constexpr (kCenters) {
-      return [rstd, mean = row.read(Slot<kMean>())](auto& f) { return (f[kX] - mean) * rstd; };
+      // This product rounds as much as the stored mean did.
+      const auto shift = -row.read(Slot<kMean>()) * rstd;
+      return [rstd, shift](auto& f) { return fma(f[kX], rstd, shift); };
     } else {
       return [rstd](auto& f) { return f[kX] * rstd; };
     }

@@ -49,7 +49,9 @@ def loss(logits, target, weight, ignore_index, reduction, smoothing, dtype):
 
 
 def public(input, target, weight, ignore_index, reduction, label_smoothing, dtype):
-    return loss(input, target, weight, ignore_index, REDUCTIONS.index(reduction), label_smoothing, dtype)
+    return loss(
+        input, target, weight, ignore_index, REDUCTIONS.index(reduction), label_smoothing, dtype
+    )
 
 
 def helper(logits, target, weight, ignore_index, reduction, smoothing, dtype):
@@ -96,7 +98,11 @@ def by_rows(function):
             return torch.nested.nested_tensor_from_jagged(example(x.values()), x.offsets())
         logits = x.reshape(-1, x.size(-1))
         options = {"reduction": "none", "label_smoothing": 0.25}
-        return function(logits, logits.detach().argmin(1), **options)[:, None].expand_as(logits).reshape_as(x)
+        return (
+            function(logits, logits.detach().argmin(1), **options)[:, None]
+            .expand_as(logits)
+            .reshape_as(x)
+        )
 
     return example
 

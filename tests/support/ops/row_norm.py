@@ -96,7 +96,9 @@ class Rows:
         for dtype, (terms, sizes, shape) in zip(dtypes[2:], sums, strict=True):
             total = dtype and terms.sum_to_size(shape)
             size = dtype and sizes.abs().sum_to_size(shape)
-            found.append(dtype and Near(total, dtype, sum_tolerance(total, size, dtype, self.compute)))
+            found.append(
+                dtype and Near(total, dtype, sum_tolerance(total, size, dtype, self.compute))
+            )
         return found
 
 

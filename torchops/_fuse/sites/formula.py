@@ -10,7 +10,7 @@ from torchops._elementwise.graph import FLOATS
 from torchops._elementwise.op import OptionalOp
 from torchops._fuse import report
 from torchops._fuse.graph import Match, Value, feeders, operands, whole
-from torchops._fuse.ops import ACTIVATIONS, CASTS, CONVOLUTIONS, HALF, NORMS
+from torchops._fuse.ops import ACTIVATIONS, CASTS, HALF, NOT_ELEMENTWISE
 from torchops._fuse.sites.activation import ending_in
 
 
@@ -19,10 +19,7 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
 
     def may_join(x: Value) -> bool:
         """A step whose result broadcasts is no pass, and stays as it is unless it is a gate's."""
-        return (x.shape == last.shape or x.name in ACTIVATIONS) and x.name not in (
-            *CONVOLUTIONS,
-            *NORMS,
-        )
+        return (x.shape == last.shape or x.name in ACTIVATIONS) and x.name not in NOT_ELEMENTWISE
 
     if last.dtype not in FLOATS or last.op is HALF or not may_join(last):
         return
