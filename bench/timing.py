@@ -48,7 +48,7 @@ def graph_timer(step: Step, count: int = 10) -> Timer:
 
 
 def busy_timer(step: Step, count: int = 3) -> Timer:
-    """Adds up the times of a step's kernels. In the rest of its time, the GPU waits for the host."""
+    """Adds up the times of a step's kernels. For the rest, the GPU waits for the host."""
 
     def measure() -> float:
         kernels = [torch.profiler.ProfilerActivity.CUDA]

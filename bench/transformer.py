@@ -16,6 +16,7 @@ from torch import Tensor, bfloat16, float32
 import torchops
 
 Inputs = tuple[dict[str, Tensor], list[Tensor]]  # the operands by name, and the incoming gradients
+Results = Tensor | tuple[Tensor, Tensor]
 EPS = 1e-6
 
 
@@ -46,7 +47,7 @@ class RowNorm:
 
     @property
     def fewest_bytes(self) -> float:
-        """A residual is read, and its sum written; then that and its gradient, and the residual's."""
+        """A residual adds its own read and gradient, and the sum's write, read and gradient."""
         own, other = self.dtype.itemsize, self.residual and self.residual.itemsize
         each = 5 * own if not other else 8 * own if other == own else 4 * own + 5 * other
         return each * math.prod(self.shape)
@@ -63,7 +64,8 @@ class RowNorm:
             return operands, [full(self.dtype)]
         return operands | {"residual": full(self.residual)}, [full(self.dtype), full(self.residual)]
 
-    def fused(self, x: Tensor, residual: Tensor | None = None, **parameters: Any) -> Any:
+    def fused(self, x: Tensor, residual: Tensor | None = None, **given: Tensor) -> Results:
+        parameters: dict[str, Any] = given
         row, is_layer = self.shape[-1:], self.kind == "layer"
         if residual is None:
             norm = torchops.layer_norm if is_layer else torchops.rms_norm
@@ -73,7 +75,7 @@ class RowNorm:
 
     def stock(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-    ) -> Any:
+    ) -> Results:
         total, row = x if residual is None else x + residual, self.shape[-1:]
         if self.written_out:
             wide = total.to(torch.promote_types(total.dtype, float32))

@@ -20,4 +20,4 @@ export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 python -c 'from torchops._native import build; assert "-fsanitize" in str(build)'
 # A report goes straight to the descriptor, and ends the process.
 python -m pytest -q -p no:cacheprovider --capture=sys -m 'not gpu' --no-red-zones \
-  "$tests"/kernels/test_{properties,norm_loops}.py "$tests/stress/test_random_calls.py" "$@"
+  "$tests"/kernels/test_{properties,norm_loops,owned_rows}.py "$tests/stress/test_random_calls.py" "$@"

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="NVRTC comes with
 BUILT_IN = '#include "ops/activation/programs.h"\n#include "ops/binary/programs.h"\n'
 BUILT_IN += '#include "ops/norm/programs.h"\n#include "ops/norm/finishers.h"\n'
 # The kinds that take any program.
-KINDS = [kind for kind in gpu.KINDS if kind not in ("short_planes", "finish", "on_chip")]
+KINDS = [k for k in gpu.KINDS if k not in ("short_planes", "finish", "on_chip", "owned_rows")]
 
 
 def check_compiles(kind, definitions, program, dtype, architecture="sm_90"):
@@ -235,3 +235,20 @@ def test_the_report_when_nvrtc_is_missing_and_the_driver_too_old(monkeypatch, ca
 def test_ptx_runs(monkeypatch):
     monkeypatch.setattr(nvrtc, "target", lambda gpu: "compute_{}{}".format(*gpu))
     check_formula(snake, *samples(PUBLISHED[snake], "cuda", torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("family", "program", "shape"),
+    [
+        ("row_norm", "NormalizeRow<true, true>", "64, 3, 2, 1, 1, 1, 0, 0"),
+        ("row_norm", "RowNormGradients<true, true>", "4, 2, 1, 2, 1, 0, 0, 1"),
+        ("rotary", "RotaryTableGradients<ByHalves>", "8, 1, 1, 3, 1, 1, 0, 0"),
+        ("cross_entropy", "RowLoss<true>", "128, 4, 0, 1, 0, 1, 1, 0"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_row_programs_compile_for_the_oldest_gpu(family, program, shape, dtype):
+    """`shape` has the first fields of a RowShape. Every operand is present and contiguous."""
+    header = f'#include "ops/{family}/programs.h"\nusing namespace torchops;'
+    program += f", cuda::FixedShape<{shape}, 1023, 0, 0>"
+    check_compiles("owned_rows", header, program, dtype, f"sm_{min(nvrtc.architectures())}")

@@ -134,6 +134,30 @@ def test_a_norm(device, copies, loop, groups, shape, act):
     torch.testing.assert_close(found, [*results(*blocks)], rtol=2**-6, atol=2**-8)
 
 
+BY_ROWS = {
+    "layer_norm": lambda x: torchops.layer_norm(x, x.shape[-1:]),
+    "rms_norm": lambda x: torchops.rms_norm(x, x.shape[-1:]),
+    "rotary": lambda x: torchops.rotary(x, *x.new_full((2, x.size(-1)), 0.5)),
+    "cross_entropy": lambda x: torchops.cross_entropy(
+        x, x.new_full(x.shape[:1], 7, dtype=torch.long), reduction="none"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_owned_rows(device, copies, name):
+    block = torch.randn(BLOCK, device=device).to(DTYPE).requires_grad_()
+    out = BY_ROWS[name](block)
+    (expected,) = torch.autograd.grad(out, block, block_grad := torch.randn_like(out))
+
+    x, grad = (repeated(each.detach(), copies).flatten(0, 1) for each in (block, block_grad))
+    whole = BY_ROWS[name](x.requires_grad_())
+    assert_copies_of(out, whole.unflatten(0, (copies, -1)), "result")
+    whole.untyped_storage().resize_(0)  # the backward does not read it
+    (gradient,) = torch.autograd.grad(whole, x, grad)
+    assert_copies_of(expected, gradient.unflatten(0, (copies, -1)), "gradient")
+
+
 def test_a_packed_gate(device, copies):
     block = torch.randn(BLOCK, device=device).to(DTYPE)
     gate, up = block.chunk(2, -1)

@@ -1,4 +1,4 @@
-"""Runs the norms and the loss on the samples of PyTorch's OpInfo and ModuleInfo, beside the stock ones.
+"""Runs the norms and the loss on PyTorch's OpInfo and ModuleInfo samples, beside the stock ones.
 
 It is a script, which takes a device, since importing those tables changes PyTorch's global flags.
 """

@@ -19,7 +19,12 @@ from torch.distributed.tensor import (
     distribute_tensor,
     init_device_mesh,
 )
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import torchops
 from tests.support.bounds import assert_close_in_float32
@@ -172,6 +177,52 @@ def norms(mesh):
 
     compare(mesh, batch, (3, 4, 3), (4,))
     compare(mesh, lambda x, weight: torchops.group_norm(x, 2, weight, act="silu"), (3, 6, 3), (6,))
+
+
+@check
+def modulation_and_rotary(mesh):
+    compare(mesh, lambda x, w: torchops.layer_norm(x, [4], w, offset=1.0), (3, 3, 4), (3, 1, 4))
+    compare(mesh, lambda x, angles: torchops.rotary(x, angles, angles), (3, 3, 6), (3, 4))
+
+
+@check
+def sequence_parallelism(mesh):
+    x = torch.randn(2, 6, 8, device=mesh.device_type)
+    for kind in (torchops.nn.LayerNorm, torchops.nn.RMSNorm):
+        stock, norm = (each(8, device=mesh.device_type) for each in (kind.__base__, kind))
+        parallelize_module(norm, mesh, SequenceParallel())
+        out, names = kernels(functools.partial(norm, x.chunk(2, 1)[dist.get_rank()]))
+        assert (out.placements, names) == ((Shard(1),), {"owned_rows"})
+        for y in (whole(out), stock(x)):
+            y.sin().sum().backward()
+        torch.testing.assert_close(whole(norm.weight.grad), stock.weight.grad)
+
+
+@check
+def losses(mesh):
+    logits, weight = torch.randn(5, 7).double(), torch.rand(7).double()
+    logits, weight, target = (
+        x.to(mesh.device_type) for x in (logits, weight, torch.tensor([0, 6, -100, 3, 3]))
+    )
+    ways = (
+        [Replicate(), Shard(0), Shard(1)],
+        [Replicate(), Shard(0)],
+        ("mean", "sum", "none"),
+        (None, weight),
+    )
+    for of_logits, of_target, reduction, given in itertools.product(*ways):
+        x, plain = spread(logits, mesh, of_logits), logits.clone().requires_grad_()
+        others = (
+            distribute_tensor(target, mesh, [of_target]),
+            given if given is None else distribute_tensor(given, mesh),
+        )
+        loss, _ = kernels(
+            functools.partial(torchops.cross_entropy, x, *others, reduction=reduction)
+        )
+        expected = F.cross_entropy(plain, target, given, reduction=reduction)
+        for each in (whole(loss), expected):
+            each.sin().sum().backward()
+        torch.testing.assert_close((whole(loss), whole(x.grad)), (expected, plain.grad))
 
 
 @check

@@ -385,7 +385,7 @@ class Queue(Pending):
 
 
 def _are_sizes(op: Op, x: Any) -> bool:
-    """Whether it tells where to split, or is a convolution's strides, a norm's shape or the like."""
+    """Whether it tells where to split, or is a convolution's strides or a norm's shape."""
     if op.name in SPLITS:
         return type(x) in (tuple, list, slice)
     takes_sizes = op.name in (*CONVOLUTIONS, *ROW_NORMS, *REDUCTIONS)
