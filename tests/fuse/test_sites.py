@@ -76,7 +76,7 @@ def test_what_is_not_a_formula_or_gains_nothing_keeps_its_class(forward):
 POINTWISE = {
     (op.name, op.method or op.function.__module__): op
     for op in (*ops.FUNCTIONS.values(), *ops.METHODS.values(), *ops.OPERATORS.values())
-    if op.name not in (*ops.SPLITS, *ops.CONVOLUTIONS, *ops.NORMS, "dropout")
+    if op.name not in (*ops.SPLITS, *ops.RESHAPES, *ops.NOT_ELEMENTWISE, "dropout")
 }
 
 

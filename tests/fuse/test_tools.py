@@ -43,7 +43,7 @@ def test_a_model_that_is_loaded_with_a_device_map(device, tmp_path):
     x = stock.embed_tokens(given["input_ids"])
     torchops.fuse(model)
     torch.testing.assert_close(model(**given)[0], stock(**given)[0])
-    assert architectures.launches(model, **given) == {SWIGLU: 2}
+    assert architectures.launches(model, **given) == {SWIGLU: 2, "rms_norm": 5, "rotary": 4}
     assert launches() == [SWIGLU]
     torchops.unfuse(model)
     assert not launches()
@@ -143,7 +143,7 @@ def test_the_report_has_lines_and_tells_what_ran():
 
 def test_the_report_groups_like_rows():
     report = torchops.fuse(build("gpt2"))
-    assert str(report).splitlines()[1].split()[:3] == ["h.*.mlp", "2", "gelu_tanh"]
+    assert ["h.*.mlp", "2", "gelu_tanh"] in [row.split()[:3] for row in str(report).splitlines()]
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])

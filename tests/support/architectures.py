@@ -104,6 +104,9 @@ class Entry:
 
 
 RELU, SWIGLU, NORM = "bias_act(relu)", "gated(silu)", "batch_norm(relu)"
+ADD_NORM = "add_layer_norm"
+# At these sizes, a stock layer norm with no add before it is left alone.
+DECODER = {"rms_norm": 3, "add_rms_norm": 2, "rotary": 4}
 ZOO = {
     "vgg": Entry(vgg, images, 3, {RELU: 3}, smooth=False),
     "resnet": Entry(lambda: resnet(models.resnet.BasicBlock), images, 7, {NORM: 14}, smooth=False),
@@ -119,28 +122,38 @@ ZOO = {
     ),
     "convnext": Entry(convnext, images),
     "vit": Entry(
-        lambda: models.VisionTransformer(16, 4, LAYERS, 2, WIDTH, HIDDEN, num_classes=4), images
+        lambda: models.VisionTransformer(16, 4, LAYERS, 2, WIDTH, HIDDEN, num_classes=4),
+        images,
+        2,
+        {ADD_NORM: 2},
     ),
-    "gpt2": Entry(gpt2, tokens, 2, {"activation(gelu_tanh)": 2}),
-    "bert": Entry(lambda: from_config("bert", **SIZES, **TEXT), tokens),
+    "gpt2": Entry(gpt2, tokens, 4, {"activation(gelu_tanh)": 2, ADD_NORM: 2}),
+    "bert": Entry(lambda: from_config("bert", **SIZES, **TEXT), tokens, 4, {ADD_NORM: 4}),
     "t5": Entry(
         t5,
         lambda: tokens() | {"decoder_input_ids": tokens()["input_ids"]},
-        2,
-        {"gated(gelu_tanh)": 2},
+        9,
+        {"gated(gelu_tanh)": 2, "rms_norm": 7},
     ),
-    "llama": Entry(lambda: decoder("llama"), tokens, 2, {SWIGLU: 2}),
-    "qwen2": Entry(lambda: decoder("qwen2"), tokens, 2, {SWIGLU: 2}),
-    "gemma": Entry(lambda: decoder("gemma", head_dim=8), tokens, 2, {"gated(gelu_tanh)": 2}),
-    "phi3": Entry(lambda: decoder("phi3"), tokens, 2, {SWIGLU: 2}),
+    "llama": Entry(lambda: decoder("llama"), tokens, 11, DECODER | {SWIGLU: 2}),
+    "qwen2": Entry(lambda: decoder("qwen2"), tokens, 11, DECODER | {SWIGLU: 2}),
+    "gemma": Entry(
+        lambda: decoder("gemma", head_dim=8), tokens, 11, DECODER | {"gated(gelu_tanh)": 2}
+    ),
+    "phi3": Entry(lambda: decoder("phi3"), tokens, 11, DECODER | {SWIGLU: 2}),
     "clip": Entry(
-        clip, lambda: tokens() | {"pixel_values": images()["x"]}, 4, {"activation(quick_gelu)": 4}
+        clip,
+        lambda: tokens() | {"pixel_values": images()["x"]},
+        8,
+        {"activation(quick_gelu)": 4, ADD_NORM: 4},
     ),
     "transformer": Entry(
         lambda: nn.Transformer(WIDTH, 2, 1, 1, HIDDEN, 0.0, "gelu", batch_first=True),
         lambda: {"src": vectors()["x"], "tgt": vectors()["x"]},
+        5,
+        {ADD_NORM: 5},
     ),
-    "timm-vit": Entry(timm_vit, images),
+    "timm-vit": Entry(timm_vit, images, 2, {ADD_NORM: 2}),
     "timm-resnet": Entry(timm_resnet, lambda: images(40), 9, {NORM: 18}, smooth=False),
     "timm-mlp": Entry(lambda: timm.layers.Mlp(WIDTH, HIDDEN), vectors),
     "timm-glu": Entry(

@@ -36,6 +36,8 @@ class Draft:
 
     def _has_only_steps(self) -> bool:
         is_quiet = all(quiet or node in self.marked for node, quiet in self.quiet.items())
+        if any(step.reduces for step in self.marked.values()):
+            return False
         return is_quiet and all(callee._has_only_steps() for callee in self.callees.values())
 
     def twin(self, any_size: bool = False) -> Twin:

@@ -30,6 +30,7 @@ class Step:
     is_product: bool = False  # whether it calls a Linear, or an MLP, on a site's result
     is_convolution: bool = False  # whether it calls a convolution on the result of a norm's site
     is_shortcut: bool = False  # whether it calls a layer that a norm waits for
+    reduces: bool = False  # whether it is a mean or a variance
     is_join: bool = False  # whether it calls cat or stack on a pair that may be a rotary's turn
     is_loss: bool = False  # whether it calls a transformers model's loss function
     is_unpacked: bool = False  # whether it is the right side of `a, b = ...`

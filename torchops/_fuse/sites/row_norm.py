@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchops._elementwise.graph import FLOATS
 from torchops._fuse import report
 from torchops._fuse.graph import Match, Value, cast_from, needed_of, widened_from
-from torchops._fuse.ops import ROW_NORMS
+from torchops._fuse.ops import CASTS, ROW_NORMS
 from torchops._ops.row_norm import ADD_LAYER_NORM, ADD_RMS_NORM, LAYER_NORM, RMS_NORM
 
 
@@ -33,6 +34,9 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
     for norm in _ending_in(last):
         steps = needed_of(last, norm.steps, norm.casts, taken)
         if not (steps and norm.x.shape == last.shape and norm.x.dtype in FLOATS):
+            continue
+        # In a float64 model, other roundings of a float32 norm would look like an error.
+        if norm.x.name in CASTS and norm.x.args[0].dtype is torch.float64:
             continue
         yield _match(norm, steps, None)
         if terms := _terms_of(norm, steps, taken):
@@ -162,12 +166,9 @@ def _scaled(norm: _Norm, others: list[Factor], bias: Value | None) -> _Norm | No
     if bias and not (norm.centers and weight and _shape(bias) == _shape(weight)):
         return None
     row = slice(norm.axis - norm.axes + 1, norm.axis + 1 or None)
-    fits = weight and weight.dtype in FLOATS and weight.shape[row] == norm.x.shape[row]
-    return (
-        replace(norm, weight=weight, bias=bias)
-        if fits and (bias or weight).dtype in FLOATS
-        else None
-    )
+    given = [each for each in (weight, bias) if each]
+    fits = all(each.dtype in FLOATS and each.shape[row] == norm.x.shape[row] for each in given)
+    return replace(norm, weight=weight, bias=bias) if fits else None
 
 
 def _shape(x: Value) -> tuple[int, ...]:
