@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kLargestOwner,
     });
   };
   prefetch_row(first);
-  await_earlier_kernels(args.sum_follows);
+  await_earlier_kernels(/*ours_follows=*/false);
 
   typename R::Team owner;
   typename R::Sums sums;
@@ -119,6 +119,8 @@ __global__ void __launch_bounds__(kLargestOwner,
     prefetch_row(number + apart);
     Program::run(row);
   }
+
+  if (args.sum_follows) let_next_kernel_start();  // as a long task ends, and not as it starts
 
   if constexpr (kSums) {
     __shared__ __align__(kPacketBytes) Compute<kType> exchange[kLargestOwner * Whole::kLanes];

@@ -36,7 +36,7 @@ Index most_packets(const Call& call, const Plan& plan, Index lanes) {
   // An elementwise program may need many registers of its own.
   if (call.row_use() == RowUse::kNone) return room >= 4 ? 2 : 1;
   // With no totals to share, a wider owner is better, as it reads whole cache lines.
-  if (call.row_use() == RowUse::kNoTotals) return 1;
+  if (call.row_use() == RowUse::kNoTotals && !sums) return 1;
   return std::clamp<Index>(room, 1, kPacketsInFlight);
 }
 
@@ -114,7 +114,12 @@ Plan plan_owned_rows_on_gpu(const Call& call, const Forced& forced, int multipro
   const Index most = most_packets(call, plan, lanes);
   const RowUse use = call.row_use();
   const bool may_tile = use == RowUse::kNone || use == RowUse::kNoTotals;
-  const Index largest = forced.block_size ? forced.block_size : may_tile ? kBlock : kLargestOwner;
+  // Narrow tiles let a block have many rows, and so leave few partial sums of columns.
+  const bool has_sums = count(call, plan, Role::kReduced) > 0;
+  const Index widest = !may_tile                          ? kLargestOwner
+                       : has_sums && use != RowUse::kNone ? kWarp
+                                                          : kBlock;
+  const Index largest = forced.block_size ? forced.block_size : widest;
   shape.holds = may_tile || (use == RowUse::kSeveralSweeps && packets <= most * largest);
   const Index tiles = may_tile ? ceil_div(packets, most * largest) : 1;
   Index threads = ceil_div(packets, tiles * most);
@@ -133,7 +138,7 @@ Plan plan_owned_rows_on_gpu(const Call& call, const Forced& forced, int multipro
   choose_access(call, plan, lanes, /*by_elements=*/forced.loop == Loop::kStrided);
 
   // Without sums, blocks are small and brief, so that they drain evenly.
-  const bool sums = shape.holds && count(call, plan, Role::kReduced) > 0;
+  const bool sums = shape.holds && has_sums;
   const Index usual = sums ? kLargestOwner : threads > kWarp ? threads : kPlanesBlock;
   const Index block = forced.block_size ? std::min(usual, largest) : usual;
   const Index needed = round_up(extent(plan.inner) * threads, kWarp);

@@ -22,8 +22,8 @@ def programs(monkeypatch):
     """The distinct kernels that have been asked for."""
     seen, load = set(), formula.Formula._load
 
-    def spy(self, program, loop):
-        address = load(self, program, loop)
+    def spy(self, program, *loop):
+        address = load(self, program, *loop)
         seen.add(address)
         return address
 

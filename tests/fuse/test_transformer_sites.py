@@ -333,9 +333,10 @@ def language_model(kind, device, dtype):
 
 LOSS = {"cross_entropy", "cross_entropy(total)"}
 LANGUAGE_MODELS = {
-    **dict.fromkeys(
-        ("llama", "qwen3", "gemma3_text", "glm"), {"rms_norm", "add_rms_norm", "rotary"}
-    ),
+    **{
+        kind: {"rms_norm", "add_rms_norm", "rotary"}
+        for kind in ("llama", "qwen3", "gemma3_text", "glm")
+    },
     "cohere": {"layer_norm", "rotary"},
     "gpt_neox": {"rotary"},
 }

@@ -166,7 +166,11 @@ def test_what_does_not_fit_on_cuda():
 @pytest.mark.parametrize(
     ("forced", "kind", "message"),
     [
-        ({"kernel": "row"}, ValueError, "one of flat, rows, planes, strided, reference, but is"),
+        (
+            {"kernel": "row"},
+            ValueError,
+            "one of flat, rows, planes, strided, owned_rows, reference, but is",
+        ),
         *(({"block_size": n}, ValueError, "a power of two from 8") for n in (0, -64, 100, 2**40)),
         ({"block_size": 64.0}, TypeError, "must be an integer"),
     ],

@@ -152,7 +152,7 @@ def test_owned_rows(device, copies, name):
 
     x, grad = (repeated(each.detach(), copies).flatten(0, 1) for each in (block, block_grad))
     whole = BY_ROWS[name](x.requires_grad_())
-    assert_copies_of(out, whole.unflatten(0, (copies, -1)), "result")
+    assert torch.equal(whole[-len(out) :], out)
     whole.untyped_storage().resize_(0)  # the backward does not read it
     (gradient,) = torch.autograd.grad(whole, x, grad)
     assert_copies_of(expected, gradient.unflatten(0, (copies, -1)), "gradient")

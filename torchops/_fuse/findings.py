@@ -9,7 +9,7 @@ from torch import nn
 from torchops._fuse import lookup, report, sizes
 from torchops._fuse.deferred import Deferred, Pending
 from torchops._fuse.drafts import Path, common, mark
-from torchops._fuse.ops import ACTIVATIONS, LOSS, NORMS, ROW_NORMS, Op
+from torchops._fuse.ops import ACTIVATIONS, LOSS, NORMS, REDUCTIONS, ROW_NORMS, Op
 from torchops._fuse.recompute import is_product
 from torchops._fuse.report import Site
 from torchops._fuse.schedule import Action, schedule
@@ -74,6 +74,7 @@ class Findings(Pending):
 
     def meet(self, path: Path, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
         draft, node, _ = path[-1]
+        draft.steps[node].reduces = op.name in REDUCTIONS
         result = self.add(draft.steps[node], op, lookup.stand_ins(op, args, names), names)
         self._paths[result] = path
         return result
@@ -146,11 +147,7 @@ class Findings(Pending):
                 least = sizes.NORM if is_built_in else sizes.LONE_NORM
             elif LOSS in names:
                 least = sizes.LOSS
-            elif names & {
-                "mean",
-                "var",
-                "turn",
-            }:  # A written-out norm, or a rotary, has many steps.
+            elif names & {*REDUCTIONS, "turn"}:  # as in a written-out norm, and in a rotary
                 least = sizes.ANY_SIZE
             for node in run:
                 node.step.allow(least)

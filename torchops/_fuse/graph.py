@@ -135,7 +135,7 @@ def cast_from(x: Value, steps: list[Value], last: Value | None = None) -> Value:
 def widened_from(x: Value, casts: list[Value]) -> Value:
     """What x is a cast of, where no cast rounds. Adds the casts to `casts`."""
     while x.name in CASTS and (source := x.args[0]).dtype in FLOATS and x.dtype in FLOATS:
-        if torch.promote_types(source.dtype, x.dtype) != x.dtype or source.device != x.device:  # type: ignore[arg-type]
+        if torch.promote_types(source.dtype, x.dtype) != x.dtype or source.device != x.device:
             break
         casts.append(x)
         x = source

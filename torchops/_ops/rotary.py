@@ -29,9 +29,7 @@ def _reference(
     wide, turned = cast(x, torch.promote_types(x.dtype, torch.float32)), cos.size(-1)
     part = wide[..., :turned]
     y = part * cos + turn(part, interleaved) * sin
-    if turned != x.size(-1):
-        y = wide.slice_scatter(cast(y, wide.dtype), -1, 0, turned)
-    return cast(y, dtype)
+    return cast(wide.slice_scatter(cast(y, wide.dtype), -1, 0, turned), dtype)
 
 
 class _Rotary(Op):

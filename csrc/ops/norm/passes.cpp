@@ -236,6 +236,11 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
   return {optional(grads.x), optional(grads.weight), optional(grads.bias), optional(grads.z)};
 }
 
+// PyTorch's own fallback for a lazily negated view fails on an op that writes to an argument.
+void refuse_negated(const c10::OperatorHandle&, torch::jit::Stack*) {
+  TORCH_CHECK(false, "torchops._norm: a tensor is a lazily negated view");
+}
+
 }  // namespace
 
 NormResults norm_forward(const Norm& norm, at::ScalarType dtype, bool keeps_mask) {
@@ -266,6 +271,8 @@ TORCH_LIBRARY_FRAGMENT(torchops, m) {
       "_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor(a!)? running_mean,"
       " Tensor(b!)? running_var, int? groups, bool training, float momentum, float eps, str act,"
       " float[] params, ScalarType dtype, bool keeps_mask) -> (Tensor, Tensor, Tensor)");
+  m.impl("_norm", torch::dispatch(c10::DispatchKey::Negative,
+                                  torch::CppFunction::makeFromBoxedFunction<refuse_negated>()));
   define_helper<backward_op>(
       m,
       "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor statistics,"

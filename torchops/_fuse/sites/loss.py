@@ -26,7 +26,8 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
     if not last.op or last.name != LOSS:
         return
     given, dtype = last.op.named(last.args, last.names), last.dtype
-    logits, target = widened_from(given.pop("input"), casts := []), given["target"]
+    casts: list[Value] = []
+    logits, target = widened_from(given.pop("input"), casts), given["target"]
     is_legacy = any(given[n].constant is not None for n in given.keys() - {"target", *_OPTIONS})
     if is_legacy or len(logits.shape) != 2 or logits.dtype not in FLOATS:
         return

@@ -17,7 +17,8 @@ from torchops._ops.rotary import ROTARY
 
 
 def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
-    add = cast_from(last, casts := [], last)
+    casts: list[Value] = []
+    add = cast_from(last, casts, last)
     if add.name != "add" or [x.name for x in add.args] != ["mul", "mul"]:
         return
     for straight, crossed in (add.args, add.args[::-1]):
@@ -28,11 +29,13 @@ def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
             join = turn.args[0] if turn.op is FLAT_PAIRS else turn
             negated, first = join.args
             steps += turn, join, negated, negated.args[0], first
-            x = _source(first.args[1], optional := [])
+            optional: list[Value] = []
+            x = _source(first.args[1], optional)
             for same, cos in (straight.args, straight.args[::-1]):
-                given = widened_from(same, more := [])
+                more = [*optional]
+                given = widened_from(same, more)
                 if _source(given, []) is x and _are_tables(x, cos, sin, last):
-                    if run := needed_of(last, steps, optional + more, taken):
+                    if run := needed_of(last, steps, more, taken):
                         yield _match(run, given, cos, sin, turn.op is FLAT_PAIRS)
                     break
 

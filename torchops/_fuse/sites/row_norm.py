@@ -82,7 +82,8 @@ def _stock(factors: list[Factor]) -> Iterator[tuple[_Norm, list[Factor]]]:
             get = step.op.named(step.args, step.names).get
             weight, bias = (x if x and x.dtype else None for x in (get("weight"), get("bias")))
             shape: Any = get("normalized_shape")
-            x, centers = widened_from(step.args[0], casts := []), step.name == "layer_norm"
+            casts: list[Value] = []
+            x, centers = widened_from(step.args[0], casts), step.name == "layer_norm"
             norm = _Norm(x, centers, [step], get("eps"), -1, len(shape.constant), weight, bias)
             yield replace(norm, shape=shape, casts=casts), factors[:i] + factors[i + 1 :]
 
@@ -93,10 +94,11 @@ def _written_out(factors: list[Factor]) -> Iterator[tuple[_Norm, list[Factor]]]:
         norm = _of_reciprocal_root(*root)
         for factor in factors if norm else ():
             assert norm
-            x, axis = _centered(factor[0], steps := [], casts := [])
+            steps, casts = [*norm.steps], [*norm.casts]
+            x, axis = _centered(factor[0], steps, casts)
             if not factor[1] and x is norm.x and axis == (norm.axis if norm.centers else None):
                 others = [each for each in factors if each is not root and each is not factor]
-                yield replace(norm, steps=norm.steps + steps, casts=norm.casts + casts), others
+                yield replace(norm, steps=steps, casts=casts), others
                 break
 
 
@@ -147,7 +149,8 @@ def _centered(x: Value, steps: list[Value], casts: list[Value]) -> tuple[Value, 
     """(y, the axis) if x is y - y.mean(axis). Otherwise (x, None)."""
     x = widened_from(x, casts)
     if x.name == "sub" and len(x.args) == 2 and (mean := x.args[1]).name == "mean":
-        y, axis = widened_from(x.args[0], own := []), _axis_of(mean)
+        own: list[Value] = []
+        y, axis = widened_from(x.args[0], own), _axis_of(mean)
         if axis is not None and widened_from(mean.args[0], own) is y:
             steps += x, mean
             casts += own
