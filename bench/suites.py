@@ -123,6 +123,8 @@ SUITES: dict[str, dict[str, list[Workload | Formula | norms.Norm | transformer.S
             Formula(xielu, MATRIX, ((1,), (1,))),
             Formula(clamped_swiglu, MATRIX, (MATRIX,)),
             Formula(film, (64, 1024, 1152), ((64, 1, 1152),) * 2),
+            # A scale for each row, and a shift for each column.
+            Formula(film, MATRIX, ((16384, 1), (4096,))),
         ],
         "layers": [*layers(8192, bfloat16), *layers(8192, float32)],
         "sweep": _sweep(
@@ -161,6 +163,8 @@ SUITES: dict[str, dict[str, list[Workload | Formula | norms.Norm | transformer.S
             Formula(xielu, SQUARE, ((1,), (1,)), float32),
             Formula(clamped_swiglu, SQUARE, (SQUARE,), float32),
             Formula(film, (4, 256, 1152), ((4, 1, 1152),) * 2, float32),
+            # A scale for each row, and a shift for each column.
+            Formula(film, SQUARE, ((1024, 1), (1024,)), float32),
         ],
         "layers": [*layers(256, float32)],
         "sweep": _sweep(

@@ -63,7 +63,7 @@ def test_a_near_miss_is_not_taken_for_a_builtin(forward):
         lambda self, x: (x > 0) * 2,
         lambda self, x: x * 2 > 1,
         lambda self, x: F.relu(x + 1),  # the stock ops save only the result
-        lambda self, x: F.gelu(x),
+        lambda self, x: F.silu(x),
     ],
 )
 def test_what_is_not_a_formula_or_gains_nothing_keeps_its_class(forward):
@@ -270,7 +270,7 @@ def test_a_frozen_gate_holds_one_tensor():
 @pytest.mark.parametrize(("p", "is_fused"), [(0.0, True), (0.5, False)])
 def test_recompute_through_a_functional_dropout(p, is_fused):
     def forward(self, x):
-        return self.b(F.dropout(F.gelu(self.a(x)), p, self.training))
+        return self.b(F.dropout(F.silu(self.a(x)), p, self.training))
 
     _, model, _ = with_linears(forward, "cpu")
     assert bool(torchops.fuse(model, recompute=True).fused) == is_fused

@@ -107,7 +107,7 @@ def test_norms(device, forward, layout):
     model, stock = twins(forward, device)
     x = torch.randn(SHAPE, dtype=torch.float64, device=device).contiguous(memory_format=layout)
     assert_same(model, stock, x)
-    assert model(x).stride() == stock(x).stride()
+    assert model(x).detach_().stride() == stock(x).stride()
     if layout is torch.contiguous_format:
         ops = launched(model, x)
         assert (row_ops(model, x), ops[0]) == ([NORMS[forward]], NORMS[forward])
@@ -141,6 +141,20 @@ def test_what_is_nearly_a_norm_does_what_it_says(device, name):
     x = torch.randn(SHAPE, dtype=torch.float64, device=device)
     torch.testing.assert_close(model(x), stock(x), rtol=1e-5, atol=1e-5)
     assert not [op for op in launched(model, x) if "norm" in op]
+
+
+def test_a_cast_to_float64_is_kept_with_its_eps(device):
+    model, stock = twins(
+        lambda self, x: F.rms_norm(x.to(torch.float64), (32,)), device, torch.float32
+    )
+    x = 1e-4 * torch.randn(SHAPE, device=device)
+    torch.testing.assert_close(model(x), stock(x))
+
+
+@pytest.mark.gpu
+def test_a_cast_to_another_device_is_kept():
+    model, _ = twins(lambda self, x: F.layer_norm(x + x, (32,)).type_as(self.w), "cpu")
+    assert model(torch.randn(SHAPE, dtype=torch.float64, device="cuda")).is_cpu
 
 
 def in_float32(self, x):
@@ -233,6 +247,35 @@ def test_a_module_that_only_multiplies_is_given_16_bits(device, forward, is_hook
     events = profile.profiler.kineto_results.events()
     linear = next(event for event in events if event.name() == "aten::linear")
     assert (linear.dtypes()[0] == "c10::BFloat16") == narrows
+
+
+def attention(self, x):
+    q, k = self.a(x), self.c(x)
+    if self.between:
+        self.between(x)
+    v = self.d(x)
+    return q * k.sin() + v
+
+
+@pytest.mark.parametrize("between", [None, lambda x: x.data.neg_()], ids=["nothing", "a write"])
+def test_linears_share_a_cast_unless_other_code_runs_between_them(device, between):
+    stock = module_of(
+        attention, a=nn.Linear(32, 32), c=nn.Linear(32, 32), d=nn.Linear(32, 32), between=between
+    ).to(device)
+    report = torchops.fuse(model := copy.deepcopy(stock))
+    x, found = torch.randn(SHAPE, device=device), []
+    for module in (model, stock):
+        with torch.autocast(device, torch.bfloat16):
+            y = module(given := x.clone().requires_grad_() * 1)
+        found.append(torch.cat([y, *torch.autograd.grad(y.sum(), given)]))
+    assert (found[0] - found[1]).norm() < 0.01 * found[1].norm()
+    assert [site.runs for site in report.sites if "cast" in site.pattern] == [1 if between else 2]
+
+
+def test_a_lone_gelu(device):
+    model, stock = twins(lambda self, x: F.gelu(self.a(x)), device)
+    assert_same(model, stock, x := torch.randn(SHAPE, dtype=torch.float64, device=device))
+    assert launched(model, x) == ["activation(gelu)"]
 
 
 def halves(x):

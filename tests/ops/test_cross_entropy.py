@@ -37,6 +37,17 @@ def test_the_logits_are_not_written(device):
     assert_same(logits, [[1, 1]])
 
 
+def test_the_logits_of_the_drop_in_may_be_written_as_the_stock_modules_may(device):
+    z, target = (
+        torch.zeros(1, 2, device=device, requires_grad=True),
+        torch.tensor([0], device=device),
+    )
+    loss = torchops.nn.CrossEntropyLoss()(logits := z * 1, target)
+    logits.add_(3)
+    loss.backward()
+    assert_same(z.grad, [[-0.5, 0.5]])
+
+
 def test_large_logits(device):
     loss, grad = loss_and_gradient([[2.0**26] * 4], [1], device)
     assert loss.item() == pytest.approx(1.3863, abs=1e-4)

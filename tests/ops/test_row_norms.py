@@ -139,6 +139,26 @@ def test_the_sum_has_its_whole_gradient_for_whoever_looks(device, way):
     torch.testing.assert_close(*found)
 
 
+def test_a_backward_of_the_sum_alone_needs_nothing_that_was_saved(device):
+    x, residual, weight = leaves(device, (3, 8), (3, 8), (8,))
+    out, total = torchops.add_rms_norm(x, residual, [8], weight)
+    out.square().sum().backward()
+    (grad,) = torch.autograd.grad(total.mul_(2).sum(), x)
+    assert_same(grad, torch.full_like(x, 2))
+
+
+def test_the_drop_ins_take_what_only_pytorch_does():
+    nested = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)])
+    assert_same(torchops.nn.LayerNorm(4)(nested)[1], nn.LayerNorm(4)(nested)[1])
+    x, options = torch.randn(3, 4, dtype=torch.complex64), {"elementwise_affine": False}
+    assert_same(torchops.nn.RMSNorm(4, **options)(x), nn.RMSNorm(4, **options)(x))
+
+
+def test_an_rms_norm_keeps_channels_last_as_pytorchs_does(device):
+    x = torch.randn(2, 3, 4, 8, device=device).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(torchops.rms_norm(x, [8]), F.rms_norm(x, [8]), check_stride=x.is_cpu)
+
+
 def test_an_add_and_its_norm_take_one_launch_each_way(device):
     x, residual = leaves(device, (3, 8), (3, 8))
     launches = torchops.explain(

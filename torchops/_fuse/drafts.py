@@ -27,6 +27,8 @@ class Draft:
     quiet: dict[ast.AST, bool] = field(default_factory=dict)
     holds: set[ast.AST] = field(default_factory=set)
     callees: dict[tuple[ast.AST, int], "Draft"] = field(default_factory=dict)  # by id of code
+    # Its calls of Linears on real tensors, each with its path and its tensor.
+    products: dict[Any, tuple["Path", object]] = field(default_factory=dict)
     relays: list[ast.AST] = field(default_factory=list)  # calls that may come back to this function
 
     def step(self, node: ast.AST, op: Op | None = None) -> Step:

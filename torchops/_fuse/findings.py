@@ -92,6 +92,21 @@ class Findings(Pending):
         step.sites[self.owner] = self._rows.setdefault(step, row).site
         mark(path)
 
+    def meet_product(self, path: Path, x: object) -> None:
+        """For the call of a Linear on a real tensor. Those of an attention may share one cast."""
+        draft, node, _ = path[-1]
+        calls = draft.products
+        calls[node] = path, x
+        layers = {id(way[-1].module) for way, _ in calls.values()}
+        if len(layers) < 3 or len({id(given) for _, given in calls.values()}) == len(calls):
+            return
+        (first, *_), file = calls, draft.function.__code__.co_filename
+        site = Site(self.name, "one cast for several Linears", file, first.lineno)
+        site = self._rows.setdefault(draft.step(first), Row(site, [], ())).site
+        for call, (way, _) in calls.items():
+            draft.step(call).of_casts = site
+            mark(way)
+
     def state(self) -> State:
         return State([(x, x.holders) for x in self.queued], self.writes, [*self.passed])
 
@@ -140,7 +155,9 @@ class Findings(Pending):
             site = self._add_row(run, action.pattern, within=within)
             run[-1].step.sites[run[0].owner] = site
             # On small tensors, a formula with an activation may still leave a gate.
-            is_built_in = action.any_size or any(node.op.name in ACTIVATIONS for node in run)
+            is_built_in = action.any_size or (
+                len(run) > 1 and any(node.op.name in ACTIVATIONS for node in run)
+            )
             least = sizes.BUILT_IN if is_built_in else sizes.FORMULA
             names = {node.op.name for node in run}
             if names & {*NORMS, *ROW_NORMS}:

@@ -24,6 +24,7 @@ from torchops._fuse.ops import (
 )
 from torchops._torch_private import DisableTorchFunction, disable_dispatch_modes
 
+_EXACT_CASTS = {(each, each) for each in FLOATS} | {(each, torch.float32) for each in FLOATS[:2]}
 # Numbers that suit tiny tensors, by the name of their argument.
 _USUAL = {"num_groups": 1, "ignore_index": -100, "label_smoothing": 0.0}
 
@@ -122,11 +123,17 @@ def feeders(root: Value, may_join: Callable[[Value], bool], taken: Iterable[Valu
     return steps
 
 
+def _is_float_cast(x: Value) -> bool:
+    """Between float types on one device. Not to float64, which asks for wider arithmetic."""
+    if x.name not in CASTS or (source := x.args[0]).device != x.device:
+        return False
+    is_wider = x.dtype is torch.float64 and source.dtype is not torch.float64
+    return x.dtype in FLOATS and source.dtype in FLOATS and not is_wider
+
+
 def cast_from(x: Value, steps: list[Value], last: Value | None = None) -> Value:
     """What x is a cast of, where only one operand reads the cast. Adds the casts to `steps`."""
-    while (
-        x.name in CASTS and (x is last or x.is_private) and {x.dtype, x.args[0].dtype} <= {*FLOATS}
-    ):
+    while _is_float_cast(x) and (x is last or x.is_private):
         steps.append(x)
         x = x.args[0]
     return x
@@ -134,11 +141,9 @@ def cast_from(x: Value, steps: list[Value], last: Value | None = None) -> Value:
 
 def widened_from(x: Value, casts: list[Value]) -> Value:
     """What x is a cast of, where no cast rounds. Adds the casts to `casts`."""
-    while x.name in CASTS and (source := x.args[0]).dtype in FLOATS and x.dtype in FLOATS:
-        if torch.promote_types(source.dtype, x.dtype) != x.dtype or source.device != x.device:
-            break
+    while _is_float_cast(x) and (x.args[0].dtype, x.dtype) in _EXACT_CASTS:
         casts.append(x)
-        x = source
+        x = x.args[0]
     return x
 
 

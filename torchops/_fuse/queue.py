@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchops._fuse import execute, layers, loss_adapter, report
+from torchops._fuse import execute, layers, loss_adapter, report, sizes
 from torchops._fuse.deferred import Deferred, Pending, is_pending, is_unshared
 from torchops._fuse.ops import (
     CASTS,
@@ -77,7 +77,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
 
 def _sizes(positional: Any, keywords: dict[str, Any]) -> list[Any]:
     """What arguments tell of the sizes of a call's tensors. An unknown object equals nothing."""
-    found: list[Any] = [torch.is_grad_enabled()]
+    found: list[Any] = [torch.is_grad_enabled(), is_any_autocast_enabled()]
     args = [*positional, *keywords.values()]
     for x in args:
         if (kind := type(x)) is Tensor or kind is nn.Parameter:
@@ -95,6 +95,8 @@ class Queue(Pending):
     """That of one call of a module."""
 
     _had_grad: bool | None = None  # the grad mode before a call that steps waited for
+    # The input of the last Linear and its cast, for as long as no other code has run.
+    _cast: tuple[Tensor, Tensor] | None = None
 
     def __init__(self, twins: Twins, choose: Callable[[bool], bool]) -> None:
         self.queued, self._twins, self._choose = [], twins, choose
@@ -109,6 +111,7 @@ class Queue(Pending):
 
         If it is read only `by` a product, it may get another dtype or layout than the stock one.
         """
+        self._cast = None
         if not (nodes := self.queued):
             return None
         had_grad, self._had_grad = self._had_grad, None
@@ -120,6 +123,11 @@ class Queue(Pending):
         for node in nodes:
             node.args.clear()  # so that `values` may be all that holds a tensor
         return execute.run(values, entries, self._choose, fed if self._twins.recompute else None)
+
+    def value(self, x: Any) -> Any:
+        if self.queued or self._cast:
+            self.flush()
+        return x.value if type(x) is Deferred else x
 
     def run_alone(self, x: Deferred) -> bool:
         if self._had_grad is None:
@@ -175,6 +183,8 @@ class Queue(Pending):
             if self._choose(is_any_autocast_enabled() and only_multiplies(callee)):
                 self.flush(args[0], Product.LINEAR)
             self._decline(step, report.NO_PRODUCT, id(callee))
+        if step.of_casts and len(args) == 1 and not (kwargs or self.queued):
+            return self._share_cast(step.of_casts, callee, self.real(args[0]))
         if step.is_loss:
             return self._loss(step, callee, args, kwargs)
         if step.is_convolution and args and is_unshared(args[0]):
@@ -220,6 +230,28 @@ class Queue(Pending):
                 return self.add(step, op, [negated, first], ())
         pair = (list if is_list else tuple)(map(self.value, (negated, first)))
         return self._now(callee, (pair, *rest), kwargs)
+
+    def _share_cast(self, site: report.Site, product: Any, x: Any) -> Any:
+        """Calls a Linear. Autocast would cast x again for each one that reads it."""
+        is_wide = type(x) is Tensor and x.dtype is torch.float32 and x.layout is torch.strided
+        if not (is_wide and (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled(x.device.type)):
+            reason = report.NO_CAST
+        elif x.is_nested or x.numel() < sizes.LONE_NORM[x.is_cuda]:
+            reason = report.TOO_SMALL
+        elif self._choose(
+            is_product(product, False) and only_multiplies(product) and not has_function_mode()
+        ):
+            if self._cast and self._cast[0] is x:
+                site.count(site.pattern)
+            else:
+                self._cast = x, x.to(torch.get_autocast_dtype(x.device.type))
+            self.outcomes |= _OTHER
+            return product(self._cast[1])
+        else:
+            reason = report.NO_PRODUCT
+        self.outcomes |= _OTHER if reason is report.NO_PRODUCT else _SMALL
+        site.reason = reason
+        return self._now(product, (x,), {})
 
     def _loss(self, step: Step, callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.flush()

@@ -193,7 +193,7 @@ class _Rewriter:
     def _real(self, node: Any) -> Any:
         """An expression whose value is never deferred."""
         if node in self._steps:
-            return _queue("value", self._step(node))
+            return _queue("real", self._step(node))
         if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return self._parts(node)
         is_quiet = node in self._marks.quiet

@@ -212,6 +212,10 @@ class Survey(Expressions):
         module = path[-1].module
         if values and is_unshared(values[0]):
             self._offer_to_product(values[0], callee, path)
+        elif (
+            len(values) == 1 and type(values[0]) is Unknown and module and is_product(module, False)
+        ):
+            findings.meet_product(path, values[0])
         if (
             findings.starts_with_norm()
             and not any(map(is_pending, values))

@@ -33,6 +33,7 @@ class Step:
     reduces: bool = False  # whether it is a mean or a variance
     is_join: bool = False  # whether it calls cat or stack on a pair that may be a rotary's turn
     is_loss: bool = False  # whether it calls a transformers model's loss function
+    of_casts: Site | None = None  # if it calls a Linear that may share its input's cast
     is_unpacked: bool = False  # whether it is the right side of `a, b = ...`
 
     def site(self, owner: int) -> Site | None:

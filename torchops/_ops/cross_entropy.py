@@ -12,7 +12,7 @@ from torchops._interop.route import is_ordinary
 from torchops._native import define
 from torchops._ops.stock_functions import cast
 
-_REDUCTIONS = ("none", "mean", "sum")  # in the order of their numbers in C++
+REDUCTIONS = ("none", "mean", "sum")  # in the order of their numbers in C++
 
 
 @define(
@@ -29,14 +29,24 @@ def _reference(
     dtype: torch.dtype,
 ) -> Tensor:
     compute = torch.promote_types(torch.promote_types(logits.dtype, target.dtype), torch.float32)
-    loss = F.cross_entropy(
-        cast(logits, compute),
-        cast(target, compute) if target.is_floating_point() else target,
-        None if weight is None else cast(weight, compute),
-        ignore_index=ignore_index,
-        reduction=_REDUCTIONS[reduction],
-        label_smoothing=smoothing,
-    )
+    logits, weight = cast(logits, compute), None if weight is None else cast(weight, compute)
+    options: Any = {"ignore_index": ignore_index, "reduction": REDUCTIONS[reduction]}
+    if target.is_floating_point() or target.dim() != 1 or logits.dim() != 2:
+        target = cast(target, compute) if target.is_floating_point() else target
+        loss = F.cross_entropy(logits, target, weight, label_smoothing=smoothing, **options)
+        return cast(loss, dtype)
+
+    # The fused form is written out, since the ONNX exporter drops F.cross_entropy's smoothing.
+    log_p = logits.log_softmax(1)
+    loss = F.nll_loss(log_p, target, weight, **options)
+    if smoothing > 0:
+        counts = target != ignore_index
+        spread = -(log_p if weight is None else log_p * weight).mean(1).where(counts, 0)
+        spread = spread.sum() if reduction else spread
+        if REDUCTIONS[reduction] == "mean":
+            shares = counts if weight is None else weight[target.long().where(counts, 0)] * counts
+            spread = spread / shares.sum()
+        loss = (1 - smoothing) * loss + smoothing * spread
     return cast(loss, dtype)
 
 
@@ -58,7 +68,7 @@ class _CrossEntropy(Op):
         get = self.named((input, target, *rest)).get
         return _reference(
             *(input, target, get("weight"), get("ignore_index", -100)),
-            _REDUCTIONS.index(get("reduction", "mean")),
+            REDUCTIONS.index(get("reduction", "mean")),
             get("label_smoothing", 0.0),
             get("dtype") or _stock_dtype(input, target),
         )

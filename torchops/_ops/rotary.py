@@ -11,12 +11,13 @@ from torchops._native import define
 from torchops._ops.stock_functions import cast
 
 
-def turn(x: Tensor, interleaved: bool) -> Tensor:
+def _turn(x: Tensor, interleaved: bool) -> Tensor:
     """Maps each pair (a, b) of the last axis to (-b, a)."""
     if interleaved:
-        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
-    half = x.size(-1) // 2
-    return torch.cat((-x[..., half:], x[..., :half]), -1)
+        a, b = x.unflatten(-1, (x.size(-1) // 2, 2)).unbind(-1)
+        return torch.stack((-b, a), -1).flatten(-2)
+    a, b = x.chunk(2, -1)
+    return torch.cat((-b, a), -1)
 
 
 @define(
@@ -27,8 +28,8 @@ def _reference(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype
 ) -> Tensor:
     wide, turned = cast(x, torch.promote_types(x.dtype, torch.float32)), cos.size(-1)
-    part = wide[..., :turned]
-    y = part * cos + turn(part, interleaved) * sin
+    part = wide.narrow(-1, 0, turned)
+    y = part * cos + _turn(part, interleaved) * sin
     return cast(wide.slice_scatter(cast(y, wide.dtype), -1, 0, turned), dtype)
 
 

@@ -14,6 +14,7 @@ from torchops._interop import route
 from torchops._interop.description import Arguments, Op, Role
 from torchops._interop.route import is_ordinary
 from torchops._native import define
+from torchops._ops.norm import stock_layout
 from torchops._ops.stock_functions import cast
 from torchops._torch_private import AUTOCAST_WIDENS_RMS_NORM
 
@@ -143,6 +144,13 @@ def rms_norm(
     if offset or dtype is not None:
         return route.call(RMS_NORM, (*args, offset, dtype))
     if is_ordinary(args):
+        # PyTorch's keeps channels_last, and makes any other layout contiguous.
+        if (
+            input.dim() > 3
+            and not input.is_nested
+            and stock_layout(input) != torch.contiguous_format
+        ):
+            return RMS_NORM.new(*args, 0.0, None, True)
         return RMS_NORM.new(*args)
     if route.wants_stock("rms_norm", args) and _fits_stock(*args[:-1]):
         return F.rms_norm(*args)

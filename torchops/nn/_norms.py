@@ -99,11 +99,15 @@ class GroupNorm(nn.GroupNorm, metaclass=DropIn):
 
 class LayerNorm(nn.LayerNorm, metaclass=DropIn):
     def forward(self, input: Tensor) -> Tensor:
+        if type(input) is Tensor and input.is_nested:  # strided, as nn.TransformerEncoder makes it
+            return super().forward(input)
         return row_norm.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(nn.RMSNorm, metaclass=DropIn):
     def forward(self, x: Tensor) -> Tensor:
+        if type(x) is Tensor and x.is_complex():
+            return super().forward(x)
         return row_norm.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 

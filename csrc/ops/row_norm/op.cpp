@@ -23,9 +23,18 @@ bool autocast_widens(const RowNormArguments& norm) {
 
 }  // namespace
 
-// The norm of a sum is made from another result. So it gets a second node, a link, as in Note
-// [Outputs made from outputs]. The link is the norm alone, and has one more input: the first node's
-// own result, to which it hands its gradient if nobody watches the sum's.
+// Note [The norm of a sum]
+// To the caller, this must look like an add and then a norm: a hook on the sum sees the norm's
+// share of its gradient, and a backward of the sum alone needs nothing that was saved. But one
+// kernel should find both shares. So there are two nodes, as in Note [Outputs made from outputs].
+//
+//   the add    runs the forward kernel, and saves nothing. Besides the sum, it has private results:
+//              the norm, and all that the norm's backward reads.
+//   the link   is a plain norm of the sum, and saves as one does. It takes those private results as
+//              further inputs.
+//
+// If nobody watches the sum, the link computes nothing. Along the edges to the private results, it
+// hands its gradient and what it saved to the add, which runs the backward kernel.
 class RowNorm final : public Differentiable<RowNorm> {
  public:
   RowNorm() = default;
@@ -52,44 +61,48 @@ class RowNorm final : public Differentiable<RowNorm> {
     dtype_ = dtype.value_or(autocast_widens(norm_) ? compute : norm_.sum_type());
     check_float(op, "dtype", dtype_);
     name = op;
-    recorded_shapes = only(kBias);
+    recorded_shapes = only(kBias) | (adds_ ? only(kWeight) : 0);
   }
 
   // As Op::run, with the link.
   Tensors run() {
-    Tensors results = Op::run();
-    if (!adds_ || !statistics_.defined()) return results;
-    if (!has(wanted, kX) && !has(wanted, kResidual)) {
-      return {results[0], results[1].tensor_data()};  // a constant, as a stock add's would be
-    }
+    if (adds_) start();
+    if (!wanted || !fuses()) return Op::run();
+    // The sum of two constants is a constant.
+    if (!has(wanted, kX) && !has(wanted, kResidual)) wanted = 0;
+    is_linked_ = true;
+    const Tensors results = run_fused();
+
     RowNorm link;
     link.name = name;
-    link.recorded_shapes = recorded_shapes;
-    link.norm_ = norm_;
-    link.norm_.x = saved_sum_.tensor_data();
-    torch_private::set_gradient_edge(link.norm_.x, torch_private::gradient_edge(results[1]));
-    link.norm_.residual.reset();
-    link.statistics_ = statistics_;
-    link.result_ = results[0];
+    link.recorded_shapes = only(kBias);
     link.is_link_ = true;
+    link.norm_ = norm_;
+    link.norm_.residual.reset();
+    std::copy(results.begin() + 1, results.end(), link.handed_);
+    link.norm_.x = link.handed_[kSavedSum].tensor_data();
+    if (wanted)
+      torch_private::set_gradient_edge(link.norm_.x, torch_private::gradient_edge(results[0]));
     link.start();
-    return {link.run_fused()[0], results[1]};
+    return {link.run_fused()[0], results[0]};
   }
 
  private:
-  enum : int { kX, kResidual, kWeight, kBias, kResult };
-  enum : int { kStatistics, kSum };  // of `extras`
+  enum : int { kX, kResidual, kWeight, kBias, kFirstHanded };
+  // The add's private results. The last is left out if there is no weight.
+  enum : int { kNorm, kStatistics, kSavedSum, kSavedWeight, kHanded };
 
   Inputs inputs() override {
-    return {{"input", &norm_.x},
-            {"residual", &norm_.residual},
-            {"weight", &norm_.weight},
-            {"bias", &norm_.bias},
-            {"its result", &result_}};
+    Inputs all{{"input", &norm_.x},
+               {"residual", &norm_.residual},
+               {"weight", &norm_.weight},
+               {"bias", &norm_.bias}};
+    for (int i = 0; is_link_ && i < kHanded; ++i) all.push_back({"a result", &handed_[i]});
+    return all;
   }
 
   Label label() const override { return norm_.label(adds_ || is_link_); }
-  Set saved_inputs() const override { return (adds_ ? 0 : only(kX)) | only(kWeight); }
+  Set saved_inputs() const override { return adds_ ? 0 : only(kX) | only(kWeight); }
   void fields(Record& record) override {
     record(norm_.axes, norm_.centers, norm_.eps, norm_.offset, adds_, is_link_);
   }
@@ -102,75 +115,92 @@ class RowNorm final : public Differentiable<RowNorm> {
   }
 
   Tensors fused_forward(const Tensor& /*out*/, const Tensor& /*onto*/) override {
-    Tensors results = is_link_ ? Tensors{result_.tensor_data(), statistics_}
-                               : row_norm_forward(norm_, dtype_, keeps_layout_);
-    if (wanted) extras.push_back(statistics_ = std::move(results[1]));
-    if (!adds_) return {std::move(results[0])};
-    if (wanted) {
-      extras.push_back(saved_sum_ = saves_copy_ ? results[2].clone() : results[2]);
-      context->set_materialize_grads(false);
+    if (is_link_) {
+      extras.push_back(handed_[kStatistics].tensor_data());
+      return {handed_[kNorm].tensor_data()};
     }
-    return {std::move(results[0]), std::move(results[2])};
+    const Tensors made = row_norm_forward(norm_, dtype_, keeps_layout_);
+    const Tensor &out = made[0], &statistics = made[1], &sum = made[2];
+    if (!adds_) {
+      if (wanted) extras.push_back(statistics);
+      return {out};
+    }
+    if (!is_linked_) return {out, sum};
+    if (wanted) context->set_materialize_grads(false);
+    Tensors results{sum, out, statistics, saves_copy_ ? sum.clone() : sum.tensor_data()};
+    if (norm_.weight.defined()) results.push_back(norm_.weight.tensor_data());
+    return results;
   }
 
   Tensors gradients_of_edges(variable_list& grads) override {
-    // Compiled autograd does not say who watches, and a higher derivative must pass the sum.
-    const auto node = is_link_ && !at::GradMode::is_enabled() ? running_node() : nullptr;
-    if (!node || torch_private::is_watched(*node->next_edge(0).function)) {
-      return Differentiable::gradients_of_edges(grads);
-    }
-    Tensors found(node->num_outputs());
-    found.back() = std::move(grads[0]);
-    return found;
+    if (!adds_) return Differentiable::gradients_of_edges(grads);
+    variable_list handed(grads.begin() + 1, grads.end());
+    variable_list both{handed[kNorm], grads[0]};
+    return run_backward(both, std::move(handed), context->saved_data);
+  }
+
+  // Puts what the link has handed over where a plain norm has it. False if it has handed nothing.
+  bool take_handed() {
+    if (!extras[kNorm].defined()) return false;
+    norm_.x = extras[kSavedSum];
+    if (dtypes[kWeight]) norm_.weight = extras[kSavedWeight];
+    extras = {Tensor(extras[kStatistics])};
+    return true;
   }
 
   // With no gradient of the norm, the sum's is that of both its terms.
   Tensors of_sum_alone(const Tensor& grad_sum) const {
     Tensors found{grad_sum, grad_sum, {}, {}};
-    if (running_node()) return found;
     // Compiled autograd adds these to the link's, and cannot add a gradient that is undefined.
-    const at::TensorOptions options = extras[kSum].options();
-    if (has(wanted, kWeight))
-      found[kWeight] = norm_.weight.new_zeros_symint(norm_.weight.sym_sizes());
-    if (has(wanted, kBias)) found[kBias] = at::zeros(shapes[kBias], options.dtype(dtypes[kBias]));
+    for (int i = kWeight; i <= kBias && grad_sum.defined() && !running_node(); ++i) {
+      if (has(wanted, i)) found[i] = at::zeros(shapes[i], grad_sum.options().dtype(dtypes[i]));
+    }
     return found;
+  }
+
+  // Compiled autograd does not say who watches, and never gets here.
+  bool hands_over() const {
+    const auto node = is_link_ && has(wanted, kFirstHanded) ? running_node() : nullptr;
+    return node && !torch_private::is_watched(*node->next_edge(0).function);
   }
 
   Tensors fused_backward(at::TensorList grads) override {
     const Tensor grad_sum = adds_ ? grads[1] : Tensor();
-    if (!grads[0].defined()) return of_sum_alone(grad_sum);
-    if (adds_) norm_.x = extras[kSum];
+    if (adds_ && !take_handed()) return of_sum_alone(grad_sum);
+    if (hands_over()) {
+      const Tensor weight = dtypes[kWeight] ? norm_.weight.tensor_data() : Tensor();
+      return {{}, {}, {}, {}, grads[0], extras[0], norm_.x.tensor_data(), weight};
+    }
     Tensors found =
-        row_norm_backward(grads[0], grad_sum, norm_, adds_ || is_link_, extras[kStatistics],
+        row_norm_backward(grads[0], grad_sum, norm_, adds_ || is_link_, extras[0],
                           {gradient_type(kX), gradient_type(kResidual), gradient_type(kWeight),
                            gradient_type(kBias), shapes[kBias]});
-    found.resize(kResult + 1);
+    found.resize(dtypes.size());
     return found;
   }
 
   // This differentiates the norm alone, at what was normalised.
   Tensors reference_backward(at::TensorList grads) override {
     const Tensor grad_sum = adds_ ? grads[1] : Tensor();
-    if (!grads[0].defined()) return of_sum_alone(grad_sum);
-    if (adds_) norm_.x = extras[kSum];
+    if (adds_ && !take_handed()) return of_sum_alone(grad_sum);
     dtype_ = c10::promoteTypes(c10::promoteTypes(norm_.x.scalar_type(), at::kFloat),
                                grads[0].scalar_type());
     // No gradient depends on the bias, which was not saved.
     if (dtypes[kBias]) norm_.bias = at::zeros({}, norm_.x.options()).expand(shapes[kBias]);
-    const Set by =
-        (wanted & ~only(kResidual) & ~only(kResult)) | (has(wanted, kResidual) ? only(kX) : 0);
-    Tensors found = differentiate_reference({grads[0]}, by);
-    if (grad_sum.defined() && has(by, kX)) found[kX] = found[kX] + grad_sum;
+    const bool of_x = has(wanted, kX) || has(wanted, kResidual);
+    Tensors found = differentiate_reference(
+        {grads[0]}, (wanted & (only(kWeight) | only(kBias))) | (of_x ? only(kX) : 0));
+    if (grad_sum.defined() && of_x) found[kX] = found[kX] + grad_sum;
     found[kResidual] = found[kX];
     return found;
   }
 
   RowNormArguments norm_;
-  bool adds_ = false, is_link_ = false, keeps_layout_ = false;
+  bool adds_ = false, keeps_layout_ = false;
   bool saves_copy_ = false;  // of the sum, so that the caller may write to the one that is returned
-  Tensor result_;            // of the first node, in a link
-  Tensor statistics_, saved_sum_;      // what a forward has saved, for its link
-  at::ScalarType dtype_ = at::kFloat;  // of the result
+  bool is_linked_ = false, is_link_ = false;  // see Note [The norm of a sum]
+  Tensor handed_[kHanded];                    // in a link's forward
+  at::ScalarType dtype_ = at::kFloat;         // of the result
 };
 
 namespace {

@@ -97,7 +97,7 @@ def by_rows(function):
         if isinstance(x, torch.Tensor) and x.is_nested:
             return torch.nested.nested_tensor_from_jagged(example(x.values()), x.offsets())
         logits = x.reshape(-1, x.size(-1))
-        options = {"reduction": "none"}
+        options = {"reduction": "none", "label_smoothing": 0.25}
         return (
             function(logits, logits.detach().argmin(1), **options)[:, None]
             .expand_as(logits)

@@ -1,4 +1,4 @@
-"""An activation of the catalogue that is written out, such as x * sigmoid(1.702 * x)."""
+"""An activation of the catalogue that is written out, such as x * sigmoid(1.702 * x); or gelu."""
 
 import math
 from collections.abc import Iterator
@@ -63,6 +63,16 @@ def ending_in(last: Value, taken: set[Value]) -> Activation | None:
 
 def matches(last: Value, taken: set[Value]) -> Iterator[Match]:
     act = ending_in(last, taken)
-    if act and len(act.steps) > 1 and act.x.is_like(last):
-        name = act.name
-        yield Match(name, act.steps, [act.x], lambda x: ACTIVATION.new(x, name), [act.x])
+    if not (act and act.x.is_like(last)):
+        return
+    name, is_lone = act.name, len(act.steps) == 1
+    # PyTorch's gelu is the one lone activation that is bound by its arithmetic.
+    if not is_lone or name.startswith("gelu"):
+        yield Match(
+            name,
+            act.steps,
+            [act.x],
+            lambda x: ACTIVATION.new(x, name),
+            [act.x],
+            any_size=not is_lone,
+        )

@@ -225,6 +225,19 @@ def _match(norm: _Norm, steps: list[Value], terms: list[Value] | None) -> Match:
     )
 
 
+class _MovedBack(torch.autograd.Function):
+    """x.movedim(-1, axis), but no view to autograd, which limits what code may do with one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: int) -> Tensor:
+        ctx.axis = axis
+        return x.movedim(-1, axis).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.movedim(ctx.axis, -1), None
+
+
 def _kernel(
     norm: _Norm, adds: bool, gives_sum: bool, names: list[str], options: tuple[Any, ...]
 ) -> Callable[..., Any]:
@@ -243,6 +256,6 @@ def _kernel(
         result: Tensor = op(*terms, shape, *tensors, get("eps", usual_eps), 0.0, *options)
         if adds:
             return result if gives_sum else result[0]
-        return result if axis == -1 else result.movedim(-1, axis)
+        return result if axis == -1 else _MovedBack.apply(result, axis)
 
     return kernel
