@@ -71,29 +71,32 @@ class Row {
 
   class Piece {
    public:
-    Piece(const Row& row, Index begin, Index end) : row_(row), begin_(begin), end_(end) {}
+    TORCHOPS_INLINE Piece(const Row& row, Index begin, Index end)
+        : row_(row), begin_(begin), end_(end) {}
 
     template <class Term>
-    auto sum(const Term& term) const {
+    TORCHOPS_INLINE auto sum(const Term& term) const {
       decltype(term(std::declval<Frame&>())) sums = zero(term);
-      row_.template sweep<true>(begin_, end_, [&](Frame& f, Index, auto lanes) {
-        sums = sums + (lanes == kLanes ? term(f) : only_where<V>(f.mask, term(f)));
-      });
+      row_.template sweep<true>(
+          begin_, end_, [&](Frame& f, Index, auto lanes) TORCHOPS_INLINE_LAMBDA {
+            sums = sums + (lanes == kLanes ? term(f) : only_where<V>(f.mask, term(f)));
+          });
       return sum_of_lanes(sums);
     }
 
     template <class Term>
-    Scalar largest(const Term& term) const {
+    TORCHOPS_INLINE Scalar largest(const Term& term) const {
       V found(scalar::kLowest<Scalar>);
-      row_.template sweep<false>(begin_, end_, [&](Frame& f, Index, auto lanes) {
-        found = at_least(found, lanes == kLanes ? term(f) : select(f.mask, term(f), found));
-      });
+      row_.template sweep<false>(
+          begin_, end_, [&](Frame& f, Index, auto lanes) TORCHOPS_INLINE_LAMBDA {
+            found = at_least(found, lanes == kLanes ? term(f) : select(f.mask, term(f), found));
+          });
       return folded(found, [](auto a, auto b) { return a < b ? b : a; });
     }
 
    private:
     template <class Term>
-    static auto zero(const Term& term) {
+    TORCHOPS_INLINE static auto zero(const Term& term) {
       using Terms = decltype(term(std::declval<Frame&>()));
       if constexpr (std::is_same_v<Terms, V>) {
         return V(0);
@@ -106,26 +109,30 @@ class Row {
     const Index begin_, end_;
   };
 
-  explicit Row(const Rows& rows)
+  TORCHOPS_INLINE explicit Row(const Rows& rows)
       : rows_(rows),
         width_(rows.width),
         ahead_(
             std::clamp<Index>(rows.width * sizeof(T), kPrefetchDistance, 4 * kPrefetchDistance)) {
     TORCHOPS_UNROLL
-    for (int slot = 0; slot < Program::kSlots; ++slot) at_[slot] = rows.operands[slot].data;
+    for (int slot = 0; slot < Program::kSlots; ++slot) {
+      at_[slot] = rows.operands[slot].data;
+      numbers_[slot] = static_cast<Scalar>(rows.operands[slot].number);
+      streams_[slot] = rows.operands[slot].streams;
+    }
   }
 
-  void advance() {
+  TORCHOPS_INLINE void advance() {
     TORCHOPS_UNROLL
     for (int slot = 0; slot < Program::kSlots; ++slot) at_[slot] += rows_.operands[slot].step;
   }
 
-  Index width() const { return width_; }
-  Scalar param(int i) const { return static_cast<Scalar>(rows_.params[i]); }
+  TORCHOPS_INLINE Index width() const { return width_; }
+  TORCHOPS_INLINE Scalar param(int i) const { return static_cast<Scalar>(rows_.params[i]); }
 
   // A chain of pieces is added up before it joins the total.
   template <class OfPiece>
-  auto reduce(const OfPiece& of_piece) const {
+  TORCHOPS_INLINE auto reduce(const OfPiece& of_piece) const {
     decltype(of_piece(std::declval<Piece&>())) total{}, chain{};
     for (Index begin = 0, number = 0; begin < width_; begin += rows_.piece, ++number) {
       Piece piece(*this, begin, std::min(begin + rows_.piece, width_));
@@ -137,19 +144,18 @@ class Row {
   }
 
   template <class Term>
-  auto sum(const Term& term) const {
-    return reduce([&](Piece& piece) { return piece.sum(term); });
+  TORCHOPS_INLINE auto sum(const Term& term) const {
+    return reduce([&](Piece& piece) TORCHOPS_INLINE_LAMBDA { return piece.sum(term); });
   }
 
   template <class Written, class Fill>
-  void write(Written, const Fill& fill) const {
-    sweep<true>(0, width_, [&](Frame& f, Index column, auto lanes) {
+  TORCHOPS_INLINE void write(Written, const Fill& fill) const {
+    sweep<true>(0, width_, [&](Frame& f, Index column, auto lanes) TORCHOPS_INLINE_LAMBDA {
       fill(f);
-      for_slots<Program, Role::kOutput>([&](auto slot) {
+      for_slots<Program, Role::kOutput>([&](auto slot) TORCHOPS_INLINE_LAMBDA {
         if (!Written::template kHas<decltype(slot)> || !at_[slot]) return;
         T* const to = reinterpret_cast<T*>(at_[slot]) + column;
-        if (kCanStream && slot != Program::kReadBack && lanes == kLanes &&
-            rows_.operands[slot].streams) {
+        if (kCanStream && slot != Program::kReadBack && lanes == kLanes && streams_[slot]) {
           alignas(kCacheLine) T rounded[kLanes];
           S::store(rounded, f[slot]);
           return stream<sizeof(rounded)>(to, rounded);
@@ -157,7 +163,7 @@ class Row {
         prefetch<true>(to);
         store(to, slot == Program::kReadBack ? as_stored(slot, f[slot]) : f[slot], lanes);
       });
-      for_slots<Program, Role::kReduced>([&](auto slot) {
+      for_slots<Program, Role::kReduced>([&](auto slot) TORCHOPS_INLINE_LAMBDA {
         if (!Written::template kHas<decltype(slot)> || !at_[slot]) return;
         Scalar* const sums = reinterpret_cast<Scalar*>(at_[slot]) + column;
         S::store(sums, S::load(sums) + f[slot]);
@@ -166,32 +172,32 @@ class Row {
   }
 
   template <int kSlot>
-  Scalar read(Slot<kSlot>, Index column = 0) const {
+  TORCHOPS_INLINE Scalar read(Slot<kSlot>, Index column = 0) const {
     const auto& operand = rows_.operands[kSlot];
     if (Program::roles[kSlot] == Role::kInput) return reinterpret_cast<T*>(at_[kSlot])[column];
-    if (!at_[kSlot]) return static_cast<Scalar>(operand.number);
-    return visit_dtype(operand.dtype, [&](auto tag) {
+    if (!at_[kSlot]) return numbers_[kSlot];
+    return visit_dtype(operand.dtype, [&](auto tag) TORCHOPS_INLINE_LAMBDA {
       const auto* from = reinterpret_cast<typename decltype(tag)::type*>(at_[kSlot]);
       return static_cast<Scalar>(from[column * operand.column_stride]);
     });
   }
 
-  Index read_index(int slot) const { return *reinterpret_cast<Index*>(at_[slot]); }
+  TORCHOPS_INLINE Index read_index(int slot) const { return *reinterpret_cast<Index*>(at_[slot]); }
 
   template <class Value>
-  void store(int slot, Value value) const {
+  TORCHOPS_INLINE void store(int slot, Value value) const {
     if (!at_[slot]) return;
-    visit_dtype(rows_.operands[slot].dtype, [&](auto tag) {
+    visit_dtype(rows_.operands[slot].dtype, [&](auto tag) TORCHOPS_INLINE_LAMBDA {
       using Stored = typename decltype(tag)::type;
       *reinterpret_cast<Stored*>(at_[slot]) = static_cast<Stored>(value);
     });
   }
 
-  void replace(int slot, Index column, Scalar value) const {
+  TORCHOPS_INLINE void replace(int slot, Index column, Scalar value) const {
     reinterpret_cast<T*>(at_[slot])[column] = static_cast<T>(value);
   }
 
-  void require(bool, const char*) const {}
+  TORCHOPS_INLINE void require(bool, const char*) const {}
 
  private:
   using Frame = torchops::Frame<V, Program::kSlots>;
@@ -200,7 +206,7 @@ class Row {
 
   // Asks for the memory of a later row, or piece, while this one is computed from the cache.
   template <bool kForWriting>
-  void prefetch(const T* vector) const {
+  TORCHOPS_INLINE void prefetch(const T* vector) const {
     for (size_t byte = 0; byte < kLanes * sizeof(T); byte += kCacheLine) {
       const uintptr_t later = reinterpret_cast<uintptr_t>(vector) + ahead_ + byte;
       __builtin_prefetch(reinterpret_cast<const void*>(later), kForWriting);
@@ -208,18 +214,20 @@ class Row {
   }
 
   template <class Stored>
-  static V load(const Stored* from, AllLanes) {
+  TORCHOPS_INLINE static V load(const Stored* from, AllLanes) {
     return S::load(from);
   }
   template <class Stored>
-  static V load(const Stored* from, int lanes) {
+  TORCHOPS_INLINE static V load(const Stored* from, int lanes) {
     return S::load_first(from, lanes);
   }
-  static void store(T* to, const V& values, AllLanes) { S::store(to, values); }
-  static void store(T* to, const V& values, int lanes) { S::store_first(to, values, lanes); }
+  TORCHOPS_INLINE static void store(T* to, const V& values, AllLanes) { S::store(to, values); }
+  TORCHOPS_INLINE static void store(T* to, const V& values, int lanes) {
+    S::store_first(to, values, lanes);
+  }
 
   // The output may be of a narrower dtype than the buffer from which it is read back.
-  V as_stored(int slot, const V& values) const {
+  TORCHOPS_INLINE V as_stored(int slot, const V& values) const {
     const DType dtype = rows_.operands[slot].dtype;
     if (size_of(dtype) == sizeof(T)) return values;
     return dtype == DType::kBFloat16  ? V::template rounded<DType::kBFloat16>(values)
@@ -230,20 +238,20 @@ class Row {
   // Calls body(frame, column, lanes) for each vector of these columns. The frame's mask has the
   // lanes that exist. What a body does not read is dead code.
   template <bool kPrefetches, class Body>
-  void sweep(Index begin, Index end, const Body& body) const {
-    const auto step = [&](Index column, auto lanes) {
+  TORCHOPS_INLINE void sweep(Index begin, Index end, const Body& body) const {
+    const auto step = [&](Index column, auto lanes) TORCHOPS_INLINE_LAMBDA {
       Frame f;
       f.mask = V::from_bits((uint64_t{1} << lanes) - 1);
-      for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) {
+      for_slots<Program, Role::kInput, Role::kOutput>([&](auto slot) TORCHOPS_INLINE_LAMBDA {
         constexpr bool kIsInput = Program::roles[decltype(slot)::value] == Role::kInput;
         if (!kIsInput && slot != Program::kReadBack) return;
         const T* const from = reinterpret_cast<T*>(at_[slot]) + column;
         if (kPrefetches && kIsInput) prefetch<false>(from);
         f[slot] = load(from, lanes);
       });
-      for_slots<Program, Role::kBroadcast>([&](auto slot) {
+      for_slots<Program, Role::kBroadcast>([&](auto slot) TORCHOPS_INLINE_LAMBDA {
         f[slot] = at_[slot] ? load(reinterpret_cast<Scalar*>(at_[slot]) + column, lanes)
-                            : V(static_cast<Scalar>(rows_.operands[slot].number));
+                            : V(numbers_[slot]);
       });
       body(f, column, lanes);
     };
@@ -254,6 +262,9 @@ class Row {
   const Rows& rows_;
   const Index width_, ahead_;
   char* at_[Program::kSlots];  // each operand's row
+  // Copies from rows_, which the compiler would read again after each store of a vector.
+  Scalar numbers_[Program::kSlots];
+  bool streams_[Program::kSlots];
 };
 
 template <class Program, class T>

@@ -69,7 +69,7 @@ struct OnChipArguments {
 
 // Those of the loop of owned rows. The rows are numbered along `axes`, and make groups, each of
 // which has sums of its own. Strides are in bytes.
-template <int kSlots>
+template <int kSlots, int kAxes>
 struct RowArguments {
   Index width;
   unsigned group_rows;
@@ -79,14 +79,14 @@ struct RowArguments {
     float singles[kMaxParams];
     double doubles[kMaxParams];
   };
-  Divisor axes[kRowAxes];
+  Divisor axes[kAxes];
   struct {
     char* data;
     double number;
     float single;  // the same number
     DType dtype;
     Index column_stride, split_stride;
-    Index stride[kRowAxes];
+    Index stride[kAxes];
   } operands[kSlots];
 };
 

@@ -122,7 +122,8 @@ void describe(FlatArguments<kMaxSlots, T>& args, const Call& call, const Plan& p
   }
 }
 
-void describe(RowArguments<kMaxSlots>& args, const Call& call, const Plan& plan) {
+template <int kAxes>
+void describe(RowArguments<kMaxSlots, kAxes>& args, const Call& call, const Plan& plan) {
   Axes axes = plan.axes_of_owned_rows();
   if (axes.size() == 1) axes.push_back({1, {}});
   args.width = plan.width;
@@ -163,11 +164,16 @@ Geometry launch(const Call& call, const Plan& plan, const void* kernel, void* st
     return {by_elements ? 1 : lanes, blocks, across, down};
   };
 
-  if (kind == KernelKind::kOwnedRows) {
-    RowArguments<kMaxSlots> args;
+  const auto start_owners = [&](auto room) {
+    RowArguments<kMaxSlots, decltype(room)::value> args;
     describe(args, call, plan);
     return start(&args, extent(plan.outer) / plan.width * plan.splits() * plan.tiles(),
                  plan.shape.threads);
+  };
+  if (kind == KernelKind::kOwnedRows) {
+    return room_for_axes(plan.shape.axes) == kVectorAxes
+               ? start_owners(std::integral_constant<int, kVectorAxes>())
+               : start_owners(std::integral_constant<int, kStridedAxes>());
   }
 
   const int warps = plan.block / kWarp;

@@ -76,7 +76,8 @@ constexpr int kOwnedRowsBlocks =
 template <class Given, class Shape, DType kType>
 __global__ void __launch_bounds__(kLargestOwner,
                                   kOwnedRowsBlocks<AsRowProgram<Given, Shape>, Shape>)
-    owned_rows_kernel(const __grid_constant__ RowArguments<Given::kSlots> args) {
+    owned_rows_kernel(
+        const __grid_constant__ RowArguments<Given::kSlots, room_for_axes(Shape::kAxes)> args) {
   using Program = AsRowProgram<Given, Shape>;
   using R = Row<Program, Shape, kType>;
   using Whole = typename R::Whole;

@@ -28,9 +28,10 @@ struct FixedShape {
 template <int kSlots, int kAxes>
 class Place {
  public:
-  const RowArguments<kSlots>& args;
+  using Args = RowArguments<kSlots, room_for_axes(kAxes)>;
+  const Args& args;
 
-  TORCHOPS_INLINE Place(const RowArguments<kSlots>& args, unsigned row) : args(args) {
+  TORCHOPS_INLINE Place(const Args& args, unsigned row) : args(args) {
     TORCHOPS_UNROLL
     for (int axis = 0; axis < kAxes; ++axis) {
       coordinates_[axis] = row;
@@ -271,7 +272,7 @@ class Piece {
   }
 
   const Row& row_;
-  const RowArguments<kSlots>& args_;
+  const typename Row::Args& args_;
   const int count_;
   char* first_[kSlots];  // where this thread's first packet is
   Packet packets_[kPackets][kSlots] = {};

@@ -148,7 +148,7 @@ class Row {
   }
 
   const typename Whole::Row& place_;
-  const RowArguments<Program::kSlots>& args_;
+  const typename Whole::Row::Args& args_;
   const unsigned tile_;
   Team& owner_;
   Sums& sums_;

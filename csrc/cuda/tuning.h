@@ -52,7 +52,9 @@ constexpr int kListMembers = 512, kListWords = 3800;
 // a call past the second limit has over 2^32 elements and no two axes that merge.
 constexpr int kVectorAxes = 5;
 constexpr int kStridedAxes = 32;
-// The same for the axes along which owned rows lie.
-constexpr int kRowAxes = 8;
+// The room for the axes along which owned rows lie. Fewer than 2^31 rows always fit.
+TORCHOPS_INLINE constexpr int room_for_axes(int axes) {
+  return axes <= kVectorAxes ? kVectorAxes : kStridedAxes;
+}
 
 }  // namespace torchops::cuda

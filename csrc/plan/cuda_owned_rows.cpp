@@ -3,7 +3,6 @@
 #include <climits>
 #include <cstdint>
 #include <stdexcept>
-#include <string>
 
 #include "cuda/tuning.h"
 #include "plan/tables.h"
@@ -32,7 +31,9 @@ Index most_packets(const Call& call, const Plan& plan, Index lanes) {
     if (operand.role != Role::kInput) continue;
     bytes += operand.data ? lanes * size_of(operand.dtype) : kPacketBytes;
   }
-  const Index room = (sums ? kRegistersWithSums : kRegisters) * 4 / bytes;
+  // An outer product has no full-size input, but its result takes a packet's registers too.
+  const Index room =
+      (sums ? kRegistersWithSums : kRegisters) * 4 / std::max<Index>(bytes, kPacketBytes);
   // An elementwise program may need many registers of its own.
   if (call.row_use() == RowUse::kNone) return room >= 4 ? 2 : 1;
   // With no totals to share, a wider owner is better, as it reads whole cache lines.
@@ -98,11 +99,6 @@ Plan plan_owned_rows_on_gpu(const Call& call, const Forced& forced, int multipro
   Plan plan = as_owned_rows(call);
   RowShape& shape = plan.shape;
   shape.axes = std::max<int>(call.axes.size() - 1, 1);
-  if (shape.axes > kRowAxes) {
-    throw std::runtime_error("torchops: on CUDA the rows of a call may lie along at most " +
-                             std::to_string(kRowAxes) + " axes that cannot be merged, but these " +
-                             "lie along " + std::to_string(shape.axes));
-  }
   if (plan.numel / plan.width > INT_MAX) {
     throw std::runtime_error("torchops: on CUDA a call must have fewer than 2^31 rows");
   }

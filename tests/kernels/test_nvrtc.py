@@ -242,7 +242,7 @@ def test_ptx_runs(monkeypatch):
     [
         ("row_norm", "NormalizeRow<true, true>", "64, 3, 2, 1, 1, 1, 0, 0"),
         ("row_norm", "RowNormGradients<true, true>", "4, 2, 1, 2, 1, 0, 0, 1"),
-        ("rotary", "RotaryTableGradients<ByHalves>", "8, 1, 1, 3, 1, 1, 0, 0"),
+        ("rotary", "RotaryTableGradients<ByHalves>", "8, 1, 1, 9, 1, 1, 0, 0"),
         ("cross_entropy", "RowLoss<true>", "128, 4, 0, 1, 0, 1, 1, 0"),
     ],
 )
@@ -252,3 +252,11 @@ def test_row_programs_compile_for_the_oldest_gpu(family, program, shape, dtype):
     header = f'#include "ops/{family}/programs.h"\nusing namespace torchops;'
     program += f", cuda::FixedShape<{shape}, 1023, 0, 0>"
     check_compiles("owned_rows", header, program, dtype, f"sm_{min(nvrtc.architectures())}")
+
+
+def test_an_outer_product_compiles_for_owned_rows():
+    inputs = [Input(dtype, 1, requires_grad=True) for dtype in (torch.float16, torch.float64)]
+    traced = trace("test", torch.mul, lambda x, _: x[0] * x[1], inputs, [], torch.device("cpu"))
+    program = ProgramSource(traced, Request(1, 0), 0b11, on_gpu=True)
+    shape = "Program, torchops::cuda::FixedShape<96, 2, 1, 1, 1, 0, 0, 1, 7, 0, 1>"
+    check_compiles("owned_rows", program.text, shape, program.dtype)

@@ -101,6 +101,11 @@ def test_views_are_read_where_they_lie(device, view):
     assert not [event.name for event in profile.events() if "copy" in event.name]
 
 
+def test_rows_along_many_axes_that_cannot_be_merged(device):
+    x = torch.randn([3] * 9 + [8])[(slice(2),) * 9]
+    check_norm(device, x, *torch.randn(2, 8))
+
+
 @pytest.mark.parametrize("width", [64, 1032, 20000])
 def test_the_bits_depend_on_neither_the_address_nor_the_run(device, width):
     values, parameters = torch.randn(45 * width), torch.randn(2, width)
@@ -214,6 +219,21 @@ def test_an_operand_for_each_row_beside_one_for_each_column(
         found[2]
     )
     near_sum(grad * a, of_column, dtype, torch.float32).check(found[3])
+
+
+def test_an_outer_product(device):
+    """No input is of full size, and neither has the result's dtype."""
+    a, b, grad = torch.randn(130, 1).half(), torch.randn(257).bfloat16(), torch.randn(130, 257)
+    inputs, found = moved(device, a, b), []
+
+    def step():
+        out = torchops.elementwise(lambda a, b: a * b)(*inputs)
+        found.extend([out, *torch.autograd.grad(out, inputs, grad.to(device))])
+
+    assert [launch.kernel for launch in torchops.explain(step)] == ["owned_rows"] * 2
+    assert_same(found[0].cpu(), a * b)
+    near_sum(grad.double() * b, a.shape, a.dtype, torch.float32).check(found[1])
+    near_sum(grad.double() * a, b.shape, b.dtype, torch.float32).check(found[2])
 
 
 def test_built_in_ops_take_it_too(device):
