@@ -43,7 +43,10 @@ def test_a_model_that_is_loaded_with_a_device_map(device, tmp_path):
     x = stock.embed_tokens(given["input_ids"])
     torchops.fuse(model)
     torch.testing.assert_close(model(**given)[0], stock(**given)[0])
-    assert architectures.launches(model, **given) == {SWIGLU: 2, "rms_norm": 5, "rotary": 4}
+    found = architectures.launches(model, **given)
+    # In some releases the hook of an offloaded norm asks for its class, so fuse leaves those two.
+    assert found.pop("rms_norm") in (3, 5)
+    assert found == {SWIGLU: 2, "rotary": 4}
     assert launches() == [SWIGLU]
     torchops.unfuse(model)
     assert not launches()
