@@ -68,6 +68,19 @@ TORCHOPS_INLINE void add_up_columns(V sums, typename V::Scalar* exchange, const 
   __syncthreads();
 }
 
+// For an owner that has had one row fewer than its block's first. The result does not depend on
+// this. But if the warps of a block have passed different numbers of barriers, compute-sanitizer
+// can lose track of the later ones, and report races across them.
+template <class Program, class Shape, class Team>
+TORCHOPS_INLINE void pass_barriers_of_a_row(const Team& owner) {
+  if constexpr (Shape::kThreads > kWarp) {
+    if (Program::kRowUse == RowUse::kSeveralSweeps) owner.sync();
+    for_slots<Program, Role::kRowOutput>([&](auto slot) {
+      if (Shape::has(slot)) owner.sync();
+    });
+  }
+}
+
 // Resident blocks of the largest size to ask for, which sets the registers of a thread.
 template <class Program, class Shape>
 constexpr int kOwnedRowsBlocks =
@@ -112,9 +125,9 @@ __global__ void __launch_bounds__(kLargestOwner,
   for (auto& of_packet : sums) {
     for_slots<Program, Role::kReduced>([&](auto slot) { of_packet[slot] = Compute<kType>(0); });
   }
+  unsigned number = first;
 #pragma unroll 1
-  for (unsigned number = first; owner.template goes_on<Shape::kHolds>(number < bottom);
-       number += apart) {
+  for (; owner.template goes_on<Shape::kHolds>(number < bottom); number += apart) {
     const Place place(args, number);
     R row(place, tile, owner, sums);
     prefetch_row(number + apart);
@@ -124,6 +137,7 @@ __global__ void __launch_bounds__(kLargestOwner,
   if (args.sum_follows) let_next_kernel_start();  // as a long task ends, and not as it starts
 
   if constexpr (kSums) {
+    if (number - threadIdx.y < bottom) pass_barriers_of_a_row<Program, Shape>(owner);
     __shared__ __align__(kPacketBytes) Compute<kType> exchange[kLargestOwner * Whole::kLanes];
     const Place place(args, top);
     const Whole piece(place, left, args.width);
