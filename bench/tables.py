@@ -9,7 +9,7 @@ Line = list[str]  # the cells of one line of a table
 
 OPS_HEADER = ["Workload", "Time", "floor", "eager", "compile", "Other peers", "Saved"]
 STEPS_HEADER = ["Model", "Time", "GPU busy", "eager", "compile", "Liger"]
-STEPS_HEADER += ["Peak: eager", "Peak: compile", "Saved"]
+STEPS_HEADER += ["Busy: eager", "Peak: eager", "Peak: compile", "Saved"]
 
 
 def markdown(header: Line, lines: Sequence[Line], *, aligned: bool = False) -> str:
@@ -64,6 +64,7 @@ def step_lines(label: str, row: Row) -> list[Line]:
             _time(us[ours]),
             _time(busy.get(ours)),
             *(_ratio(ratio(us, peer, ours)) for peer in ("eager", "compile", "Liger")),
+            _ratio(ratio(busy, "eager", ours)),
             *(_ratio(ratio(peak, peer, ours)) for peer in ("eager", "compile")),
             _ratio(ratio(saved, "eager", ours)),
         ]
