@@ -174,3 +174,16 @@ def test_errors(change, error, message):
         torchops.cross_entropy(
             **{"input": torch.ones(2, 3), "target": torch.zeros(2).long()} | change
         )
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_an_ignored_row_of_nans_has_no_gradient_on_the_reference_path(device, smoothing):
+    logits, target = torch.randn(2, 5, device=device), torch.tensor([1, -100], device=device)
+    logits[1] = torch.nan
+
+    def loss(x):
+        return torchops.cross_entropy(x, target, label_smoothing=smoothing)
+
+    (fused,) = torch.autograd.grad(loss(logits.requires_grad_()), logits)
+    torch.testing.assert_close(torch.func.grad(loss)(logits), fused)
+    assert not fused[1].any()

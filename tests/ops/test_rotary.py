@@ -67,3 +67,27 @@ def test_it_saves_only_the_tables_and_keeps_the_dtype(device):
 def test_errors(device, cos, sin, message):
     with pytest.raises(RuntimeError, match=message):
         torchops.rotary(*(torch.ones(shape, device=device) for shape in ((2, 3, 8), cos, sin)))
+
+
+VIEWS = {
+    "expanded": lambda x: x[:1, :, :8].expand(3, 5, 8),
+    "overlapping": lambda x: x[:, 0].unfold(1, 8, 4),
+    "of a packed projection": lambda x: x[..., 8:16],
+    "transposed heads": lambda x: x.view(5, 3, 24)[..., :8].transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("turned", [8, 4])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_gives_the_same_result_and_layout_when_compiled(device, view, turned):
+    x = torch.randn(3, 5, 24, device=device, requires_grad=True)
+    cos, sin = (torch.randn(3, 5, turned, device=device, requires_grad=True) for _ in "cs")
+
+    def function(x):
+        return torchops.rotary(VIEWS[view](x), cos, sin)
+
+    torch.compiler.reset()
+    eager, compiled = function(x), torch.compile(function, backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(compiled, eager, check_stride=True)
+    gradients = [torch.autograd.grad(y.sum(), (x, cos, sin)) for y in (compiled, eager)]
+    torch.testing.assert_close(*gradients)

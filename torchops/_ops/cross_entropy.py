@@ -37,10 +37,10 @@ def _reference(
         return cast(loss, dtype)
 
     # The fused form is written out, since the ONNX exporter drops F.cross_entropy's smoothing.
-    log_p = logits.log_softmax(1)
+    counts = target != ignore_index
+    log_p = logits.where(counts[:, None], 0).log_softmax(1)  # an ignored row may hold NaNs
     loss = F.nll_loss(log_p, target, weight, **options)
     if smoothing > 0:
-        counts = target != ignore_index
         spread = -(log_p if weight is None else log_p * weight).mean(1).where(counts, 0)
         spread = spread.sum() if reduction else spread
         if REDUCTIONS[reduction] == "mean":

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchops._interop import route
@@ -28,9 +29,12 @@ def _reference(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, dtype: torch.dtype
 ) -> Tensor:
     wide, turned = cast(x, torch.promote_types(x.dtype, torch.float32)), cos.size(-1)
-    part = wide.narrow(-1, 0, turned)
-    y = part * cos + _turn(part, interleaved) * sin
-    return cast(wide.slice_scatter(cast(y, wide.dtype), -1, 0, turned), dtype)
+    across = _turn(wide.narrow(-1, 0, turned), interleaved) * sin
+    # The other elements pass as x * 1 + -0.0. Elementwise ops give a dense result in x's axis
+    # order. `cat` would lose that order, and `slice_scatter` would keep the overlaps of a view.
+    if (rest := x.size(-1) - turned) > 0:
+        cos, across = F.pad(cos, (0, rest), value=1.0), F.pad(across, (0, rest), value=-0.0)
+    return cast(wide * cos + across, dtype)
 
 
 class _Rotary(Op):
