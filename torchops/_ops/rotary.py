@@ -32,9 +32,8 @@ def _reference(
     across = _turn(wide.narrow(-1, 0, turned), interleaved) * sin
     # The other elements pass as x * 1 + -0.0. Elementwise ops give a dense result in x's axis
     # order. `cat` would lose that order, and `slice_scatter` would keep the overlaps of a view.
-    if (rest := x.size(-1) - turned) > 0:
-        cos, across = F.pad(cos, (0, rest), value=1.0), F.pad(across, (0, rest), value=-0.0)
-    return cast(wide * cos + across, dtype)
+    rest = 0, x.size(-1) - turned
+    return cast(wide * F.pad(cos, rest, value=1.0) + F.pad(across, rest, value=-0.0), dtype)
 
 
 class _Rotary(Op):
