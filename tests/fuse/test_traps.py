@@ -1,6 +1,6 @@
 """Whatever is done to a model, before `fuse` or after it, acts as it does on the stock model.
 
-Sharding needs two processes, so it is in support/ranks.py.
+Sharding needs two processes, so it is in support/ranks/fused.py.
 """
 
 import copy

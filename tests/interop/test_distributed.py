@@ -1,4 +1,4 @@
-"""Two real processes, joined by gloo on loopback. support/ranks.py is what they run."""
+"""Two real processes, joined by gloo on loopback. support/ranks/ is what they run."""
 
 import os
 import subprocess
@@ -12,6 +12,7 @@ from tests.support import ranks
 from tests.support.bounds import assert_close_in_float32
 from tests.support.networks import build, column_of
 from tests.support.paths import documented_paths
+from tests.support.ranks import training
 
 pytestmark = pytest.mark.slow
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -42,17 +43,17 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), ranks.NETWORKS, ids=lambda value: str(value).removeprefix("torch.")
+    ("kind", "dtype"), training.NETWORKS, ids=lambda value: str(value).removeprefix("torch.")
 )
-@pytest.mark.parametrize("strategy", ranks.STRATEGIES)
+@pytest.mark.parametrize("strategy", training.STRATEGIES)
 def test_twenty_steps_give_the_losses_of_one_stock_process(results, strategy, kind, dtype):
-    expected = ranks.train(build(kind, False, dtype=dtype))
+    expected = training.train(build(kind, False, dtype=dtype))
     for result in (rank[strategy, kind, dtype] for rank in results):
         assert not isinstance(result, str), result
         found, path = result
         assert path == documented_paths()[strategy][column_of(kind)]
         if dtype == torch.float32:
-            assert_close_in_float32(found, expected, ranks.STEPS)
+            assert_close_in_float32(found, expected, training.STEPS)
         else:
             torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
 

@@ -7,7 +7,7 @@ from tests.support.bounds import assert_close_in_float32
 from tests.support.features import FEATURES, ON_A_GPU_ONLY
 from tests.support.networks import COLUMNS, KINDS, build, column_of
 from tests.support.paths import Unwatched, Watcher, documented_paths
-from tests.support.ranks import STRATEGIES
+from tests.support.ranks.training import STRATEGIES
 from tests.support.versions import marks_of
 
 TABLE = documented_paths()

@@ -1,10 +1,7 @@
-"""What each of the two processes of test_distributed.py runs. It saves every result, or error."""
+"""Checks of the ops on DTensors. Each takes the mesh, and runs on both ranks."""
 
-import datetime
 import functools
 import itertools
-import traceback
-from unittest import mock
 
 import pytest
 import torch
@@ -19,72 +16,16 @@ from torch.distributed.tensor import (
     distribute_tensor,
     init_device_mesh,
 )
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    RowwiseParallel,
-    SequenceParallel,
-    parallelize_module,
-)
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import torchops
 from tests.support.bounds import assert_close_in_float32
 from tests.support.description import as_tuple
-from tests.support.networks import COLUMNS, KINDS, build, column_of, fused_snake, sample, snake
+from tests.support.networks import fused_snake, snake
 from tests.support.ops import EVERY_EXAMPLE
-from tests.support.paths import Watcher
 from tests.support.published_formulas import adamw, ema
+from tests.support.ranks.training import STEPS, whole
 
-STEPS = 20
-
-
-def train(model, batch_of=lambda x: x):
-    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01, foreach=False), []
-    for step in range(STEPS):
-        x = batch_of(sample(torch.nn.Linear(1, 1).double(), 6, seed=step).detach())
-        x = x.to(next(model.parameters()).device, next(model.parameters()).dtype)
-        loss = F.mse_loss(model(x), x.flip(-1))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.detach().cpu())
-    return torch.stack(losses), [whole(p.grad).cpu() for p in model.parameters()]
-
-
-def whole(x):
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def with_half_the_batch(model):
-    losses, gradients = train(model, lambda x: x.chunk(2)[dist.get_rank()])
-    dist.all_reduce(losses)
-    return losses / 2, gradients
-
-
-def ddp(model, mesh):
-    return with_half_the_batch(torch.nn.parallel.DistributedDataParallel(model))
-
-
-def fsdp(model, mesh):
-    return with_half_the_batch(fully_shard(model, mesh=mesh))
-
-
-def tensor_parallel(model, mesh):
-    plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
-    parallelize_module(model, mesh, plan)
-    for module in model.modules():
-        for name, value in list(module.named_parameters(recurse=False)):
-            if not isinstance(value, DTensor):
-                shard = distribute_tensor(value.detach(), mesh, [Shard(0)])
-                module.register_parameter(name, torch.nn.Parameter(shard))
-    return train(model)
-
-
-STRATEGIES = {"DDP": ddp, "FSDP2": fsdp, "tensor parallelism": tensor_parallel}
-# What each strategy trains: every network in float32, and those of the columns in float64 too.
-NETWORKS = [
-    *((kind, torch.float64) for kind in COLUMNS),
-    *((kind, torch.float32) for kind in KINDS),
-]
 CHECKS = {}
 
 
@@ -443,87 +384,3 @@ def sharded_modules_start_from_the_meta_device(mesh):
     module = torchops.nn.Activation("leaky_relu", slopes, 5, -1, True, device="meta")
     fully_shard(module, mesh=mesh).to_empty(device=mesh.device_type).reset_parameters()
     torch.testing.assert_close(whole(module.slope).cpu(), slopes)
-
-
-class GatedMlp(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate, self.up = torch.nn.Linear(8, 12), torch.nn.Linear(8, 12)
-        self.act, self.down = torch.nn.SiLU(), torch.nn.Linear(12, 8)
-
-    def forward(self, x):
-        return self.down(self.act(self.gate(x)) * self.up(x))
-
-
-def to_be_fused(device):
-    torch.manual_seed(0)
-    nn = torch.nn
-    convolution = nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 3, padding=1), nn.ReLU(), nn.Flatten()
-    return nn.Sequential(nn.Sequential(*convolution), GatedMlp()).to(device, torch.float64)
-
-
-def fuse_and_shard(mesh, shard, run):
-    """In either order, and then unfused, it trains as one stock process does."""
-    expected = train(to_be_fused(mesh.device_type))
-    for recompute in (False, True):
-        fuse = functools.partial(torchops.fuse, recompute=recompute)
-        for actions in [(fuse, shard), (shard, fuse), (fuse, shard, torchops.unfuse)]:
-            model, found = to_be_fused(mesh.device_type), []
-            for action in actions:
-                action(model)
-            with mock.patch("torchops._fuse.sites.convolution.adds_bias_apart", torch.is_tensor):
-                launches = torchops.explain(lambda m=model, to=found: to.append(run(m)))
-            torch.testing.assert_close(found[0], expected, rtol=1e-9, atol=1e-12)
-            if actions == (fuse, shard):
-                assert "gated(silu)" in {launch.op for launch in launches}
-            if torchops.unfuse in actions:
-                assert not launches
-
-
-@check
-def fuse_with_sharded_blocks(mesh):
-    def shard(model):
-        for module in (*model, model):
-            fully_shard(module, mesh=mesh)
-
-    fuse_and_shard(mesh, shard, with_half_the_batch)
-
-
-@check
-def fuse_with_sharded_layers(mesh):
-    def shard(model):
-        for module in (model[0][1], model[1].gate, model[1].up, model[1].down, model):
-            fully_shard(module, mesh=mesh)
-
-    fuse_and_shard(mesh, shard, with_half_the_batch)
-
-
-@check
-def fuse_with_tensor_parallelism(mesh):
-    def shard(model):
-        plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
-        parallelize_module(model[1], mesh, plan)
-
-    fuse_and_shard(mesh, shard, train)
-
-
-def main(store, rank, device, file):
-    wait = datetime.timedelta(minutes=3)  # for a rank that an error has put out of step
-    dist.init_process_group("gloo", store, wait, world_size=2, rank=int(rank))
-    mesh, results = init_device_mesh(device, (2,)), {}
-
-    def run_strategy(name, kind, dtype):
-        watcher = Watcher(column_of(kind))
-        return watcher.run(STRATEGIES[name], build(kind, True, device, dtype), mesh), watcher.path()
-
-    runs = [(name, *network) for name in STRATEGIES for network in NETWORKS]
-    jobs = {key: functools.partial(run_strategy, *key) for key in runs}
-    jobs.update({name: functools.partial(function, mesh) for name, function in CHECKS.items()})
-    for key, job in jobs.items():
-        torch.manual_seed(0)
-        try:
-            results[key] = job()
-        except (Exception, pytest.fail.Exception):
-            results[key] = traceback.format_exc()
-    torch.save(results, file)
-    dist.destroy_process_group()
