@@ -176,6 +176,8 @@ is_zero_tensor: Callable[[Tensor], bool] = methodcaller("_is_zerotensor")
 def _holders(tensors: list[Any], index: int) -> tuple[int, ...]:
     """Counts of what holds a tensor, its memory and its base: in Python, and in C++."""
     x = tensors[index]
+    if x.layout is not torch.strided or x.is_nested:
+        return (0,)
     storage, base = x.untyped_storage(), x._base
     counts = sys.getrefcount(x), x._use_count(), torch._C._storage_Use_Count(storage._cdata)
     counts += sys.getrefcount(storage), weakref.getweakrefcount(x)  # type: ignore[assignment]
@@ -198,6 +200,16 @@ def is_private(tensors: list[Any], index: int, references: int = 1) -> bool:
     """Whether nothing can reach a tensor's memory but so many references, the list's included."""
     count, *others = _holders(tensors, index)
     return (count - references + 1, *others) in _fewest_holders()
+
+
+def test_for_tensors_like(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of as many tensors: whether they are distinct, and each is like its place's.
+
+    It compares class, dtype, device, layout, sizes, strides and `requires_grad`, in one call.
+    """
+    guards: Any = torch._C._dynamo.guards  # which does not import Dynamo
+    test = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return test.check  # type: ignore[no-any-return]
 
 
 # Attributes that make `isinstance` take a tensor for a Parameter, or for a Buffer.
@@ -241,6 +253,8 @@ def name_of_op(function: object) -> str:
 CHILDREN_ATTRIBUTE = "_modules"
 # A module's own children by name. The public iterators skip None and repeats.
 children_of: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter(CHILDREN_ATTRIBUTE)
+# Its own parameters likewise.
+parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_parameters")
 
 
 def check_input_rank(norm: Any, x: Tensor) -> None:

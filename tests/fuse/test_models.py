@@ -11,7 +11,7 @@ import torch
 import torchops
 from tests.support import architectures
 from tests.support.architectures import ZOO, assert_same_step, build, fused, step
-from torchops._fuse.sites.convolution import adds_bias_apart
+from torchops._fuse.products import adds_bias_apart
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
 each_model = pytest.mark.parametrize("name", ZOO)
@@ -88,14 +88,14 @@ def test_the_report_names_modules_and_gives_reasons(name, recompute):
 
 
 def test_convolutions_are_left_to_a_back_end_that_adds_the_bias_itself(monkeypatch):
-    monkeypatch.setattr(torchops._fuse.sites.convolution, "adds_bias_apart", adds_bias_apart)
+    monkeypatch.setattr(torchops._fuse.products, "adds_bias_apart", adds_bias_apart)
     model = fused("vgg", dtype=torch.float32)
     assert architectures.launches(step, "vgg", model) == {}
 
 
 @pytest.mark.gpu
 def test_convolutions_are_fused_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(torchops._fuse.sites.convolution, "adds_bias_apart", adds_bias_apart)
+    monkeypatch.setattr(torchops._fuse.products, "adds_bias_apart", adds_bias_apart)
     model = fused("vgg", dtype=torch.float32).cuda()
     assert (
         architectures.launches(model, **architectures.inputs("vgg", model)) == ZOO["vgg"].launches

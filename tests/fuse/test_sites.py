@@ -15,7 +15,7 @@ from tests.support.observing import ops_seen
 from tests.support.small_modules import assert_same, launched, module_of, patterns, with_linears
 from torchops._elementwise.trace import Input, trace
 from torchops._fuse import classes, ops, sizes
-from torchops._fuse.sites.convolution import adds_bias_apart
+from torchops._fuse.products import adds_bias_apart
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
 
@@ -315,7 +315,7 @@ def test_a_number_may_change_at_every_call():
 
 
 def test_a_convolution_on_a_cpu_keeps_its_own_bias(monkeypatch):
-    monkeypatch.setattr("torchops._fuse.sites.convolution.adds_bias_apart", adds_bias_apart)
+    monkeypatch.setattr("torchops._fuse.products.adds_bias_apart", adds_bias_apart)
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU())
     report = torchops.fuse(model)
     assert not launched(model, torch.randn(1, 3, 4, 4))

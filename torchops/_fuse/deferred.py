@@ -1,24 +1,16 @@
 """The steps that have been reached and not yet run, and the rules for adding one."""
 
 import abc
-import math
+from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from torchops._fuse.ops import CASTS, CONVOLUTIONS, HALF, NORMS, REDUCTIONS, TENSORS, Op, Product
-from torchops._fuse.sites.convolution import FOLLOWERS
+from torchops._fuse.ops import CASTS, HALF, NORMS, TENSORS, Op
 from torchops._fuse.twins import Step
 
 # The most steps in a queue, and the most tensors: those are all alive until it is flushed.
 _LONGEST, _WIDEST = 32, 6
-# Numbers of the built-in activations that code tends to compute or to store, and not to write out.
-_KNOWN = frozenset((math.sqrt(2), 1 / math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 1.702))
-# The ops that can only start a queue.
-_FIRST = frozenset((*CONVOLUTIONS, *NORMS))
-_step_of = attrgetter("step")
+_step_of, _op_of, _args_of = map(attrgetter, ("step", "op", "args"))
 
 
 class Deferred:
@@ -38,7 +30,7 @@ def is_pending(x: Any) -> bool:
 
 def is_unshared(x: Any) -> bool:
     """Whether it is a pending step that only one operand reads."""
-    return is_pending(x) and x.holders == 1
+    return type(x) is Deferred and x.value is None and x.holders == 1
 
 
 class Pending(abc.ABC):
@@ -75,15 +67,19 @@ class Pending(abc.ABC):
         """A variable's value for anything but a step."""
         if type(x) is not Deferred:
             return x
+        if x.value is not None:
+            return x.value
         # A view or a cast of real tensors needs no other step, so those stay queued.
-        if x.value is None and not self.writes:
+        if not self.writes:
             if x.op is HALF:
                 return x.args[0]
             if x.op.name in CASTS and Deferred not in map(type, x.args) and self.run_alone(x):
                 self.queued.remove(x)
                 for node in self.queued:
                     node.args = [x.value if y is x else y for y in node.args]
-        return self.value(x) if x.value is None else x.value
+                return x.value
+        self.flush()
+        return x.value
 
     @staticmethod
     def is_turn(negated: Any, first: Any) -> bool:
@@ -102,15 +98,16 @@ class Pending(abc.ABC):
 
     def add(self, step: Step, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
         """Each of `args` is a real value, or a step that is still pending."""
-        writes = op.is_in_place(args, names)
-        if self.queued:
-            last = self.queued[-1]
-            if self.writes and last.op.writes and not last.holders and args[0] is last.args[0]:
+        writes = op.may_write and op.is_in_place(args, names)
+        if queued := self.queued:
+            last = queued[-1]
+            if self.writes and not last.holders and last.op.writes and args[0] is last.args[0]:
                 args[0] = self.share(last)  # a dropped write, whose result is this very tensor
-            if not self._can_follow(step, op, args, writes):
-                args = [self.value(x) for x in args]
-        if not self.queued:
-            self.writes = writes or op.name in NORMS  # which update running statistics
+            if self._can_follow(step, op, args, writes):
+                queued.append(result := Deferred(step, op, args, names, self.owner))
+                return result
+            args = [*map(self.value, args)]
+        self.writes = writes or op.name in NORMS  # which update running statistics
         self.queued.append(result := Deferred(step, op, args, names, self.owner))
         return result
 
@@ -118,66 +115,24 @@ class Pending(abc.ABC):
         queued, first = self.queued, args[0]
         # Only a write to a new tensor that nothing else reads may be reordered. After any other
         # write, the steps must form one chain.
-        if writes and not (is_unshared(first) and first.op.name not in (*CASTS, HALF.name)):
+        if writes and (not is_unshared(first) or first.op is HALF or first.op.name in CASTS):
             return False
-        if self.writes and id(queued[-1]) not in map(id, args):
+        if self.writes and first is not queued[-1] and id(queued[-1]) not in map(id, args):
             return False
-        if queued[0].op.name in CONVOLUTIONS:  # whose shape is unknown, so no tensor may join it
-            ends_site = len(queued) == 1 and is_unshared(first) and op.name not in FOLLOWERS
-            if ends_site or any(type(x) in self.tensor_types for x in args):
-                return False
         if len(queued) >= _WIDEST - 1:
-            tensors = {id(x) for node in queued for x in node.args if type(x) in self.tensor_types}
-            tensors -= {id(node.args[0]) for node in queued if node.op is HALF}  # which are views
-            if len(tensors) >= _WIDEST or len(queued) >= _LONGEST:
+            is_wider = not self.tensor_types.isdisjoint(map(type, args))
+            if len(queued) >= _LONGEST or (is_wider and self._count_tensors() >= _WIDEST):
                 return False
         # A step that comes again is in a loop, whose every turn would add its tensors.
-        return op.name not in _FIRST and (op is HALF or step not in map(_step_of, queued))
+        return op.name not in NORMS and (op is HALF or step not in map(_step_of, queued))
 
-    def take(
-        self, fed: Deferred | None = None, by: Product | None = None
-    ) -> tuple[list[Any], tuple[Any, ...]]:
-        """Empties the queue into slots. Returns their values, and the entries that describe them.
+    def _count_tensors(self) -> int:
+        """Those of the queued steps, other than halves, which are views."""
+        args = [*chain.from_iterable(map(_args_of, self.queued))]
+        tensors = compress(args, map(self.tensor_types.__contains__, map(type, args)))
+        return len({*map(id, tensors)}) - [*map(_op_of, self.queued)].count(HALF)
 
-        A step's slot has its `Deferred`. `fed` is a step whose result is read only `by` a product.
-        Every call makes entries, so they are plain tuples:
-
-        - a tensor: (Tensor, dtype, device, whether it needs a gradient, shape, strides);
-        - a constant: (its type, its value), or (its type,) for a number that may change;
-        - a step: (Op, its op, its arguments' slots, its keywords, holders, its product, any_size).
-        """
-        values: list[Any] = []
-        entries: list[Any] = []
-        slots: dict[int, int] = {}
-        has_grad = torch.is_grad_enabled()
-        for node in self.queued:
-            operands, step = [], node.step
-            for x in node.args:
-                if (slot := slots.get(id(x))) is None:
-                    slot, kind = len(values), type(x)
-                    values.append(x)
-                    if kind is float or kind is int:
-                        is_fixed = x and (x in step.literals or x in _KNOWN)
-                        is_fixed = is_fixed or node.op.name in REDUCTIONS  # an axis, say
-                        entries.append((kind, x) if is_fixed else (kind,))
-                    elif kind in self.tensor_types:
-                        slots[id(x)], needs_grad = slot, has_grad and x.requires_grad
-                        entries.append((Tensor, x.dtype, x.device, needs_grad, x.shape, x.stride()))
-                    else:
-                        entries.append((kind, x))
-                operands.append(slot)
-            slots[id(node)] = len(values)
-            values.append(node)
-            entries.append(
-                (
-                    Op,
-                    node.op,
-                    (*operands,),
-                    node.names,
-                    node.holders,
-                    node is fed and by,
-                    step.any_size,
-                )
-            )
-        self.queued, self.writes = [], False
-        return values, (*entries,)
+    def take(self) -> list[Deferred]:
+        """Empties the queue."""
+        nodes, self.queued, self.writes = self.queued, [], False
+        return nodes

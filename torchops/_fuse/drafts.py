@@ -1,6 +1,7 @@
 """A twin in the making, and the paths of calls that lead a survey to a step."""
 
 import ast
+import functools
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ class Draft:
 
     def _has_only_steps(self) -> bool:
         is_quiet = all(quiet or node in self.marked for node, quiet in self.quiet.items())
-        if any(step.reduces for step in self.marked.values()):
+        if not all(step.is_elementwise for step in self.marked.values()):
             return False
         return is_quiet and all(callee._has_only_steps() for callee in self.callees.values())
 
@@ -56,9 +57,11 @@ class Draft:
         calls = frozenset(node for node, step in marked.items() if step.op is None)
         quiet = frozenset(node for node, is_quiet in self.quiet.items() if is_quiet)
         joins = frozenset(node for node, step in marked.items() if step.is_join)
-        marks = Marks((*marked,), calls, joins, quiet, frozenset(self.holds), self.is_inlined)
-        new = rewritten(code, code.co_filename, self.definition, marks)
-        twin = Twin(self.function, code, new, (*marked.values(),), self.is_inlined)
+        holds = frozenset(self.holds)
+        marks = Marks((*marked,), calls, joins, quiet, holds, self.is_inlined, self.is_forward)
+        new = functools.partial(rewritten, code, code.co_filename, self.definition, marks)
+        new(True)  # If it cannot be compiled, that shows now, and not in a call.
+        twin = Twin(self.function, code, new, (*marked.values(),), self.is_inlined, self.is_forward)
         for node in self.relays:
             marked[node].twins[id(code)] = twin
         return twin

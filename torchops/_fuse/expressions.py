@@ -16,6 +16,7 @@ from torchops._fuse.findings import Findings, State, queue_length
 from torchops._fuse.liveness import liveness_of
 from torchops._fuse.lookup import DTYPE, LOUD, Unknown, is_constant, may_be_tensor
 from torchops._fuse.ops import (
+    BIAS,
     CASTS,
     CONVOLUTIONS,
     FLAT_PAIRS,
@@ -33,7 +34,6 @@ from torchops._fuse.ops import (
     SPLITS,
     Op,
 )
-from torchops._fuse.sites.convolution import has_bias_pass
 from torchops._fuse.twins import resolve
 
 # Methods of a tensor, and built-ins, that have no effect.
@@ -174,7 +174,7 @@ class Expressions(abc.ABC):
         elif op.name == "where":  # which with one argument gives indices
             fits = fits and len(args) == 3
         elif op.name in CONVOLUTIONS:
-            fits = fits and has_bias_pass(given)
+            fits = fits and given.get("bias") is not None
         elif op.name in NORMS:
             fits = fits and not isinstance(args[0], Tensor)  # as in a standardised weight
         elif op.name in (*ROW_NORMS, LOSS):
@@ -185,13 +185,19 @@ class Expressions(abc.ABC):
                 dim is lookup.NUMBER or type(dim) is int or (type(dim) is tuple and len(dim) == 1)
             )
             fits = is_one and given.get("keepdim") is True
-        if not (fits and tensors and op.takes(names)) or op.name in ("dropout", *SPLITS):
+        if not (fits and tensors and op.keywords.issuperset(names)) or op.name in (
+            "dropout",
+            *SPLITS,
+        ):
             self.set_quiet(node, False)
             return Unknown()
         if all(isinstance(x, Tensor) for x in tensors) and not op.is_in_place(args, names):
             self.set_quiet(node, not isinstance(callee, nn.Module))
             return tensors[0]  # arithmetic on parameters alone is no pass over an activation
         self.draft.step(node, None if callee is not None else op)
+        if op.name in CONVOLUTIONS:  # which runs at once, and leaves its bias
+            self.findings.flush()
+            op, args, names = BIAS, [Unknown(), lookup.row()], ()
         return self.findings.meet(self.here(node, callee), op, args, names)
 
     def _call(self, node: ast.Call, is_unpacked: bool) -> Any:

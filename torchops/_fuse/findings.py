@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torchops._fuse import lookup, report, sizes
+from torchops._fuse import lookup, products, report, sizes
 from torchops._fuse.deferred import Deferred, Pending
 from torchops._fuse.drafts import Path, common, mark
-from torchops._fuse.ops import ACTIVATIONS, LOSS, NORMS, REDUCTIONS, ROW_NORMS, Op
+from torchops._fuse.ops import ACTIVATIONS, BIAS, LOSS, NORMS, REDUCTIONS, ROW_NORMS, Op
+from torchops._fuse.plans import describe
 from torchops._fuse.recompute import is_product
 from torchops._fuse.report import Site
 from torchops._fuse.schedule import Action, schedule
 from torchops._fuse.sites import loss
-from torchops._fuse.twins import Twins
+from torchops._fuse.sites.bias import FOLLOWERS
+from torchops._fuse.twins import LinearSites, Twins
 from torchops._torch_private import children_of, has_no_hooks
 
 
@@ -60,6 +62,9 @@ class Findings(Pending):
         self.entered: list[object] = []  # the functions whose twins are being made
         self._rows: dict[object, Row] = {}
         self._paths: dict[Deferred, Path] = {}
+        # The result of the last call and its path, if that was a Linear's and nothing has read it.
+        self._linear: tuple[lookup.Unknown, Path] | None = None
+        self._after_linear: dict[Deferred, Path] = {}  # the activations of such results
         self._names = {id(child): path for path, child in module.named_modules(prefix=name)}
 
     def rows(self) -> list[Row]:
@@ -74,10 +79,43 @@ class Findings(Pending):
 
     def meet(self, path: Path, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
         draft, node, _ = path[-1]
-        draft.steps[node].reduces = op.name in REDUCTIONS
+        draft.steps[node].is_elementwise = op is not BIAS and op.name not in REDUCTIONS
+        linear = None if self.queued or op.name not in FOLLOWERS else self._linear
         result = self.add(draft.steps[node], op, lookup.stand_ins(op, args, names), names)
         self._paths[result] = path
+        if linear and linear[0] is args[0]:
+            self._after_linear[result] = linear[1]
         return result
+
+    def meet_linear(self, path: Path) -> lookup.Unknown:
+        """For the call of a stock Linear, with nothing queued. Returns its result.
+
+        Its bias is not queued here, since a gate or a norm after it would then be missed.
+        """
+        draft, node, layer = path[-1]
+        assert isinstance(layer, nn.Linear)
+        step, result = draft.step(node), lookup.Unknown()
+        sites = step.linears.setdefault(id(layer), LinearSites())
+        if products.has_odd_width(layer.out_features, layer.in_features) and not sites.padded:
+            name, file = self._names.get(id(layer), self.name), draft.function.__code__.co_filename
+            sites.padded = Site(name, products.PADDED, file, node.lineno)
+            self._rows[step, id(layer)] = Row(sites.padded, [], ())
+            step.roles.add("linear")
+            mark(path)
+        if lookup.attribute(layer, "bias") is not None:
+            self._linear = result, path
+        return result
+
+    def share(self, x: Any) -> Any:
+        return super().share(self._read_again(x))
+
+    def real(self, x: Any) -> Any:
+        return super().real(self._read_again(x))
+
+    def _read_again(self, x: Any) -> Any:
+        if self._linear and self._linear[0] is x:
+            self._linear = None
+        return x
 
     def run_alone(self, x: Deferred) -> bool:
         x.value = lookup.Unknown()
@@ -87,7 +125,7 @@ class Findings(Pending):
         """For the call of a loss function that loss_adapter.py may take."""
         draft, node, _ = path[-1]
         step, file = draft.step(node), draft.function.__code__.co_filename
-        step.is_loss, step.least = True, sizes.LOSS
+        step.roles.add("loss")
         row = Row(Site(self.name, loss.PATTERN, file, node.lineno), [], ())
         step.sites[self.owner] = self._rows.setdefault(step, row).site
         mark(path)
@@ -105,6 +143,7 @@ class Findings(Pending):
         site = self._rows.setdefault(draft.step(first), Row(site, [], ())).site
         for call, (way, _) in calls.items():
             draft.step(call).of_casts = site
+            draft.step(call).roles.add("cast")
             mark(way)
 
     def state(self) -> State:
@@ -118,11 +157,11 @@ class Findings(Pending):
 
     def flush(self, fed: Deferred | None = None, product: Path = (), reason: str = "") -> None:
         """`product` is the call that reads `fed`. A `reason` speaks against recomputing there."""
-        nodes, passed, self.passed = self.queued, self.passed, []
+        nodes, passed, self.passed, self._linear = self.take(), self.passed, [], None
         if not nodes:
             return
         with torch.enable_grad():
-            values, entries = self.take()
+            values, entries = describe(nodes, tensor_types=self.tensor_types)
         runs = [(a, [values[step.slot] for step in a.steps]) for a in schedule(entries)]
         paths = [self._paths[node] for node in nodes]
         is_fed = any(
@@ -130,6 +169,11 @@ class Findings(Pending):
         )
         if is_fed:
             paths.append(product)
+        # A lone activation takes over the bias of a Linear before it.
+        linear = self._after_linear.get(nodes[0]) if runs[0][1] == nodes[:1] else None
+        if linear:
+            paths.insert(0, linear)
+            self._note_bias(linear, *runs.pop(0))
         # Steps that are all in one child give no reason to follow that child's call, if it has a
         # survey of its own.
         within = common(paths)[:-1]
@@ -137,7 +181,7 @@ class Findings(Pending):
             within = within[:-1]
         for action, run in runs:
             self._note(action, run, within, is_read=bool(action.steps[-1].users) or is_fed)
-        if is_fed or any(action.kernel for action, _ in runs):
+        if is_fed or linear or any(action.kernel for action, _ in runs):
             for path in (*paths, *passed):
                 mark(path[len(within) :] if path[: len(within)] == within else ())
         for node in nodes:
@@ -168,13 +212,26 @@ class Findings(Pending):
                 least = sizes.ANY_SIZE
             for node in run:
                 node.step.allow(least)
-                *calls, own = self._paths[node]
-                for call in (own, *(call for call in calls if call.module is not None)):
-                    call.draft.step(call.node).sites.setdefault(node.owner, site)
+                self._give(site, node)
         elif action.reason and not is_read:
             self._add_row(run, action.pattern, action.reason, within=within)
         elif action.pattern in ACTIVATIONS and not is_read:
             self._add_row(run, action.pattern, report.ALONE)
+
+    def _note_bias(self, linear: Path, action: Action, run: list[Deferred]) -> None:
+        (draft, call, layer), (activation,) = linear[-1], run
+        step = draft.step(call)
+        self._paths[bias := Deferred(step, BIAS, [], (), id(layer))] = linear
+        site = self._add_row([bias, activation], f"bias + {action.pattern}")
+        step.linears[id(layer)].bias = activation.step.sites[id(layer)] = site
+        step.roles.add("linear")
+        self._give(site, activation)
+
+    def _give(self, site: Site, node: Deferred) -> None:
+        """Tells a step, and each call of a child that leads to it, which site to report to."""
+        *calls, own = self._paths[node]
+        for call in (own, *(call for call in calls if call.module is not None)):
+            call.draft.step(call.node).sites.setdefault(node.owner, site)
 
     def _note_product(self, action: Action, run: list[Deferred], at: Path, reason: str) -> bool:
         """Whether the product's call must be a step: to recompute, or to be given 16 bits."""
@@ -188,7 +245,8 @@ class Findings(Pending):
                     node.step.any_size = True
         elif not action.may_narrow:
             return False
-        draft.step(call).is_product = not reason
+        if not reason:
+            draft.step(call).roles.add("product")
         return not reason
 
     def _add_row(

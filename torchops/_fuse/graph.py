@@ -1,6 +1,7 @@
 """Queued steps as a graph, which a run on tiny tensors labels with what the stock ops give."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,6 @@ from torch.autograd.graph import saved_tensors_hooks
 from torchops._elementwise.graph import FLOATS
 from torchops._fuse.ops import (
     CASTS,
-    CONVOLUTIONS,
     FLAT_PAIRS,
     HALF,
     LOSS,
@@ -99,6 +99,13 @@ class Match:
     reason: str = ""
     also: Value | None = None  # an earlier step that others read, and the kernel's second result
     may_narrow: bool = False  # whether autocast widens its result, even if its steps are few
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that gives a sequence's items at these places, with no loop in Python."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
 
 
 def whole(x: Value) -> Value:
@@ -227,11 +234,11 @@ def _example(value: Value, entry: tuple[Any, ...], examples: list[Any]) -> Any:
             raise NotImplementedError
         x = torch.ones(torch.Size(shape).numel(), dtype=dtype, device=device)
         return x.requires_grad_(needs_grad).clone().as_strided(shape, strides)
+    if entry[0] is None:  # a tensor that is not dense
+        raise NotImplementedError
     if value.op is None:  # numbers rise, as the bounds of hardtanh must
         return entry[0](value.slot) if value.constant is ... else value.constant
     args = [examples[x.slot] for x in value.args]
-    if value.name in CONVOLUTIONS:
-        return args[1].to(_autocast(args[0]) or args[0].dtype).clone()
     if value.op in TURNS:  # The tiny halves do not add up to their whole.
         join = value.args[0] if value.op is FLAT_PAIRS else value
         return examples[whole(join.args[1]).slot].clone(memory_format=torch.contiguous_format)

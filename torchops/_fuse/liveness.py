@@ -21,7 +21,7 @@ _IN_ORDER += (ast.Tuple, ast.List)
 Names = frozenset[str]
 
 
-def _names(*nodes: ast.AST, stored: bool | None = None) -> Names:
+def names_in(*nodes: ast.AST, stored: bool | None = None) -> Names:
     found = (n for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name))
     return frozenset(n.id for n in found if stored in (None, isinstance(n.ctx, ast.Store)))
 
@@ -37,14 +37,14 @@ class Liveness:
         body: list[Any] = tree.body if isinstance(tree.body, list) else [ast.Return(tree.body)]
         nodes = [node for statement in body for node in ast.walk(statement)]
         given = [a.arg for a in (*tree.args.posonlyargs, *tree.args.args, *tree.args.kwonlyargs)]
-        shared = _names(
+        shared = names_in(
             *(n for n in nodes if isinstance(n, (*SCOPES, *COMPREHENSIONS, ast.pattern)))
         ).union(
             *(n.names for n in nodes if isinstance(n, (ast.Global, ast.Nonlocal))),
-            given[: "super" in _names(*body)],  # super() reads the first argument
+            given[: "super" in names_in(*body)],  # super() reads the first argument
         )
         self.body, self.parameters = body, given
-        self.names = _names(*body, stored=True).union(given)
+        self.names = names_in(*body, stored=True).union(given)
         self.private = self.names - shared  # those that only its own statements read
         self.is_last: dict[ast.AST, bool] = {}
         # Whether a target may take a deferred value: no handler of an exception could then read it.
@@ -65,32 +65,32 @@ class Liveness:
                 | ast.AugAssign(target, _, value)
                 | ast.AnnAssign(target, _, value)
             ) if value and are_names(target):
-                self.may_defer[target] = _names(target) <= self.private - self._after_error
-                live = self._expression(value, live - _names(target))
+                self.may_defer[target] = names_in(target) <= self.private - self._after_error
+                live = self._expression(value, live - names_in(target))
                 return self._expression(target, live) if isinstance(node, ast.AugAssign) else live
             case ast.Assign(targets, value):
-                return self._expression(value, live | _names(*targets))
+                return self._expression(value, live | names_in(*targets))
             case ast.Return(value) | ast.Expr(value) if value:
                 return self._expression(value, live if isinstance(node, ast.Expr) else Names())
             case ast.If(test, body, orelse):
-                return self._block(body, live) | self._block(orelse, live) | _names(test)
+                return self._block(body, live) | self._block(orelse, live) | names_in(test)
             case ast.For(head, _, body, orelse) | ast.While(head, body, orelse):
-                live |= self._block(orelse, live) | _names(head, stored=False)
+                live |= self._block(orelse, live) | names_in(head, stored=False)
                 outer = self._after_jump
                 for _ in range(2):  # the second pass knows what the next turn reads
                     self._after_jump = live
                     live |= self._block(body, live)
                 self._after_jump = outer
-                return live | _names(getattr(node, "iter", head))
+                return live | names_in(getattr(node, "iter", head))
             case ast.With(others, body) | ast.Try(body, others):
                 rest = [*others, *getattr(node, "orelse", ()), *getattr(node, "finalbody", ())]
-                live, outer = live | _names(*rest), self._after_error
+                live, outer = live | names_in(*rest), self._after_error
                 if not all(map(_lets_errors_through, rest)):
                     self._after_error = outer | live | self._after_jump
                 live |= self._block(body, live)
                 self._after_error = outer
                 return live
-        return live | self._after_jump | _names(node)
+        return live | self._after_jump | names_in(node)
 
     def _expression(self, node: ast.AST, live: Names) -> Names:
         if isinstance(node, ast.Name):
@@ -101,7 +101,7 @@ class Liveness:
             for child in reversed(list(ast.iter_child_nodes(node))):
                 live = self._expression(child, live)
             return live
-        return live | _names(node)
+        return live | names_in(node)
 
 
 def _lets_errors_through(node: ast.AST) -> bool:

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torchops._fuse.deferred import Deferred
 from torchops._fuse.ops import (
     CONSTANTS,
-    CONVOLUTIONS,
     LOSS,
     NORMS,
     PLAIN_LOOPS,
@@ -38,10 +37,17 @@ class Unknown:
     dtype: torch.dtype = torch.float32
     device: torch.device = _CPU
     requires_grad: bool = True
+    layout: torch.layout = torch.strided
+    is_nested: bool = False
     is_gate: bool = False  # whether it is a sigmoid, which a product is likely to broadcast
 
     def stride(self) -> tuple[int, ...]:
         return *self.shape[1:], 1
+
+
+def row() -> Unknown:
+    """One that broadcasts."""
+    return Unknown(_ROW)
 
 
 # Unknown values that are no tensors: a dtype, and whatever is made of sizes and flags.
@@ -81,8 +87,6 @@ def stand_ins(op: Op, args: list[Any], names: tuple[str, ...]) -> list[Any]:
     args = [x.value or x if type(x) is Deferred else plain.get(id(x), x) for x in args]
     args = [Unknown(_ROW) if issubclass(type(x), Tensor) else x for x in args]
     args = [Unknown(_COLUMN) if type(x) is Unknown and x.is_gate else x for x in args]
-    if op.name in CONVOLUTIONS and args[1:]:
-        args[1] = Unknown()
     if op.name in (*NORMS, *ROW_NORMS, *REDUCTIONS, LOSS):
         return _of_reduction(op, args, names)
     mask = {"where": int(bool(op.method)), "masked_fill": 1}.get(op.name, len(args))
@@ -193,5 +197,7 @@ def item(container: Any, index: Any) -> Any:
         return known[index]
     if known and issubclass(type(known[0]), nn.Module):  # any of them is as good a guess
         return (*known,) if type(index) is slice else known[0]
+    if kind is Unknown and type(index) is tuple and any(each is None for each in index):
+        return Unknown(_ROW, is_gate=container.is_gate)  # A new axis is there to broadcast.
     is_kept = container is NUMBER or issubclass(kind, Tensor)  # A view of a parameter is like it.
     return container if is_kept else Unknown(is_gate=kind is Unknown and container.is_gate)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
+from torchops._fuse.execute import is_refusal
 from torchops._fuse.ops import FUNCTIONS, TENSORS
 from torchops._fuse.sites import loss
 from torchops._torch_private import DisableTorchFunction
@@ -70,8 +71,8 @@ class Logits(Tensor):
         try:
             result = loss.fused(plain.clone() if is_saved else plain, given, self.wide)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
-            if str(error).startswith("torchops"):
-                return None  # the stock function then gives its own error
+            if is_refusal(error):
+                return None
             raise
         self.on_fused()
         return result

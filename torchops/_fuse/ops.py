@@ -5,7 +5,7 @@ import enum
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Product(enum.Enum):
     CHANNELS_LAST_CONVOLUTION = enum.auto()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Op:
     """Its arguments travel as one sequence. The last of them are the keywords in `names`."""
 
@@ -33,6 +33,15 @@ class Op:
     parameters: tuple[str, ...] = ()  # the names of its positional arguments, where they matter
     writes: bool = False  # to its first argument, always
     method: str = ""
+    # These follow from the others. Each step reads them, so they are worked out once.
+    keywords: frozenset[str] = field(init=False)  # that a call in a site may have: not `out`, say
+    may_write: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.keywords = frozenset(
+            self.parameters[1:] if self.name in _WITH_OWN_KEYWORDS else _KEYWORDS
+        )
+        self.may_write = self.writes or "inplace" in self.parameters
 
     def __call__(self, args: Sequence[Any], names: tuple[str, ...]) -> Any:
         if not names:
@@ -45,11 +54,6 @@ class Op:
             return bool(args[names.index("inplace") - len(names)])
         is_given = "inplace" in self.parameters[: len(args) - len(names)]
         return self.writes or (is_given and bool(args[self.parameters.index("inplace")]))
-
-    def takes(self, names: tuple[str, ...]) -> bool:
-        """Whether a call with these keywords may be in a site. One with `out`, say, may not."""
-        known = self.parameters[1:] if self.name in _WITH_OWN_KEYWORDS else _KEYWORDS
-        return all(name in known for name in names)
 
     def named(self, args: Sequence[Any], names: tuple[str, ...]) -> dict[str, Any]:
         positional = self.parameters[: len(args) - len(names)]
@@ -147,6 +151,8 @@ AUGMENTED: dict[type[ast.AST], Op] = {
 # One of the two halves of a tensor. Its arguments are the view that the model made, the whole
 # tensor, and (the axis, which half, whether the halves interleave).
 HALF = Op("half", lambda view, whole, place: view)
+# Adds its bias to the result of a convolution or a Linear that was run without one.
+BIAS = Op("bias", lambda product, bias: product + bias.to(product.dtype))
 # A rotary embedding's turn, of (-b, a) for the halves a and b of a last axis. If those interleave,
 # it takes two steps.
 JOINED_HALVES = Op("turn", lambda *halves: torch.cat(halves, -1))
@@ -156,12 +162,19 @@ TURNS = JOINED_HALVES, FLAT_PAIRS
 JOINS = {id(torch.cat): JOINED_HALVES, id(torch.concat): JOINED_HALVES, id(torch.stack): PAIRS}
 
 
+def is_dense(x: Any) -> bool:
+    """Of a tensor: whether it has sizes and strides, as a sparse or a nested one does not."""
+    return x.layout is torch.strided and not x.is_nested
+
+
 def half_of(x: Any, view: Any) -> tuple[int, int, bool] | None:
     """The place of a view of `x`, if it is one of its halves."""
-    if view.dim() != x.dim():
+    shape, whole = view.shape, x.shape
+    differs = [*map(operator.ne, shape, whole)]
+    if len(shape) != len(whole) or sum(differs) != 1:
         return None
-    axes = [axis for axis in range(-x.dim(), 0) if view.shape[axis] != x.shape[axis]]
-    if len(axes) != 1 or 2 * (size := view.shape[axis := axes[0]]) != x.shape[axis]:
+    axis = differs.index(True) - len(shape)
+    if 2 * (size := shape[axis]) != whole[axis]:
         return None
     stride, offset = x.stride(axis), view.storage_offset() - x.storage_offset()
     places = {(0, 1): (0, False), (size, 1): (1, False), (0, 2): (0, True), (1, 2): (1, True)}

@@ -14,10 +14,11 @@ from torchops._fuse.ops import PLAIN_LOOPS, TENSORS
 from torchops._fuse.recompute import is_product
 from torchops._fuse.source import definition_of
 from torchops._fuse.twins import resolve
-from torchops._torch_private import children_of, runs_only_forward
+from torchops._torch_private import children_of, parameters_of, runs_only_forward
 
 # What code may ask of a tensor and learn nothing of its dtype.
 _LOOKS = {"shape", "size", "ndim", "dim", "device"}
+_PLAIN = TENSORS | {type(None)}
 # With these, code could read a variable unseen, or switch autocast off.
 _SUSPECT = ("locals", "vars", "eval", "exec", "frame", "autocast")
 # The name of a child that is called on the input, and whether it is that one's first child instead.
@@ -30,7 +31,8 @@ def only_multiplies(module: Any) -> bool:
         return False
     if is_product(module, with_adapters=False):
         # A tensor subclass might not cast its input.
-        return all(type(weight) in TENSORS for weight in module.parameters())
+        weights = module.parameters() if children_of(module) else parameters_of(module).values()
+        return _PLAIN.issuperset(map(type, weights))
     function, *_ = resolve(module, (), {})
     if function is nn.Sequential.forward:
         return only_multiplies(_first(module))

@@ -69,7 +69,7 @@ class Recipe(torch.autograd.graph.saved_tensors_hooks):
             if not (is_plain and x.untyped_storage() is storage() and version_of(x) == version):
                 return _checked(x)
             uses.append(view := (x.size(), x.stride(), x.storage_offset()))
-            return lambda: autocast()(make)([each() for each in held]).as_strided(*view)
+            return lambda: autocast()(make)(*[each() for each in held]).as_strided(*view)
 
         super().__init__(pack, _unpack)
 

@@ -11,6 +11,7 @@ from torchops._inspection import as_table
 
 # Why a site is skipped.
 ALONE = "no op beside it can share its pass"
+ANY_WIDTH = "only a GPU's products in 16 bits are slow at an odd width"
 APART = "its tensors do not fit together, or a layer has been replaced since fuse"
 DECORATED = "it has a decorator of PyTorch's that is not a context manager"
 DROPOUT = "in training, the Linear saves the output of a dropout"

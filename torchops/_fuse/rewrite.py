@@ -5,16 +5,19 @@
     h = queue.apply(steps[1], [queue.call(steps[0], self.act, g), self.up(queue.hold(x))], ())
 
 Whatever is marked, two things hold. No other code is given a deferred value. And the queue is
-flushed before anything runs that is not known to be quiet, that is, free of side effects.
+flushed before anything runs that is not known to be quiet, that is, free of side effects. The calls
+that see to this are left out where the queue is sure to be idle, or a variable to be real.
 """
 
 import ast
 import copy
 import functools
+import operator
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torchops._fuse.liveness import COMPREHENSIONS, SCOPES, are_names, liveness_of
+from torchops._fuse.liveness import COMPREHENSIONS, SCOPES, are_names, liveness_of, names_in
 from torchops._fuse.source import Definition, compile_like
 
 QUEUE, STEPS = "_torchops_queue", "_torchops_steps"  # the parameters that a function gains
@@ -27,13 +30,19 @@ class Marks(NamedTuple):
     quiet: frozenset[ast.AST]  # the calls and attributes that are quiet
     holds: frozenset[ast.AST]  # the calls that a step may wait for
     is_inlined: bool  # whether it takes and returns deferred values
+    is_method: bool  # whether its first argument is a module, which is never deferred
 
 
 @functools.lru_cache(4096)
-def rewritten(code: CodeType, file: str, definition: Definition, marks: Marks) -> CodeType:
-    """`file` is the code's, which equality of code leaves out."""
-    rewriter, tree = _Rewriter(definition, marks), copy.copy(definition.tree)
-    body: Any = rewriter.body()
+def rewritten(
+    code: CodeType, file: str, definition: Definition, marks: Marks, starts_idle: bool
+) -> CodeType:
+    """`file` is the code's, which equality of code leaves out.
+
+    If it `starts_idle`, it may be called only with real arguments, and with nothing queued.
+    """
+    rewriter, tree = _Rewriter(definition, marks, starts_idle), copy.copy(definition.tree)
+    body: Any = rewriter.block(rewriter.live.body)
     tree.body = body[0].value if isinstance(tree, ast.Lambda) else body
     tree.args = args = copy.copy(tree.args)
     args.kwonlyargs = [*args.kwonlyargs, ast.arg(QUEUE), ast.arg(STEPS)]
@@ -59,55 +68,96 @@ def _changed(node: Any, **fields: Any) -> Any:
 
 
 class _Rewriter:
-    def __init__(self, definition: Definition, marks: Marks) -> None:
-        self.live, self._marks = liveness_of(definition.tree), marks
-        self._steps = {node: _item(_name(STEPS), i) for i, node in enumerate(marks.steps)}
-        # The variables that may hold a deferred value.
-        self._deferred = set(self.live.parameters if marks.is_inlined else ())
-        for target in filter(self.live.may_defer.get, self.live.may_defer):
-            self._deferred |= {n.id for n in ast.walk(target) if isinstance(n, ast.Name)}
+    """Goes through the statements in order. Two facts hold where it has got to.
 
-    def body(self) -> list[ast.stmt]:
-        """It starts as it was written, for as long as nothing can be queued."""
-        statements = self.live.body
-        for count, statement in enumerate(statements):
-            # A conditional expression hands on a variable's tensor, as a step does.
-            hands_on = (x in self._steps or isinstance(x, ast.IfExp) for x in ast.walk(statement))
-            if self._marks.is_inlined or any(hands_on):
-                return [*statements[:count], *self.block(statements[count:])]
-        return statements
+    `_is_idle` is true only if the queue is empty, and `_deferred` has each variable that may hold
+    a deferred value.
+    """
+
+    def __init__(self, definition: Definition, marks: Marks, starts_idle: bool) -> None:
+        self.live, self._marks, self._is_idle = liveness_of(definition.tree), marks, starts_idle
+        self._steps = {node: _item(_name(STEPS), i) for i, node in enumerate(marks.steps)}
+        self._deferred = frozenset(() if starts_idle else self.live.parameters[marks.is_method :])
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [ast.copy_location(new, old) for old in statements for new in self._statement(old)]
 
+    def _has_steps(self, *nodes: Any) -> bool:
+        return any(x in self._steps for node in nodes if node for x in ast.walk(node))
+
+    def _may_be_deferred(self, node: Any) -> bool:
+        if isinstance(node, (ast.IfExp, ast.Tuple)):
+            return any(map(self._may_be_deferred, ast.iter_child_nodes(node)))
+        return node in self._steps or getattr(node, "id", "") in self._deferred
+
+    def _evaluated(self, rewrite: Callable[[Any], Any], node: Any) -> Any:
+        """`rewrite(node)`, for all that a statement evaluates."""
+        # A step's operands come before it. Among any other steps, the order is not followed.
+        self._is_idle &= not self._has_steps(*ast.iter_child_nodes(node))
+        new, marks = rewrite(node), self._marks
+        if node in self._steps:
+            self._is_idle = False
+        elif isinstance(node, ast.Call) and node not in marks.quiet and node not in marks.holds:
+            self._is_idle = True
+        return new
+
     def _statement(self, node: Any) -> list[ast.stmt]:
-        flush = ast.Expr(_queue("flush"))
         match node:
             case ast.Assign([target], value) | ast.AnnAssign(target, _, value) if (
                 self.live.may_defer.get(target)
             ):
-                return [ast.Assign([target], self._assigned(target, value))]
-            case ast.AugAssign(ast.Name() as target) if node in self._steps:
-                step = self._step(node)
-                deferred = self.live.may_defer.get(target)
-                return [ast.Assign([target], step if deferred else _queue("value", step))]
+                new = self._evaluated(functools.partial(self._assigned, target), value)
+                change = operator.or_ if self._may_be_deferred(value) else operator.sub
+                self._deferred = change(self._deferred, names_in(target))
+                return [ast.Assign([target], new)]
+            case ast.AugAssign(ast.Name(name) as target) if node in self._steps:
+                step = self._evaluated(self._step, node)
+                if not self.live.may_defer.get(target):
+                    return [ast.Assign([target], _queue("value", step))]
+                self._deferred |= {name}
+                return [ast.Assign([target], step)]
             case ast.AugAssign(ast.Name(name) as target) if name in self._deferred:
+                self._is_idle = not self._has_steps(node)
                 return [ast.Assign([target], _queue("value", _name(name))), self._parts(node)]
-            case ast.Return(value) if value and self._marks.is_inlined:
-                return [ast.Return(self._operand(value))]
             case ast.Return(value) if value:
-                return [ast.Return(self._real(value))]
-            case ast.If(test, body, orelse):
-                return [ast.If(self._read(test), self.block(body), self.block(orelse))]
+                rewrite = self._operand if self._marks.is_inlined else self._real
+                return [ast.Return(self._evaluated(rewrite, value))]
+            case ast.If():
+                return [self._branch(node)]
             case ast.For(target, iterable) if are_names(target):
-                return [_changed(self._parts(node), iter=_queue("each", self._real(iterable)))]
+                self._enter(node)
+                return [_changed(self._parts(node), iter=self._each(iterable))]
             case ast.Assert(test, message):
+                self._enter(node)
                 return [ast.Assert(self._read(test), message and self._read(message, "value"))]
             case ast.Expr(value) if value in self._steps:
-                return [ast.Expr(_queue("drop", self._step(value)))]
+                return [ast.Expr(_queue("drop", self._evaluated(self._step, value)))]
             case ast.Expr(ast.Constant()) | ast.Pass() | ast.Global() | ast.Nonlocal():
                 return [node]
-        return [flush, self._parts(node)]
+        flush, self._is_idle = [] if self._is_idle else [ast.Expr(_queue("flush"))], True
+        self._enter(node)
+        return [*flush, self._parts(node)]
+
+    def _branch(self, node: ast.If) -> ast.If:
+        test = self._evaluated(self._read, node.test)
+        before = self._is_idle, self._deferred
+        body = self.block(node.body)
+        is_idle, deferred = self._is_idle, self._deferred
+        self._is_idle, self._deferred = before
+        orelse = self.block(node.orelse)
+        self._is_idle &= is_idle
+        self._deferred |= deferred
+        return ast.If(test, body, orelse)
+
+    def _enter(self, node: ast.stmt) -> None:
+        """Weakens the facts so that they hold all through a statement, in any order."""
+        has_steps = self._has_steps(node)
+        self._is_idle &= not has_steps
+        if has_steps or self._deferred:
+            self._deferred |= names_in(*filter(self.live.may_defer.get, ast.walk(node)))
+
+    def _each(self, iterable: ast.expr) -> Any:
+        return self._real(iterable) if self._is_idle else _queue("each", self._real(iterable))
 
     def _parts(self, node: Any) -> Any:
         """The node with real values for its expressions. Each of its blocks ends in a flush."""
@@ -116,9 +166,11 @@ class _Rewriter:
 
         def part(value: Any) -> Any:
             if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
-                if isinstance(node, ast.For) and are_names(node.target):
-                    return self.block(value)
-                return [ast.Try(self.block(value), [], [], [ast.Expr(_queue("flush"))])]
+                facts, block = (self._is_idle, self._deferred), self.block(value)
+                self._is_idle, self._deferred = facts
+                if self._is_idle or (isinstance(node, ast.For) and are_names(node.target)):
+                    return block
+                return [ast.Try(block, [], [], [ast.Expr(_queue("flush"))])]
             if isinstance(value, list):
                 return [*map(part, value)]
             if isinstance(value, ast.expr):
@@ -185,6 +237,8 @@ class _Rewriter:
         """A real value that an operator or a test is about to look at."""
         if isinstance(node, (ast.Starred, ast.keyword)):
             return _changed(node, value=self._read(node.value, method))
+        if self._is_idle and node not in self._steps:
+            return self._real(node)
         if isinstance(node, (ast.Slice, ast.Tuple)) and method == "read":
             return self._real(node)
         is_constant = isinstance(node, ast.Constant) and method == "read"
@@ -235,5 +289,7 @@ class _Rewriter:
                 }
                 return _changed(node, **each)
         new = self._parts(node)
+        if isinstance(node, ast.GeneratorExp) and self._has_steps(node):
+            new.elt = _queue("value", new.elt)  # Other code runs between its items.
         is_fragment = not isinstance(node, (*COMPREHENSIONS, ast.Dict, ast.Set))
-        return new if is_fragment else ast.BoolOp(ast.Or(), [_queue("flush"), new])
+        return new if is_fragment or self._is_idle else ast.BoolOp(ast.Or(), [_queue("flush"), new])

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from torchops._elementwise.trace import autocast_dtypes
 from torchops._fuse import report
-from torchops._fuse.graph import Match, Value, probe, whole
+from torchops._fuse.graph import Match, Value, picker, probe, whole
 from torchops._fuse.ops import NORMS
 from torchops._fuse.sites import (
     activation,
-    convolution,
+    bias,
     formula,
     gate,
     loss,
@@ -25,12 +25,11 @@ from torchops._fuse.sites import (
     row_norm,
 )
 from torchops._fuse.sizes import FORMULA
-from torchops._torch_private import is_any_autocast_enabled
 
 # Each round offers its matches for a last step. The longest wins, and of equals the first.
 _ROUNDS = (
-    (convolution.matches, norm.matches, row_norm.matches, rotary.matches, loss.matches),
-    (residual.matches, activation.matches, gate.matches, formula.matches),
+    (norm.matches, row_norm.matches, rotary.matches, loss.matches),
+    (bias.matches, residual.matches, activation.matches, gate.matches, formula.matches),
 )
 
 
@@ -52,20 +51,25 @@ class Action:
     keeps_inputs: bool = False  # for its backward, so that its result could be made again
     also: Value | None = None  # as in `Match`
     frees: tuple[int, ...] = ()
+    # These follow from the others. Each run reads them, so they are worked out once.
+    first: int = field(init=False)
+    last: int = field(init=False)
+    is_live: bool = field(init=False)
+    inputs_of: Callable[[Sequence[Any]], Sequence[Any]] = field(init=False)
+    make: Callable[..., Any] = field(init=False)  # of the inputs
 
-    def make(self, inputs: list[Any]) -> Any:
-        return self.kernel(*inputs) if self.kernel else self.steps[0].run(inputs)
+    def __post_init__(self) -> None:
+        step = self.steps[-1]
+        self.first, self.last, self.is_live = self.steps[0].slot, step.slot, step.is_live
+        self.inputs_of = picker(self.inputs)
+        self.make = self.kernel or (lambda *inputs: step.run(inputs))
 
 
 def schedule(entries: tuple[Any, ...]) -> list[Action]:
-    autocast = is_any_autocast_enabled() and autocast_dtypes()
-    return _for_sizes(entries, (autocast, torch.get_default_dtype()))
-
-
-@functools.lru_cache(4096)
-def _for_sizes(entries: tuple[Any, ...], modes: object) -> list[Action]:
+    """For what `plans.describe` gives. Sizes count only where they are equal, or 1, or large."""
     seen: dict[int, list[int]] = {}
-    return _schedule(tuple(_tiny(e, seen) if e[0] is Tensor else e for e in entries), modes)
+    tiny = tuple(_tiny(e, seen) if e[0] is Tensor else e for e in entries)
+    return _schedule(tiny, (autocast_dtypes(), torch.get_default_dtype()))
 
 
 def _tiny(entry: tuple[Any, ...], seen: dict[int, list[int]]) -> tuple[Any, ...]:
@@ -104,10 +108,11 @@ def _schedule(entries: tuple[Any, ...], modes: object) -> list[Action]:
                 break
             if not actions[last].reason:
                 actions[last] = replace(actions[last], pattern=match.pattern, reason=action.reason)
-    last_use = {x: a for a in actions.values() for step in a.steps for x in step.args}
+    *earlier, final = actions.values()
+    last_use = {x: a for a in (*earlier, final) for step in a.steps for x in step.args}
     for x, action in last_use.items():
-        action.frees += (x.slot,) * (not x.is_live)
-    return list(actions.values())
+        action.frees += (x.slot,) * (action is not final and not x.is_live)
+    return [*earlier, final]
 
 
 def _stock(step: Value) -> Action:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.checkpoint import checkpoint
 
-from torchops._fuse import layers, lookup, report
+from torchops._fuse import layers, lookup, products, report
 from torchops._fuse.decorators import decorated, wrapped
 from torchops._fuse.deferred import is_pending, is_unshared
 from torchops._fuse.drafts import Draft, Path, mark
@@ -221,7 +221,7 @@ class Survey(Expressions):
             and not any(map(is_pending, values))
             and layers.is_shortcut(callee, set())
         ):
-            self.draft.step(node).is_shortcut = True
+            self.draft.step(node).roles.add("shortcut")
             findings.passed.append(path)
             return Unknown()
         if type(callee) is Unknown and self.path and ast.Starred in map(type, node.args):
@@ -243,8 +243,10 @@ class Survey(Expressions):
         if may_wait:
             self.draft.holds.add(node)
             findings.passed.append(self.path)
-        else:
-            findings.flush()
+            return lookup.result_of(module)
+        findings.flush()
+        if len(values) == 1 and products.is_stock_linear(module):
+            return findings.meet_linear(path)
         return lookup.result_of(module)
 
     def _offer_to_product(self, x: Any, callee: Any, path: Path) -> None:
@@ -255,7 +257,7 @@ class Survey(Expressions):
         elif self.findings.starts_with_norm() and layers.as_convolution(callee):
             # Only a group or an instance norm widens its result, or gives it another layout.
             if self.findings.queued[0].op.name != "batch_norm":
-                self.draft.step(path[-1].node).is_convolution = True
+                self.draft.step(path[-1].node).roles.add("convolution")
                 self.findings.passed.append(path)
         elif isinstance(callee, nn.Linear):
             self.findings.flush(x, path, report.NO_PRODUCT)

@@ -1,0 +1,88 @@
+"""Other ways to run a convolution or a Linear: without its bias, or padded to a better width."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchops._fuse import report, sizes
+from torchops._fuse.ops import TENSORS, is_dense
+from torchops._ops.activation import ACTIVATION
+from torchops._torch_private import is_cudnn_enabled
+
+PADDED = "Linear of an odd width"
+# A GPU's fastest products need rows of whole packets of 16 bytes, and are best at a multiple of 64
+# elements. Padding costs a copy of the result each way, which pays if the rows of x are long.
+_PACKET, _TILE, _FEWEST_INPUTS, _FEWEST_OUTPUTS = 8, 64, 256, 1024
+
+
+def adds_bias_apart(x: Any, weight: Any, groups: int) -> bool:
+    """Whether a convolution spends a pass on its bias, as cuDNN's does and oneDNN's does not.
+
+    A depthwise one goes to cuDNN only in channels_last.
+    """
+    if not (type(x) in TENSORS and x.is_cuda and is_cudnn_enabled()):
+        return False
+    is_depthwise = groups != 1 and type(weight) in TENSORS and weight.shape[1:2] == (1,)
+    return not is_depthwise or (x.dim() > 3 and is_dense(x) and x.stride(1) == 1)
+
+
+def obstacle(x: Any, weight: Any, bias: Any, least: sizes.Least) -> str:
+    """Why a layer's bias cannot be a step of its own, if it cannot."""
+    if not TENSORS.issuperset((type(x), type(weight), type(bias))) or weight.dim() < 2:
+        return report.UNUSUAL
+    outputs, inputs, *_ = weight.shape  # channels, by which the result is larger or smaller
+    if x.numel() * outputs < least[x.is_cuda] * inputs:
+        return report.TOO_SMALL
+    # The layer would raise its own error for any other bias.
+    is_usual = (bias.dtype, bias.device, bias.shape) == (weight.dtype, weight.device, (outputs,))
+    return "" if is_usual and is_dense(x) and is_dense(weight) else report.UNUSUAL
+
+
+def is_stock_linear(layer: Any) -> bool:
+    """Whether its class's forward is PyTorch's own product of its input, `weight` and `bias`."""
+    home = getattr(getattr(type(layer), "forward", None), "__globals__", None)
+    is_linear = isinstance(layer, nn.Linear) and home is vars(nn.modules.linear)
+    return is_linear and inspect.isbuiltin(F.linear)
+
+
+def has_odd_width(outputs: int, inputs: int) -> bool:
+    """Whether a Linear of these sizes may gain by padding, as one with a vocabulary often does."""
+    return bool(outputs % _PACKET) and outputs >= _FEWEST_OUTPUTS and inputs >= _FEWEST_INPUTS
+
+
+def is_slow_at_odd_widths(x: Tensor, dtype: torch.dtype) -> bool:
+    return x.is_cuda and dtype in (torch.float16, torch.bfloat16)
+
+
+def obstacle_to_padding(x: Any, weight: Any, bias: Any) -> str:
+    """Why a Linear is better run at its own width, if it is."""
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    if not all(type(each) in TENSORS and is_dense(each) for each in tensors) or weight.dim() != 2:
+        return report.UNUSUAL
+    outputs, inputs = weight.shape
+    if not (has_odd_width(outputs, inputs) and is_slow_at_odd_widths(x, _dtype_of_product(weight))):
+        return report.ANY_WIDTH
+    if x.shape[-1:] != (inputs,) or (bias is not None and bias.shape != (outputs,)):
+        return report.UNUSUAL
+    # With fewer rows than that, the copy of the weight would cost more than the result's.
+    rows = x.numel() // inputs
+    is_large = rows >= inputs and rows * outputs >= sizes.BUILT_IN[x.is_cuda]
+    return "" if is_large else report.TOO_SMALL
+
+
+def _dtype_of_product(weight: Tensor) -> torch.dtype:
+    is_cast = weight.is_cuda and weight.dtype is torch.float32 and torch.is_autocast_enabled("cuda")
+    return torch.get_autocast_dtype("cuda") if is_cast else weight.dtype
+
+
+def padded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear, with rows of zeros after the weight's. The result is contiguous all the same."""
+    width = len(weight)
+    extra = -width % _TILE
+    weight = F.pad(weight.to(_dtype_of_product(weight)), (0, 0, 0, extra))
+    wide = F.linear(x, weight, None if bias is None else F.pad(bias, (0, extra)))
+    # The backward of a split pads the gradient in one pass, and that of a slice in two.
+    return ACTIVATION.new(wide.split([width, extra], -1)[0], "identity")
