@@ -20,7 +20,6 @@ INSTALL_BESIDE_TORCH = $(BIN)/pip install --quiet "$$($(BIN)/pip freeze | grep '
 
 demo: $(VENV)/demo.done $(VENV)/torchops.done
 	$(BIN)/python examples/digits.py
-	$(BIN)/python examples/optimizer.py
 
 test: $(VENV)/tools.done $(VENV)/torchops.done
 	$(PYTEST) -m 'not slow' $(ARGS)
@@ -58,8 +57,8 @@ $(VENV)/torch.done:
 	touch $@
 
 $(VENV)/demo.done: $(VENV)/torch.done
-	@echo "Installing scikit-learn, which has the demo's data"
-	$(INSTALL_BESIDE_TORCH) scikit-learn
+	@echo "Installing torchvision and scikit-learn, which have the demo's network and data"
+	$(INSTALL_BESIDE_TORCH) torchvision scikit-learn
 	touch $@
 
 $(VENV)/tools.done: $(VENV)/torch.done requirements-dev.txt

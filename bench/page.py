@@ -1,4 +1,4 @@
-"""Generates the tables and the plot of docs/performance.md from the rows in bench/results.
+"""Generates the tables and plots of docs/performance.md and the README from bench/results.
 
 A generated block lies between the lines `<!-- generated: NAME -->` and `<!-- end -->`.
 """
@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench import tables, targets
-from bench.rows import Row, by_setting, by_suite, describe_run, ratio, read
+from bench import step_tables, tables, targets
+from bench.rows import Row, by_setting, by_suite, describe_run, describe_setting, ratio, read
 from bench.tables import Line
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs/performance.md"
-PLOT = ROOT / "docs/bandwidth-gpu.png"
+PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
+PLOT, STEPS_PLOT = ROOT / "docs/bandwidth-gpu.png", ROOT / "docs/steps-gpu.png"
 RESULTS = {"cuda": ROOT / "bench/results/gpu.jsonl", "cpu": ROOT / "bench/results/cpu.jsonl"}
 
 _BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -72,7 +72,7 @@ def _summary(label: str, rows: list[Row]) -> Iterator[Line]:
 def _ops(rows: list[Row], device: str) -> str:
     lines: list[Line] = []
     for prefix, run in _labelled_runs(rows, device):
-        suites = by_suite(row for row in run if row["suite"] != "steps")
+        suites = by_suite(run)
         for suite in sorted(suites, key=lambda name: (name != "main", name in _IN_FULL)):
             part = suites[suite]
             if len(part) <= 2 or (suite in _IN_FULL and not prefix):
@@ -95,15 +95,23 @@ def _sweep(rows: list[Row]) -> list[Row]:
     return [row for run in _runs(rows, "cuda")[:1] for row in run if row["suite"] == "sweep"]
 
 
+def _step_rows(rows: list[Row], device: str) -> list[Row]:
+    """Those of one setting, which is the one with most models."""
+    return next(iter(_runs([row for row in rows if row["suite"] == "steps"], device)), [])
+
+
 def _steps(rows: list[Row]) -> str:
-    lines = [
-        line
-        for device in RESULTS
-        for prefix, run in _labelled_runs(rows, device)
-        for row in by_suite(run).get("steps", [])
-        for line in tables.step_lines(prefix + "CPU: " * (device == "cpu") + row["workload"], row)
-    ]
-    return tables.markdown(tables.STEPS_HEADER, lines) if lines else _NO_ROWS
+    runs = [run for device in RESULTS if (run := _step_rows(rows, device))]
+    parts = [part for run in runs for part in (f"{describe_run(run)}:", *step_tables.in_full(run))]
+    verdicts = step_tables.targets([row for run in runs for row in run])
+    return "\n\n".join([*parts, verdicts]) if runs else _NO_ROWS
+
+
+def _headline(rows: list[Row]) -> str:
+    if not (run := _step_rows(rows, "cuda")):
+        return _NO_ROWS
+    plot = f"![Each model's speed-up by fuse and by torch.compile](docs/{STEPS_PLOT.name})"
+    return f"{plot}\n\n{describe_setting(run[0])}:\n\n{step_tables.summary(run)}"
 
 
 def _targets(rows: list[Row]) -> str:
@@ -117,23 +125,30 @@ def _targets(rows: list[Row]) -> str:
     return tables.markdown([*targets.HEADER, "GPU, lowest", "CPU, lowest"], lines)
 
 
-def fill(text: str, rows: list[Row]) -> str:
-    """The page's text, with each generated block made from these rows."""
-    blocks = {
-        "gpu": _ops(rows, "cuda"),
-        "cpu": _ops(rows, "cpu"),
-        "steps": _steps(rows),
-        "targets": _targets(rows),
-    }
+def _filled(text: str, name: str, blocks: dict[str, str]) -> str:
     if sorted(found[1] for found in _BLOCK.findall(text)) != sorted(blocks):
-        raise ValueError(f"{PAGE.name} must mark each of these blocks once: {', '.join(blocks)}")
+        raise ValueError(f"{name} must mark each of these blocks once: {', '.join(blocks)}")
     return _BLOCK.sub(lambda found: f"{found[1]}{blocks[found[2]]}\n{found[3]}", text)
 
 
-def rewrite() -> None:
-    rows = committed_rows()
-    PAGE.write_text(fill(PAGE.read_text(encoding="utf-8"), rows), encoding="utf-8")
-    if sweep := _sweep(rows):
-        from bench import plot  # needs matplotlib, which nothing else here does
+def fill(text: str, rows: list[Row]) -> str:
+    """The page's text, with each generated block made from these rows."""
+    of_ops = [row for row in rows if row["suite"] != "steps"]
+    blocks = {"gpu": _ops(of_ops, "cuda"), "cpu": _ops(of_ops, "cpu"), "targets": _targets(of_ops)}
+    return _filled(text, PAGE.name, blocks | {"steps": _steps(rows)})
 
+
+def fill_readme(text: str, rows: list[Row]) -> str:
+    return _filled(text, README.name, {"headline": _headline(rows)})
+
+
+def rewrite() -> None:
+    from bench import plot  # needs matplotlib, which nothing else here does
+
+    rows = committed_rows()
+    for path, filled in (PAGE, fill), (README, fill_readme):
+        path.write_text(filled(path.read_text(encoding="utf-8"), rows), encoding="utf-8")
+    if sweep := _sweep(rows):
         plot.save(sweep, PLOT)
+    if steps := _step_rows(rows, "cuda"):
+        plot.save_steps(steps, STEPS_PLOT)

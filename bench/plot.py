@@ -1,4 +1,4 @@
-"""Draws bandwidth against size, for each peer, from the rows of a sweep. Needs matplotlib."""
+"""Draws bandwidth against size from a sweep, and the gains of whole steps. Needs matplotlib."""
 
 import argparse
 import itertools
@@ -7,7 +7,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.rows import Row, describe_run, read
+from bench import step_tables
+from bench.rows import Row, describe_run, describe_setting, read
 
 STYLES = {
     "torchops": {"color": "#d62728", "linewidth": 2.4, "zorder": 3},
@@ -51,6 +52,33 @@ def draw(rows: list[Row]) -> Figure:
 
 def save(rows: list[Row], picture: Path) -> None:
     draw(rows).savefig(picture, dpi=110)
+
+
+def save_steps(rows: list[Row], picture: Path) -> None:
+    """Bars of GPU time, of wall time and of the first step's wait, for each model."""
+    rows = step_tables.in_order(rows)
+    figure = Figure((11, 4.6), layout="constrained")
+    figure.suptitle(f"A training step on {describe_setting(rows[0])}", fontsize="medium")
+    *speeds, waits = figure.subplots(1, 3, sharey=True)
+    for shift, peer, label in (
+        (-0.2, "torchops", "torchops.fuse"),
+        (0.2, "compile", "torch.compile"),
+    ):
+        places = [i + shift for i in range(len(rows))]
+        style = {"height": 0.4, "color": STYLES[peer]["color"], "label": label}
+        for axes, key in zip(speeds, ("busy_us", "us"), strict=True):
+            gains = [step_tables.speed_up(key, peer)(row) or 0 for row in rows]
+            axes.bar_label(axes.barh(places, gains, **style), fmt="%.2f", padding=2, fontsize=8)
+        seconds = [row["first_step_us"].get(peer, 0) / 1e6 for row in rows]
+        waits.bar_label(waits.barh(places, seconds, **style), fmt="%.0f", padding=2, fontsize=8)
+    for axes, title in zip(speeds, ("GPU time", "Wall time"), strict=True):
+        axes.axvline(1, color="black", linestyle=":")
+        axes.set(xlabel=f"{title}: speed-up over eager", xmargin=0.12)
+    waits.set(xlabel="Wait at the first step, seconds", xmargin=0.12)
+    waits.set_yticks(range(len(rows)), [row["workload"] for row in rows])
+    waits.invert_yaxis()
+    figure.legend(handles=waits.containers, loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(picture, dpi=100)
 
 
 if __name__ == "__main__":

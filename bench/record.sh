@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Measures all that docs/performance.md shows of one device, and appends the rows to a file.
-# Run it from the repository's root, on an idle machine. It takes about ten minutes.
+# Run it from the repository's root, on an idle machine. It takes about twenty minutes.
+# On a GPU, JOBS whole models compile at once. The default of 11 needs 140 GB there.
 set -u
 if [[ $# != 2 || ! $1 =~ ^(cuda|cpu)$ ]]; then
   echo "usage: bench/record.sh cuda|cpu ROWS.jsonl" >&2
@@ -14,28 +15,12 @@ run() {
   python -m "$@" --out "$out" || status=1
 }
 
-# Compiles the whole models side by side, which fills Inductor's cache in the time of the slowest.
-warm_compile_cache() {
-  local model
-  for model in vgg16 gpt2 bert llama qwen3 resnet50 efficientnet convnext unet vit dit; do
-    TORCHINDUCTOR_COMPILE_THREADS=4 python -m bench.steps "$model" --warm &
-  done
-  TORCHINDUCTOR_COMPILE_THREADS=4 python -m bench.compiled --out /dev/null >/dev/null &
-  wait
-  # These block sizes were tuned on a shared GPU. Without the files, Inductor tunes them again.
-  find "$TORCHINDUCTOR_CACHE_DIR" -name '*.best_config' -delete
-}
-
 if [[ $device == cuda ]]; then
-  TORCHINDUCTOR_CACHE_DIR=$(mktemp -d)
-  export TORCHINDUCTOR_CACHE_DIR
-  trap 'rm -rf "$TORCHINDUCTOR_CACHE_DIR"' EXIT
   run bench --device cuda --suites main norms transformer formulas layers sweep
   run bench --device cuda --suites small small_norms small_transformer
   run bench.optimizers --device cuda
   run bench --device cuda --suites near near_norms near_transformer functions packed dtypes more --no-compile
-  warm_compile_cache
-  run bench.steps
+  run bench.steps --device cuda --jobs "${JOBS:-11}"
   run bench.compiled --device cuda
   run bench.first_call bias+gelu --device cuda --no-compile
   run bench.first_call snake --device cuda
@@ -50,6 +35,7 @@ else
   run "${fresh_pages[@]}"
   run "${fresh_pages[@]}" --small-pages
   THP_MEM_ALLOC_ENABLE=1 run "${fresh_pages[@]}"
+  run bench.steps --device cpu --no-compile
   run bench.first_call snake --device cpu
   run bench.import_time
 fi

@@ -1,19 +1,18 @@
-"""Prints raw rows and the targets that they bear on, or writes docs/performance.md's tables."""
+"""Prints raw rows and the targets that they bear on, or writes the docs' tables."""
 
 import argparse
 from pathlib import Path
 
-from bench import page, tables, targets
+from bench import page, step_tables, tables, targets
 from bench.rows import Row, by_setting, by_suite, describe_run, read
 
 
 def _suite_tables(suite: str, rows: list[Row]) -> list[str]:
-    if suite != "steps":
-        lines = [tables.op_line(row["workload"], [row]) for row in rows]
-        return [tables.markdown(tables.OPS_HEADER, lines, aligned=True)]
-    lines = [line for row in rows for line in tables.step_lines(row["workload"], row)]
-    ratios = tables.markdown(tables.STEPS_HEADER, lines, aligned=True)
-    return [*map(tables.variants_table, rows), ratios]
+    if suite == "steps":
+        tabled = [*step_tables.in_full(rows, aligned=True), step_tables.targets(rows, aligned=True)]
+        return ["Here, a speed-up is over eager, and a peak is a share of eager's.", *tabled]
+    lines = [tables.op_line(row["workload"], [row]) for row in rows]
+    return [tables.markdown(tables.OPS_HEADER, lines, aligned=True)]
 
 
 def report(rows: list[Row]) -> None:
@@ -35,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.report", description=__doc__)
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("rows", nargs="?", type=Path, help="a file that a benchmark's --out wrote")
-    task.add_argument("--page", action="store_true", help="rewrite the page from bench/results")
+    task.add_argument("--page", action="store_true", help="rewrite the pages from bench/results")
     arguments = parser.parse_args()
     if arguments.page:
         page.rewrite()

@@ -9,7 +9,8 @@ A row has these keys. Times and sizes are dictionaries by peer: "torchops", "eag
     libraries         The versions of the peers' libraries.
 
 Some rows also have `bytes` (the fewest that the step must move) and `saved_bytes`. A training step
-may add `peak_bytes`, `busy_us`, `first_step_us`, `sites` and `gradient_error`.
+adds `sizes`, `sites`, `gradient_error` and `first_step_us`, in which "warm" is torchops with its
+cache filled. On a GPU it also has `busy_us`, `in_a_row_us`, `batch_2_us` and `peak_bytes`.
 """
 
 import argparse

@@ -1,170 +1,195 @@
-"""Measures whole training steps, forward and backward, of stock models and of fused ones."""
+"""Measures whole training steps, forward and backward, of stock models and of fused ones.
+
+Each model has its own process and empty caches, so that its first step waits as a user's does.
+"""
 
 import argparse
 import copy
-import gc
+import dataclasses
 import importlib.util
+import multiprocessing
+import os
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from unittest import mock
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from threading import BrokenBarrierError
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
 
 import torchops
 from bench import timing
-from bench.networks import TASKS, Task
+from bench.networks import TASKS, Size, Task
 from bench.report import report
-from bench.rows import Recorder, add_out_argument
+from bench.rows import Recorder, Row, add_out_argument
+from bench.variants import Variant, WithLiger
 
-ROUNDS = 21
+T = TypeVar("T")
 PACKAGES = ("torchvision", "timm", "diffusers", "transformers", "liger_kernel")
+ROUNDS, IN_A_ROW = 15, 4
 
 
-class Variant:
-    """One copy of a task's model. Between steps it holds its weights and nothing else."""
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What the processes that run side by side share."""
 
-    def __init__(self, task: Task, model: nn.Module, sites: int | None = None) -> None:
-        self.task, self.model, self.sites = task, model, sites
-        self.device = task.batch[0].device.type
-
-    def forward(self) -> Tensor:
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.task.autocast):
-            return self.task.loss(self.model, *self.task.batch)
-
-    def step(self) -> Tensor | None:
-        """Returns the first weight's gradient, which has come through every layer."""
-        self.forward().backward()
-        first = next(weight for weight in self.model.parameters() if weight.dim() > 1).grad
-        self.model.zero_grad()
-        return first
-
-    def seeded_gradient(self) -> Tensor:
-        torch.manual_seed(0)
-        gradient = self.step()
-        assert gradient is not None
-        return gradient.float()
-
-    def busy(self) -> float:
-        """Microseconds for which the GPU works in a step. In the rest, it waits for the host."""
-        return 1e6 * timing.busy_timer(self.step)()
-
-    def memory(self) -> tuple[int, int]:
-        """Bytes at the step's peak, as if this model were alone, and bytes saved by its forward."""
-        own = (*self.model.parameters(), *self.model.buffers(), *self.task.batch)
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        loss = self.forward()
-        # Saved-tensor hooks cannot count this: under them, recompute is switched off.
-        saved = torch.cuda.memory_allocated() - before
-        loss.backward()
-        peak = torch.cuda.max_memory_allocated() - before + sum(tensor.nbytes for tensor in own)
-        self.model.zero_grad()
-        return peak, saved
+    device: str
+    size: Size
+    with_compile: bool
+    out: Path
+    caches: Path
+    all_ready: Any  # a barrier
+    few: Any  # a semaphore, for the first steps of `fuse`
+    alone: Any  # a lock, for all that is timed after those
 
 
-class WithLiger(Variant):
-    """With all of Liger's patches. Those of the model's Python module hold in its forward alone."""
-
-    def __init__(self, task: Task, name: str) -> None:
-        from liger_kernel import transformers as liger
-
-        super().__init__(task, copy.deepcopy(task.model))
-        self._globals = vars(sys.modules[type(task.model).__module__])
-        with mock.patch.dict(self._globals):
-            getattr(liger, f"apply_liger_kernel_to_{name}")(model=self.model)
-            self._patched = dict(self._globals)
-
-    def forward(self) -> Tensor:
-        stock = dict(self._globals)
-        self._globals.update(self._patched)
-        try:
-            return super().forward()
-        finally:
-            self._globals.update(stock)
+def prepare(run: Run, name: str) -> tuple[Task, dict[str, Variant], float]:
+    """The stock model and a fused one, and what `fuse` and its first step took beyond a step."""
+    os.environ["TORCHOPS_CACHE_DIR"] = str(run.caches / name / "torchops")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(run.caches / name / "inductor")
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC would find there what another process compiled
+    torch.manual_seed(0)
+    with torch.device(run.device):
+        task = TASKS[name](run.size)
+    eager, model = Variant(task, task.model), copy.deepcopy(task.model)
+    run.all_ready.wait()
+    with run.few:
+        eager.first_step()  # which starts cuDNN and cuBLAS, as any first step must
+        usual, start = eager.first_step(), time.perf_counter()
+        fused = Variant(task, model, len(torchops.fuse(model).fused))
+        wait = time.perf_counter() - start + fused.first_step() - usual
+    run.all_ready.wait()
+    return task, {"eager": eager, "torchops": fused}, wait
 
 
-def variants(name: str, task: Task, with_compile: bool) -> Iterator[tuple[str, Variant]]:
-    yield "eager", Variant(task, task.model)
-    for label, recompute in ("torchops", False), ("recompute", True):
+def cold_wait(run: Run, name: str) -> float:
+    return prepare(run, name)[2]
+
+
+def measure(run: Run, name: str, cold: float) -> list[Row]:
+    task, variants, warm = prepare(run, name)
+    waits = {"torchops": cold, "warm": warm}
+    if run.with_compile:
+        variants["compile"] = Variant(task, torch.compile(copy.deepcopy(task.model)))
+        waits["compile"] = variants["compile"].first_step()
+    if run.device == "cuda":
         model = copy.deepcopy(task.model)
-        yield label, Variant(task, model, len(torchops.fuse(model, recompute=recompute).fused))
-    if name in ("llama", "qwen3"):
-        if task.batch[0].is_cuda and importlib.util.find_spec("liger_kernel"):
-            yield "Liger", WithLiger(task, name)
-        else:
-            print("Leaving out Liger, which needs a GPU and liger-kernel", file=sys.stderr)
-    if with_compile:
-        yield "compile", Variant(task, torch.compile(copy.deepcopy(task.model)))
+        variants["recompute"] = Variant(task, model, len(torchops.fuse(model, True).fused))
+        if name in ("llama", "qwen3") and importlib.util.find_spec("liger_kernel"):
+            variants["Liger"] = WithLiger(task, name)
+            variants["Liger"].first_step()
+    run.all_ready.wait()
+    with run.alone:
+        print(f"Timing {task.name}", file=sys.stderr)
+        recorder = Recorder(run.out, run.device, PACKAGES)
+        record(recorder, task, variants, {label: round(1e6 * x) for label, x in waits.items()})
+        torch.cuda.empty_cache()
+    run.all_ready.wait()  # A process that ended would take time from the one being timed.
+    return recorder.rows
 
 
-def record(recorder: Recorder, title: str, runs: dict[str, Variant]) -> None:
-    """Measures the variants of one model. A gradient's error is relative to eager's gradient."""
-    device, wanted = runs["eager"].device, runs["eager"].seeded_gradient()
-    errors, first_steps = {}, {}
-    for label, run in runs.items():
-        start = time.perf_counter()
-        errors[label] = float((run.seeded_gradient() - wanted).norm() / wanted.norm())
-        first_steps[label] = round(1e6 * (time.perf_counter() - start))
-    del first_steps["eager"]  # its first step gave `wanted`
-    errors.pop("compile", None)  # it draws other dropout masks
-    timers = {label: timing.wall_timer(run.step, device) for label, run in runs.items()}
-    seconds = timing.medians(timers, ROUNDS)
-    more = {
-        "sites": {label: run.sites for label, run in runs.items() if run.sites is not None},
-        "gradient_error": errors,
-        "first_step_us": first_steps,
+def wall_times(variants: dict[str, Variant], rounds: int, count: int = 1) -> dict[str, float]:
+    """Seconds for a step, where the host waits for the GPU once in `count` steps."""
+    timers = {label: timing.steps_timer(x.step, x.device, count) for label, x in variants.items()}
+    return timing.medians(timers, rounds)
+
+
+def gradient_errors(task: Task, variants: dict[str, Variant]) -> dict[str, float]:
+    """Relative to eager's gradient. That of eager in float32 shows what rounding alone can do."""
+    # torch.compile draws other dropout masks, and so may float32.
+    compared = {label: x for label, x in variants.items() if label != "compile"}
+    if task.autocast and task.batch[0].is_cuda:
+        compared["float32"] = Variant(dataclasses.replace(task, autocast=False), task.model)
+    wanted = variants["eager"].seeded_gradient()
+    return {
+        label: float((x.seeded_gradient() - wanted).norm() / wanted.norm())
+        for label, x in compared.items()
     }
-    if device == "cuda":
-        memory = {label: run.memory() for label, run in runs.items()}
+
+
+def record(
+    recorder: Recorder, task: Task, variants: dict[str, Variant], waits: dict[str, int]
+) -> None:
+    errors = gradient_errors(task, variants)
+    torch.cuda.empty_cache()
+    seconds = wall_times(variants, ROUNDS)
+    more: dict[str, object] = {
+        "sizes": task.sizes,
+        "sites": {label: x.sites for label, x in variants.items() if x.sites is not None},
+        "gradient_error": errors,
+        "first_step_us": waits,
+    }
+    if task.batch[0].is_cuda:
+        two = dataclasses.replace(task, batch=tuple(x[:2] for x in task.batch))
+        small = {label: Variant(two, variants[label].model) for label in ("eager", "torchops")}
+        for key, times in (
+            ("in_a_row_us", wall_times(variants, 3, IN_A_ROW)),
+            ("batch_2_us", wall_times(small, 3 * ROUNDS)),
+        ):
+            more[key] = {label: round(1e6 * x) for label, x in times.items()}
+        memory = {label: x.memory() for label, x in variants.items()}
         more["peak_bytes"] = {label: peak for label, (peak, _) in memory.items()}
         more["saved_bytes"] = {label: saved for label, (_, saved) in memory.items()}
-        more["busy_us"] = {label: round(run.busy()) for label, run in runs.items()}
-    recorder.add("steps", title, seconds, **more)
+        # This comes last, since the profiler may leave launches slower.
+        more["busy_us"] = {label: round(x.busy()) for label, x in variants.items()}
+    recorder.add("steps", task.name, seconds, **more)
 
 
-def make_task(name: str, device: str, small: bool) -> Task:
-    torch.manual_seed(0)
-    with torch.device(device):
-        return TASKS[name](small)
+def or_abort(function: Callable[..., T], run: Run, *args: object) -> T:
+    """A process that fails must not leave the others waiting."""
+    try:
+        return function(run, *args)
+    except BaseException:
+        run.all_ready.abort()
+        raise
+
+
+def side_by_side(function: Callable[..., T], run: Run, *lists: list[Any]) -> list[T]:
+    with ProcessPoolExecutor(len(lists[0]), multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(or_abort, function, run, *args) for args in zip(*lists, strict=True)]
+    # The first error is the cause, and the others are of the broken barrier.
+    for job in sorted(jobs, key=lambda job: isinstance(job.exception(), BrokenBarrierError)):
+        job.result()
+    return [job.result() for job in jobs]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(f"python -m {__spec__.name}", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(TASKS)}; all by default")
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cuda", "cpu"), default=default)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--small", action="store_true", help="tiny sizes, as a smoke test")
     parser.add_argument(
-        "--warm", action="store_true", help="only fill torch.compile's cache, and measure nothing"
+        "--jobs",
+        type=int,
+        default=1,
+        help="how many models compile at once; they are timed in turn",
     )
     add_out_argument(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in TASKS]:
         parser.error(f"no model is named {unknown[0]}. The models are {', '.join(TASKS)}")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not arguments.small:
-        parser.error("the full sizes need a GPU, and torch sees none. --small runs without one")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch sees none")
+    if arguments.jobs < 1:
+        parser.error("--jobs must be 1 or more")
+    arguments.out.open("a").close()  # a bad path fails here, before anything is measured
 
-    names = arguments.names or TASKS
-    if arguments.warm:
-        for name in names:
-            task = make_task(name, device, arguments.small)
-            Variant(task, torch.compile(task.model)).step()
-        return
-
-    recorder = Recorder(arguments.out, device, PACKAGES)
-    for number, name in enumerate(names, 1):
-        task = make_task(name, device, arguments.small)
-        title = task.title + ", scaled down" * arguments.small
-        print(f"[{number}/{len(names)}] {title}", file=sys.stderr)
-        record(recorder, title, dict(variants(name, task, not arguments.no_compile)))
-        del task
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
-    report(recorder.rows)
+    size = Size.TINY if arguments.small else Size.GPU if arguments.device == "cuda" else Size.CPU
+    options = arguments.device, size, not arguments.no_compile, arguments.out
+    names, rows = [*dict.fromkeys(arguments.names or TASKS)], []
+    with multiprocessing.Manager() as shared, tempfile.TemporaryDirectory() as caches:
+        for start in range(0, len(names), arguments.jobs):
+            group = names[start : start + arguments.jobs]
+            turns = shared.Barrier(len(group)), shared.Semaphore(4), shared.Lock()
+            run = Run(*options, Path(caches), *turns)
+            for found in side_by_side(measure, run, group, side_by_side(cold_wait, run, group)):
+                rows += found
+    report(rows)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,6 @@ from bench.rows import Row, ratio
 Line = list[str]  # the cells of one line of a table
 
 OPS_HEADER = ["Workload", "Time", "floor", "eager", "compile", "Other peers", "Saved"]
-STEPS_HEADER = ["Model", "Time", "GPU busy", "eager", "compile", "Liger"]
-STEPS_HEADER += ["Busy: eager", "Peak: eager", "Peak: compile", "Saved"]
 
 
 def markdown(header: Line, lines: Sequence[Line], *, aligned: bool = False) -> str:
@@ -23,7 +21,7 @@ def markdown(header: Line, lines: Sequence[Line], *, aligned: bool = False) -> s
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 
 
-def _time(us: float | None) -> str:
+def as_time(us: float | None) -> str:
     if us is None:
         return ""
     if us >= 5e5:
@@ -31,13 +29,13 @@ def _time(us: float | None) -> str:
     return f"{us / 1e3:.1f} ms" if us >= 5e3 else f"{us:.1f} µs"
 
 
-def _ratio(value: float | None) -> str:
+def as_ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
 
 def _median_ratio(rows: Sequence[Row], key: str, peer: str) -> str:
     ratios = [value for row in rows if (value := ratio(row.get(key, {}), peer))]
-    return _ratio(statistics.median(ratios) if ratios else None)
+    return as_ratio(statistics.median(ratios) if ratios else None)
 
 
 def op_line(label: str, rows: Sequence[Row]) -> Line:
@@ -46,48 +44,7 @@ def op_line(label: str, rows: Sequence[Row]) -> Line:
     time, others = "", []
     if len(rows) == 1:
         us = rows[0]["us"]
-        time = _time(us["torchops"])
-        others = [f"{p} {_ratio(ratio(us, p))}" for p in us if p not in ("torchops", *peers)]
+        time = as_time(us["torchops"])
+        others = [f"{p} {as_ratio(ratio(us, p))}" for p in us if p not in ("torchops", *peers)]
     speeds = [_median_ratio(rows, "us", peer) for peer in peers]
     return [label, time, *speeds, ", ".join(others), _median_ratio(rows, "saved_bytes", "eager")]
-
-
-def step_lines(label: str, row: Row) -> list[Line]:
-    """A model after `fuse`, and with `recompute=True` too if that saves fewer bytes."""
-    us, busy, peak, saved = (row.get(k, {}) for k in ("us", "busy_us", "peak_bytes", "saved_bytes"))
-    labels = {"torchops": label}
-    if (ratio(saved, "torchops", "recompute") or 1) > 1.01:
-        labels["recompute"] = "↳ `recompute=True`"
-    return [
-        [
-            text,
-            _time(us[ours]),
-            _time(busy.get(ours)),
-            *(_ratio(ratio(us, peer, ours)) for peer in ("eager", "compile", "Liger")),
-            _ratio(ratio(busy, "eager", ours)),
-            *(_ratio(ratio(peak, peer, ours)) for peer in ("eager", "compile")),
-            _ratio(ratio(saved, "eager", ours)),
-        ]
-        for ours, text in labels.items()
-    ]
-
-
-def variants_table(row: Row) -> str:
-    """All that was measured of one model, with no ratios: a line for each variant."""
-    columns = {
-        "sites": ("Sites", str),
-        "us": ("Time", _time),
-        "busy_us": ("GPU busy", _time),
-        "first_step_us": ("First step", _time),
-        "peak_bytes": ("Peak, MiB", lambda size: f"{size / 2**20:,.0f}"),
-        "saved_bytes": ("Saved, MiB", lambda size: f"{size / 2**20:,.0f}"),
-        "gradient_error": ("Gradient error", "{:.1e}".format),
-    }
-    lines = [[variant] for variant in row["us"]]
-    for key, (_, show) in columns.items():
-        figures = row.get(key, {})
-        for line in lines:
-            line.append(show(figures[line[0]]) if line[0] in figures else "")
-    return markdown(
-        [row["workload"], *(title for title, _ in columns.values())], lines, aligned=True
-    )

@@ -11,10 +11,10 @@ Step = Callable[[], object]
 Timer = Callable[[], float]  # seconds per step
 
 
-def wall_timer(step: Step, device: str) -> Timer:
-    """Runs the step for about 30 ms."""
+def steps_timer(step: Step, device: str, count: int) -> Timer:
+    """Runs so many steps, and then waits for the GPU."""
 
-    def measure(count: int) -> float:
+    def measure() -> float:
         start = time.perf_counter()
         for _ in range(count):
             step()
@@ -22,9 +22,13 @@ def wall_timer(step: Step, device: str) -> Timer:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / count
 
-    measure(3)
-    count = max(1, round(0.03 / measure(2)))
-    return lambda: measure(count)
+    measure()
+    return measure
+
+
+def wall_timer(step: Step, device: str) -> Timer:
+    """Runs the step for about 30 ms."""
+    return steps_timer(step, device, max(1, round(0.03 / steps_timer(step, device, 2)())))
 
 
 def graph_timer(step: Step, count: int = 10) -> Timer:

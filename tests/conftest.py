@@ -65,6 +65,7 @@ def every_site_runs(monkeypatch):
     """For `fuse`: a CPU fuses convolutions, and a GPU fuses small tensors in full precision."""
     monkeypatch.setattr("torchops._fuse.sizes.BUILT_IN", sizes.ANY_SIZE)
     monkeypatch.setattr("torchops._fuse.sizes.NORM", sizes.ANY_SIZE)
+    monkeypatch.setattr("torchops._fuse.sizes.GROUP_NORM", sizes.ANY_SIZE)
     monkeypatch.setattr("torchops._fuse.sizes.LONE_NORM", sizes.Least(*[sizes.LONE_NORM.cpu] * 2))
     monkeypatch.setattr("torchops._fuse.sizes.LOSS", sizes.Least(*[sizes.LOSS.cpu] * 2))
     monkeypatch.setattr("torchops._fuse.sizes.FORMULA", sizes.Least(*[sizes.FORMULA.cpu] * 2))

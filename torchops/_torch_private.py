@@ -72,9 +72,12 @@ disable_dispatch_modes = _disable_current_modes
 disabled_torch_function = torch._C._disabled_torch_function_impl
 
 
+has_any_function_mode = torch._C._is_torch_function_mode_enabled
+
+
 def has_function_mode() -> bool:
     """Whether a TorchFunctionMode is active, other than the one that sets the default device."""
-    return torch._C._is_torch_function_mode_enabled() and any(
+    return has_any_function_mode() and any(
         type(torch._C._get_function_stack_at(i)) is not DeviceContext
         for i in range(torch._C._len_torch_function_stack())
     )
@@ -124,13 +127,17 @@ def run_backward(
     )
 
 
+# The innermost pair of saved-tensor hooks, or None.
+saved_tensors_hooks: Callable[[], Any] = functools.partial(
+    _autograd._top_saved_tensors_default_hooks,  # type: ignore[attr-defined, unused-ignore]
+    True,
+)
+
+
 def can_add_saved_tensors_hooks() -> bool:
     """Whether saved-tensor hooks are allowed here, and no others are active."""
     hooks: Any = _autograd
-    return bool(
-        hooks._saved_tensors_hooks_is_enabled()
-        and hooks._top_saved_tensors_default_hooks(True) is None
-    )
+    return bool(hooks._saved_tensors_hooks_is_enabled() and saved_tensors_hooks() is None)
 
 
 def choices_of_checkpoint() -> Callable[[bool], bool]:
@@ -138,7 +145,7 @@ def choices_of_checkpoint() -> Callable[[bool], bool]:
 
     It then gives what it was given in the first run, in the same order.
     """
-    hooks = _autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined, unused-ignore]
+    hooks = saved_tensors_hooks()
     if hooks is None or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint":
         return bool
     pack = inspect.unwrap(hooks[0])
@@ -202,7 +209,7 @@ def is_private(tensors: list[Any], index: int, references: int = 1) -> bool:
     return (count - references + 1, *others) in _fewest_holders()
 
 
-def test_for_tensors_like(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def test_for_tensors_like(*tensors: Tensor) -> Callable[..., bool]:
     """A test of as many tensors: whether they are distinct, and each is like its place's.
 
     It compares class, dtype, device, layout, sizes, strides and `requires_grad`, in one call.
@@ -268,7 +275,7 @@ def is_unbatched(instance_norm: Any, x: Tensor) -> bool:
 
 def has_no_hooks(module: nn.Module) -> bool:
     """Whether a call of the module is a call of `module.forward`, and nothing else."""
-    state = vars(module)
+    state = module.__dict__
     return not (
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]

@@ -3,6 +3,8 @@
 #include <c10/util/StringUtil.h>
 #include <c10/util/Type.h>
 
+#include <atomic>
+
 #include "cuda/driver.h"
 #include "cuda/launch.h"
 #include "runtime/memo.h"
@@ -44,9 +46,12 @@ std::string name_of(const Call& call, KernelKind kind) {
   return name + ">";
 }
 
+std::atomic<size_t> kernels_asked_for = 0;
+
 // `program` is all of the kernel's template arguments but the last, which is the call's dtype.
 const void* ask_for_kernel(const Call& call, KernelKind kind, std::vector<std::string> headers,
                            const std::string& program, const std::string& backward = "") {
+  ++kernels_asked_for;
   const c10::IValue handle = call_python("torchops_gpu::kernel", call.device, int(kind), headers,
                                          program, backward, int(call.dtype));
   return reinterpret_cast<const void*>(handle.toInt());
@@ -101,6 +106,15 @@ Geometry launch_list_on_gpu(const CallList& list, size_t& begin) {
 }  // namespace
 
 const Backend cuda_backend = {plan_on_gpu, launch_on_gpu, launch_list_on_gpu};
+
+size_t gpu_kernels_asked_for() { return kernels_asked_for; }
+
+void compile_ahead_on_gpu(const Call& call, const Plan& plan) {
+  const KernelKind kind = kernel_for(call, plan);
+  call_python("torchops_gpu::compile_ahead", call.device, int(kind),
+              std::vector<std::string>{call.program->header},
+              name_of(call, kind) + plan.shape.arguments(), int(call.dtype));
+}
 
 void finish_on_gpu(const ProgramInfo& info, Finishing& finisher, DType dtype, int device) {
   const Call call{.program = &info, .dtype = dtype, .slots = 0, .device = device};

@@ -9,6 +9,12 @@ namespace torchops {
 
 extern const Backend cuda_backend;
 
+// How many built-in kernels have been asked for. It rises during a launch that may have compiled.
+size_t gpu_kernels_asked_for();
+
+// Starts to compile a built-in program's kernel, and does not wait for it.
+void compile_ahead_on_gpu(const Call& call, const Plan& plan);
+
 // Launches a finisher, whose partial sums are of `dtype`.
 void finish_on_gpu(const ProgramInfo& info, Finishing& finisher, DType dtype, int device);
 

@@ -233,6 +233,11 @@ bool Launch::run(FindKernel find) {
   return true;
 }
 
+void Launch::compile_ahead() {
+  const Plan plan = prepare({});
+  compile_ahead_on_gpu(call_, plan);
+}
+
 bool Batch::add(Launch& launch, size_t params, Launch::FindKernel find) {
   Call& call = launch.call_;
   collapse(call);

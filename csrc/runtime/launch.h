@@ -70,6 +70,8 @@ class Launch {
   // `find` gives the kernel of a generated program. If it has none, run() only returns false.
   using FindKernel = c10::function_ref<const void*(KernelKind, const RowShape&, DType)>;
   bool run(FindKernel find = {});
+  // In place of run(), on a GPU: has the kernel compiled meanwhile, for a like launch to come.
+  void compile_ahead();
 
  private:
   friend class Batch;

@@ -1,6 +1,8 @@
 // The choice between the kernels and the reference, and the forward on each path.
 #include "runtime/op.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <ATen/core/grad_mode.h>
 
 #include "runtime/path.h"
@@ -17,7 +19,7 @@ void Op::start() {
     await_collective(tensor);
     if (tensor.requires_grad()) wanted |= only(i);
   }
-  wanted &= at::GradMode::is_enabled() ? differentiable : 0;
+  wanted &= at::GradMode::is_enabled() && !c10::InferenceMode::is_enabled() ? differentiable : 0;
 }
 
 bool Op::fuses(const Tensor& out) const {

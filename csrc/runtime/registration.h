@@ -117,7 +117,7 @@ c10::IValue call_python(const char* name, const Arguments&... arguments) {
   torch::jit::Stack stack{c10::IValue(arguments)...};
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxedForDispatchKey(
       c10::DispatchKey::CompositeImplicitAutograd, stack);
-  return std::move(stack[0]);
+  return stack.empty() ? c10::IValue() : std::move(stack[0]);
 }
 
 // To and from a `Tensor?[]`, in which None stands for an undefined tensor.

@@ -241,7 +241,8 @@ def test_a_call_with_no_gradients_leaves_later_ones_theirs():
     stock, model, _ = with_linears(forward)
     x = torch.randn(SHAPE, dtype=torch.float64)
     with torch.inference_mode(), torch.enable_grad():
-        assert launched(model.double(), x) == [FORMULA]
+        assert launched(model.double(), x) == ["add_bias", FORMULA]
+        assert not model(x).requires_grad
     assert_same(model, stock.double(), x)
 
 

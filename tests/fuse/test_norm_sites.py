@@ -98,13 +98,13 @@ def functional(self, x):
                 bn=nn.BatchNorm2d(8),
                 act=nn.Mish(),
             ),
-            ["batch norm + mish"],
+            ["bias", "batch norm + mish"],
         ),
         (
             lambda: BasicBlock(
                 8, 8, downsample=nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
             ),
-            ["batch norm + relu", "batch norm + residual + relu", "batch norm"],
+            ["batch norm + relu", "batch norm + residual + relu", "bias", "batch norm"],
         ),
     ],
     ids=["timm", "timm's group norm", "functional", "YOLO", "torchvision"],
@@ -294,7 +294,7 @@ def test_a_group_norm_hands_a_convolution_what_it_would_make(device, of_input, o
     x = torch.randn(SHAPE, device=device).contiguous(memory_format=of_input).requires_grad_()
     with torch.autocast(device, torch.bfloat16):
         (out, saved), expected = saved_by(lambda: model(x.clone())), stock(x)
-        assert launched(model, x) == ["group_norm(silu)"] * 2
+        assert launched(model, x) == ["group_norm(silu)"] * 2 + ["add_bias"]
     assert (out.dtype, out.stride()) == (expected.dtype, expected.stride())
     assert (out - expected).norm() < 1e-2 * expected.norm()
     assert [each.dtype for each in saved if each.shape == x.shape] == [

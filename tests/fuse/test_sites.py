@@ -273,7 +273,7 @@ def test_recompute_through_a_functional_dropout(p, is_fused):
         return self.b(F.dropout(F.silu(self.a(x)), p, self.training))
 
     _, model, _ = with_linears(forward, "cpu")
-    assert bool(torchops.fuse(model, recompute=True).fused) == is_fused
+    assert ("silu, recomputed" in patterns(torchops.fuse(model, recompute=True).fused)) == is_fused
 
 
 def test_a_graph_module_can_still_be_recompiled():

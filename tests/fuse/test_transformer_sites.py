@@ -273,7 +273,7 @@ def test_linears_share_a_cast_unless_other_code_runs_between_them(device, betwee
 
 
 def test_a_lone_gelu(device):
-    model, stock = twins(lambda self, x: F.gelu(self.a(x)), device)
+    model, stock = twins(lambda self, x: F.gelu(self.a(x).flip(0)), device)
     assert_same(model, stock, x := torch.randn(SHAPE, dtype=torch.float64, device=device))
     assert launched(model, x) == ["activation(gelu)"]
 

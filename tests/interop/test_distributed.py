@@ -1,4 +1,4 @@
-"""Two real processes, joined by gloo on loopback. support/ranks/ is what they run."""
+"""Real processes, joined on loopback. support/ranks/ is what they run."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ from tests.support.paths import documented_paths
 from tests.support.ranks import training
 
 pytestmark = pytest.mark.slow
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 ROOT = Path(__file__).parents[2]
 # The source tree comes last on the path, so that it does not hide an installed torchops.
 RANK = f"""
@@ -26,20 +26,28 @@ main(*sys.argv[1:])
 """
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-c", RANK, (folder / "store").as_uri()]
+# NCCL allows only one rank on a GPU, and gloo lets two share it.
+@pytest.fixture(
+    scope="module",
+    params=[
+        "gloo cpu 2",
+        pytest.param("nccl cuda 1", marks=pytest.mark.gpu),
+        pytest.param("gloo cuda 2", marks=pytest.mark.gpu),
+    ],
+)
+def results(tmp_path_factory, request):
+    folder, (backend, device, size) = tmp_path_factory.mktemp("ranks"), request.param.split()
+    command = [sys.executable, "-c", RANK, (folder / "store").as_uri(), backend, device, size]
+    files = [folder / str(rank) for rank in range(int(size))]
     processes = [
-        subprocess.Popen([*command, rank, "cpu", folder / rank], env=os.environ | LOOPBACK)
-        for rank in "01"
+        subprocess.Popen([*command, file.name, file], env=os.environ | LOOPBACK) for file in files
     ]
     try:
-        assert [process.wait(600) for process in processes] == [0, 0]
+        assert not any(process.wait(600) for process in processes)
     finally:
         for process in processes:
             process.kill()
-    return [torch.load(folder / rank) for rank in "01"]
+    return [*map(torch.load, files)]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +67,9 @@ def test_twenty_steps_give_the_losses_of_one_stock_process(results, strategy, ki
 
 
 @pytest.mark.parametrize("name", ranks.CHECKS)
-def test_on_both_ranks(results, name):
+def test_on_each_rank(results, name):
+    if len(results) == 1 and name in ranks.FOR_TWO:
+        pytest.skip("needs two ranks")
     for rank in results:
         assert rank[name] is None, rank[name]
 

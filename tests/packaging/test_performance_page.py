@@ -24,6 +24,8 @@ def filled(page, rows):
 def test_the_tables_are_those_of_the_committed_rows(page):
     text = page.PAGE.read_text(encoding="utf-8")
     assert text == page.fill(text, page.committed_rows()), "run `python -m bench.report --page`"
+    text = page.README.read_text(encoding="utf-8")
+    assert text == page.fill_readme(text, page.committed_rows())
 
 
 def test_a_ratio_is_the_others_over_ours(page):
@@ -32,12 +34,20 @@ def test_a_ratio_is_the_others_over_ours(page):
     assert "| relu | 10.0 µs | 0.80 | 3.00 | oneDNN 0.50 | 32.00 |" in filled(page, rows)
 
 
-def test_a_model_is_compared_with_and_without_recompute(page):
-    us = {"eager": 60, "torchops": 40, "recompute": 50, "compile": 30}
-    saved = {"eager": 12, "torchops": 6, "recompute": 4}
-    text = filled(page, [row("steps", "A model", us, "cuda", saved_bytes=saved)])
-    assert "| A model | 40.0 µs | 1.50 | 0.75 | 2.00 |" in text
-    assert "| ↳ `recompute=True` | 50.0 µs | 1.20 | 0.60 | 3.00 |" in text
+def test_a_model_is_compared_with_eager_and_its_misses_are_named(page):
+    figures = {
+        "busy_us": {"eager": 60, "torchops": 50, "compile": 30},
+        "peak_bytes": {"eager": 10, "torchops": 5},
+        "first_step_us": {"torchops": 9e6, "warm": 1e6},
+    }
+    us = {"eager": 60, "torchops": 80, "compile": 40}
+    text = filled(page, [row("steps", "DiT", us, "cuda", sizes="tiny", **figures)])
+    assert "| DiT | tiny | 60.0 µs | 60.0 µs | 1.20 | 2.00 | 0.75 | 1.50 |" in text
+    assert "| DiT | 0.50 | 9.0 s | 1.0 s |" in text
+    assert "| GPU time, each model's own target | **missed**: DiT 1.200 |" in text
+    assert "| Peak memory, each model's own target | met |" in text
+    assert "| First step within 8 s | **missed**: DiT 9.000 |" in text
+    assert "| GPU time, geometric mean at least 1.52 | not measured |" in text
 
 
 def test_a_summary_names_the_worst_loss_to_each_peer(page):

@@ -17,6 +17,7 @@ from tests.support.bounds import SUM_ROUNDINGS, assert_within
 from tests.support.catalogue import FIRST, GELU, RELU
 from tests.support.checks import check_call
 from tests.support.observing import has_clusters
+from tests.support.published_formulas import snake
 
 pytestmark = pytest.mark.stress
 
@@ -156,6 +157,49 @@ def test_owned_rows(device, copies, name):
     whole.untyped_storage().resize_(0)  # the backward does not read it
     (gradient,) = torch.autograd.grad(whole, x, grad)
     assert_copies_of(expected, gradient.unflatten(0, (copies, -1)), "gradient")
+
+
+WITH_A_RESIDUAL = {
+    "add_layer_norm": lambda x, residual, weight: torchops.add_layer_norm(
+        x, residual, x.shape[-1:], weight
+    )[0],
+    "batch_norm": lambda x, residual, weight: torchops.batch_norm(
+        x, None, None, weight, training=True, residual=residual, act="hardtanh"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_RESIDUAL)
+def test_a_norm_with_a_residual_and_a_weight(device, copies, name):
+    """x is the residual too, and the incoming gradient is expanded, so that all fits in memory."""
+
+    def results(x):
+        weight = x.new_ones(BLOCK[1], dtype=torch.float32).requires_grad_()
+        out = WITH_A_RESIDUAL[name](x.requires_grad_(), x.detach(), weight)
+        last = out[-BLOCK[0] :].clone()
+        out.untyped_storage().resize_(0)  # the backward does not read it
+        grad_x, grad_weight = torch.autograd.grad(out, (x, weight), grad.expand_as(x))
+        return last, grad_x[-BLOCK[0] :].clone(), grad_weight / len(x)
+
+    block = torch.randn(BLOCK, device=device).to(DTYPE)
+    grad = torch.randn(BLOCK[1], device=device).to(DTYPE)
+    found = results(repeated(block, copies).flatten(0, 1))
+    for ours, expected in zip(found, results(block), strict=True):
+        # By the norm, since a rounding may move an element past a bound of hardtanh.
+        assert (ours - expected).norm() <= 2**-7 * expected.norm()
+
+
+def test_a_formula(device, copies):
+    block, block_grad = torch.randn(2, *BLOCK, device=device).to(DTYPE)
+    formula, alpha = torchops.elementwise(snake), torch.rand(BLOCK[1], device=device).to(DTYPE) + 1
+    out = formula(block.requires_grad_(), alpha)
+    (expected,) = torch.autograd.grad(out, block, block_grad)
+
+    x, grad = repeated(block.detach(), copies).requires_grad_(), repeated(block_grad, copies)
+    (gradient,), loops = step(lambda x: formula(x, alpha), [x], grad, out)
+
+    assert loops == ["rows"] * 2
+    assert_copies_of(expected, gradient, "gradient")
 
 
 def test_a_packed_gate(device, copies):

@@ -79,8 +79,8 @@ def clip():
     return from_config("clip", text_config=SIZES | TEXT, vision_config=vision, projection_dim=8)
 
 
-def images(size=16):
-    return {"x": torch.randn(3, 3, size, size)}
+def images(size=16, count=3):
+    return {"x": torch.randn(count, 3, size, size)}
 
 
 def tokens():
@@ -104,7 +104,7 @@ class Entry:
 
 
 RELU, SWIGLU, NORM = "bias_act(relu)", "gated(silu)", "batch_norm(relu)"
-ADD_NORM = "add_layer_norm"
+ADD_NORM, BIAS = "add_layer_norm", "add_bias"
 # At these sizes, a stock layer norm with no add before it is left alone.
 DECODER = {"rms_norm": 3, "add_rms_norm": 2, "rotary": 4}
 ZOO = {
@@ -120,12 +120,12 @@ ZOO = {
         {RELU: 26},
         smooth=False,
     ),
-    "convnext": Entry(convnext, images),
+    "convnext": Entry(convnext, images, 4, {BIAS: 4}),
     "vit": Entry(
         lambda: models.VisionTransformer(16, 4, LAYERS, 2, WIDTH, HIDDEN, num_classes=4),
-        images,
-        2,
-        {ADD_NORM: 2},
+        lambda: images(count=24),  # since the error in fewer logits is mostly chance
+        3,
+        {BIAS: 1, ADD_NORM: 2},
     ),
     "gpt2": Entry(gpt2, tokens, 4, {"activation(gelu_tanh)": 2, ADD_NORM: 2}),
     "bert": Entry(lambda: from_config("bert", **SIZES, **TEXT), tokens, 4, {ADD_NORM: 4}),
@@ -153,7 +153,7 @@ ZOO = {
         5,
         {ADD_NORM: 5},
     ),
-    "timm-vit": Entry(timm_vit, images, 2, {ADD_NORM: 2}),
+    "timm-vit": Entry(timm_vit, images, 3, {BIAS: 1, ADD_NORM: 2}),
     "timm-resnet": Entry(timm_resnet, lambda: images(40), 9, {NORM: 18}, smooth=False),
     "timm-mlp": Entry(lambda: timm.layers.Mlp(WIDTH, HIDDEN), vectors),
     "timm-glu": Entry(

@@ -18,6 +18,7 @@ from torchops._fuse.findings import Findings
 from torchops._fuse.queue import enter
 from torchops._fuse.survey import twin_of
 from torchops._fuse.twins import OVERRIDES, STOCK, Twins, stock_class
+from torchops._torch_private import saved_tensors_hooks
 
 # transformers reaches the second by way of its registry of ways to run experts.
 _METHODS = ("forward", "_apply_gate")
@@ -34,17 +35,19 @@ def methods_of(kind: type[nn.Module]) -> dict[str, Any]:
 
 def _override(stock: type[nn.Module], name: str) -> Any:
     @functools.wraps(getattr(stock, name))
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
         function = getattr(stock, name)
         if is_dynamo_compiling():  # It is shown the stock code, and fuses that by itself.
-            return function(self, *args, **kwargs)
-        twins = vars(self).get(_TWINS)
+            return function(*args, **kwargs)
+        twins = args[0].__dict__.get(_TWINS)
         if twins is None or type(function) is not FunctionType:
-            return function(self, *args, **kwargs)
+            return function(*args, **kwargs)
         twin = twins.get(name)
         if twin is None or twin.code is not function.__code__:
-            twin = twins[name] = twin_of(function, (self,), Findings("", self, twins))
-        return enter(twins, twin, function, (self, *args), kwargs)
+            twin = twins[name] = twin_of(function, args[:1], Findings("", args[0], twins))
+        elif twin.is_small and twin.is_small(args, kwargs) and not saved_tensors_hooks():
+            return function(*args, **kwargs)  # as `enter` would, a little later
+        return enter(twins, twin, function, args, kwargs)
 
     # Dynamo counts recompilations by code object, so each class has its own.
     cast(FunctionType, method).__code__ = cast(FunctionType, method).__code__.replace()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchops._fuse import lookup, loss_adapter, report
+from torchops._fuse import lookup, loss_adapter, products, report
 from torchops._fuse.deferred import is_pending, is_unshared
 from torchops._fuse.drafts import Call, Draft, Path
 from torchops._fuse.findings import Findings, State, queue_length
@@ -32,8 +32,10 @@ from torchops._fuse.ops import (
     RESHAPES,
     ROW_NORMS,
     SPLITS,
+    UNBIND,
     Op,
 )
+from torchops._fuse.sites import loss
 from torchops._fuse.twins import resolve
 
 # Methods of a tensor, and built-ins, that have no effect.
@@ -226,7 +228,8 @@ class Expressions(abc.ABC):
             callee, args[: starts.index(ast.Starred)], kwargs
         )
         op = METHODS.get(name) or FUNCTIONS.get(id(function))
-        if op and ast.Starred not in starts[:-1] and all(keyword.arg for keyword in node.keywords):
+        is_plain = ast.Starred not in starts[:-1] and all(keyword.arg for keyword in node.keywords)
+        if op and is_plain:
             values = [receiver, *values] if name else [*given, *keywords.values()]
             if not (op.name in SPLITS and is_unpacked and values and may_be_tensor(values[0])):
                 return self.apply(node, op, values, (*keywords,), callee)
@@ -237,7 +240,12 @@ class Expressions(abc.ABC):
         if name in _VIEWS | _LOOKS or id(callee) in _BUILTINS or is_math:
             self.set_quiet(node, True)
             result = lookup.compute(callee, *map(self.findings.real, values))
-            return lookup.item(self.findings.real(receiver), ...) if name in _VIEWS else result
+            return lookup.view(self.findings.real(receiver), name) if name in _VIEWS else result
+        if name == "unbind" and type(receiver) is Unknown and receiver.is_permuted and is_plain:
+            self.set_quiet(node, False)
+            self.draft.step(node, UNBIND)
+            self.findings.add_lone(self.here(node), products.UNBIND)
+            return Unknown()
         if callee is getattr and len(args) > 1 and type(args[1]) is str:
             self.set_quiet(node, (found := lookup.attribute(*args[:2])) is not LOUD)
             return Unknown() if found is LOUD else found
@@ -251,7 +259,8 @@ class Expressions(abc.ABC):
         self._ask(args and args[0], callee is type)
         result = self.follow(node, callee, values, call)
         if is_loss:
-            self.findings.add_loss(self.here(node))
+            self.draft.step(node).roles.add("loss")
+            self.findings.add_lone(self.here(node), loss.PATTERN)
         # Models make their loss where they use it.
         return nn.CrossEntropyLoss() if callee is nn.CrossEntropyLoss else result
 

@@ -14,7 +14,6 @@ from torchops._fuse.plans import describe
 from torchops._fuse.recompute import is_product
 from torchops._fuse.report import Site
 from torchops._fuse.schedule import Action, schedule
-from torchops._fuse.sites import loss
 from torchops._fuse.sites.bias import FOLLOWERS
 from torchops._fuse.twins import LinearSites, Twins
 from torchops._torch_private import children_of, has_no_hooks
@@ -95,6 +94,7 @@ class Findings(Pending):
         draft, node, layer = path[-1]
         assert isinstance(layer, nn.Linear)
         step, result = draft.step(node), lookup.Unknown()
+        step.is_elementwise = False
         sites = step.linears.setdefault(id(layer), LinearSites())
         if products.has_odd_width(layer.out_features, layer.in_features) and not sites.padded:
             name, file = self._names.get(id(layer), self.name), draft.function.__code__.co_filename
@@ -121,12 +121,12 @@ class Findings(Pending):
         x.value = lookup.Unknown()
         return True
 
-    def add_loss(self, path: Path) -> None:
-        """For the call of a loss function that loss_adapter.py may take."""
+    def add_lone(self, path: Path, pattern: str) -> None:
+        """For a site that is one call, and is never queued."""
         draft, node, _ = path[-1]
         step, file = draft.step(node), draft.function.__code__.co_filename
-        step.roles.add("loss")
-        row = Row(Site(self.name, loss.PATTERN, file, node.lineno), [], ())
+        step.is_elementwise = False
+        row = Row(Site(self.name, pattern, file, node.lineno), [], ())
         step.sites[self.owner] = self._rows.setdefault(step, row).site
         mark(path)
 
@@ -206,6 +206,8 @@ class Findings(Pending):
             names = {node.op.name for node in run}
             if names & {*NORMS, *ROW_NORMS}:
                 least = sizes.NORM if is_built_in else sizes.LONE_NORM
+                if is_built_in and "group_norm" in names:
+                    least = sizes.GROUP_NORM
             elif LOSS in names:
                 least = sizes.LOSS
             elif names & {*REDUCTIONS, "turn"}:  # as in a written-out norm, and in a rotary

@@ -40,6 +40,7 @@ class Unknown:
     layout: torch.layout = torch.strided
     is_nested: bool = False
     is_gate: bool = False  # whether it is a sigmoid, which a product is likely to broadcast
+    is_permuted: bool = False  # whether it is a view with its axes in another order
 
     def stride(self) -> tuple[int, ...]:
         return *self.shape[1:], 1
@@ -179,6 +180,12 @@ def paired(callee: Any, args: list[Any]) -> Any:
     if callee is enumerate:
         lists = [[NUMBER] * 64, *lists[:1]]
     return (*zip(*lists, strict=False),) if any(map(items, args)) else Unknown()
+
+
+def view(x: Any, method: str) -> Any:
+    if type(found := item(x, ...)) is Unknown:
+        found.is_permuted = method in ("permute", "transpose")
+    return found
 
 
 def item(container: Any, index: Any) -> Any:

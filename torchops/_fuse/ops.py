@@ -120,6 +120,8 @@ METHODS = {
     name: _method(name)
     for name in (*_POINTWISE, *SPLITS[:3], *CASTS, *REDUCTIONS, *RESHAPES, "add_", "mul_", "relu_")
 }
+# It is a site by itself, and is never queued.
+UNBIND = _method("unbind")
 # By `id`, since what a model calls may have no hash.
 FUNCTIONS = {
     id(function): _function(name, function)

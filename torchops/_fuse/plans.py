@@ -1,20 +1,20 @@
 """Finds the schedule for a queue's steps, and recognises those steps when they come again.
 
 A training loop queues the same steps at each turn. Describing them would take the host longer than
-running them, so a plan has a test for its steps that is a few calls into C.
+running them, so each plan has a guard.
 """
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchops._elementwise.trace import autocast_dtypes
 from torchops._fuse.deferred import Deferred
-from torchops._fuse.graph import picker
+from torchops._fuse.guards import Guard, unpacking
 from torchops._fuse.ops import REDUCTIONS, TENSORS, Op, Product, is_dense
 from torchops._fuse.schedule import Action, schedule
 from torchops._torch_private import is_any_autocast_enabled, test_for_tensors_like
@@ -75,47 +75,44 @@ def _of_constant(x: Any, node: Deferred) -> tuple[Any, ...]:
     return (type(x), x) if x and (x in node.step.literals or x in _KNOWN) else (type(x),)
 
 
-class _Plan:
-    """A schedule, and a test that passes only for items whose entries would give that schedule.
+class _Plan(NamedTuple):
+    actions: Sequence[Action]
+    # Given each step's arguments and then the step, it returns the values of the slots. It returns
+    # None unless their entries would give these actions.
+    values_of: Callable[[list[Any]], list[Any] | None]
 
-    The items are each step's arguments and then the step, with repeats.
-    """
 
-    def __init__(self, items: list[Any], entries: Any, nodes: list[Deferred]) -> None:
-        self.actions = schedule(entries)
-        firsts: dict[int, int] = {}
-        slots: list[int] = []  # the place of each among the items
-        repeats: list[int] = []
-        for place, x in enumerate(items):
-            is_constant = type(x) is not Deferred and type(x) not in TENSORS
-            is_first = is_constant or firsts.setdefault(id(x), place) == place
-            (slots if is_first else repeats).append(place)
-        self.values_of = picker(slots)
-        self._types = (*map(type, items),)
-        self._repeats_of = picker(repeats)
-        self._firsts_of = picker([firsts[id(items[place])] for place in repeats])
-
-        self._special = _KNOWN.union(*(node.step.literals for node in nodes)) - {0}
-        tensors: list[int] = []
-        constants: list[int] = []
-        numbers: list[int] = []  # which may change
-        for place, (kind, *details) in zip(slots, entries, strict=True):
-            if kind is Tensor:
-                tensors.append(place)
-            elif kind is not Op:
-                (constants if details or items[place] in self._special else numbers).append(place)
-        self._tensors_of, self._constants_of = picker(tensors), picker(constants)
-        self._numbers_of, self._constants = picker(numbers), self._constants_of(items)
-        self._are_alike: Callable[..., bool] = test_for_tensors_like(self._tensors_of(items))
-
-    def fits(self, items: list[Any]) -> bool:
-        return (
-            (*map(type, items),) == self._types
-            and self._are_alike(*self._tensors_of(items))
-            and self._constants_of(items) == self._constants
-            and self._special.isdisjoint(self._numbers_of(items))
-            and all(map(operator.is_, self._repeats_of(items), self._firsts_of(items)))
-        )
+def _values_of(items: list[Any], entries: Any, nodes: list[Deferred]) -> Any:
+    guard, tensors = Guard(), {}
+    slots: list[str] = []
+    names: dict[int, str] = {}  # of the tensors and the steps so far, by id
+    special = _KNOWN.union(*(node.step.literals for node in nodes)) - {0}
+    for place, item in enumerate(items):
+        x = f"x{place}"
+        if id(item) in names:
+            guard.require(f"{x} is {names[id(item)]}")
+            continue
+        kind, *details = entries[len(slots)]
+        slots.append(x)
+        if kind is Op or kind is Tensor:
+            names[id(item)] = x
+        if kind is Tensor:
+            tensors[x] = item
+        elif kind is Op:
+            guard.require_type(x, Deferred)
+        elif details or item in special:
+            guard.require_constant(x, item)
+        else:
+            guard.require_type(x, kind)
+            guard.require(f"{x} not in {guard.name(special)}")
+    guard.require(f"{guard.name(test_for_tensors_like(*tensors.values()))}({', '.join(tensors)})")
+    return guard.function(
+        "items",
+        f"if len(items) == {len(items)}:",
+        f"    {unpacking(len(items), 'items')}",
+        f"    if {guard.holds}:",
+        f"        return [{', '.join(slots)}]",
+    )
 
 
 def planned(
@@ -135,13 +132,13 @@ def planned(
         *map(_kind_of, nodes),
     )
     for plan in (known := _plans.get(key, ())):
-        if plan.fits(items):
-            return [*plan.values_of(items)], plan.actions
+        if values := plan.values_of(items):
+            return values, plan.actions
     values, entries = describe(nodes, fed, by)
     if (None,) in entries:
         return values, schedule(entries)
     if len(_plans) >= _MOST_KEYS:
         _plans.clear()
-    plan = _Plan(items, entries, nodes)
+    plan = _Plan(schedule(entries), _values_of(items, entries, nodes))
     _plans[key] = [plan, *known[: _MOST_ALIKE - 1]]
     return values, plan.actions

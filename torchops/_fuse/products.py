@@ -1,6 +1,7 @@
-"""Other ways to run a convolution or a Linear: without its bias, or padded to a better width."""
+"""Quicker ways to run a convolution or a Linear, and to take a packed result apart."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torchops._fuse.ops import TENSORS, is_dense
 from torchops._ops.activation import ACTIVATION
 from torchops._torch_private import is_cudnn_enabled
 
-PADDED = "Linear of an odd width"
+PADDED, UNBIND = "Linear of an odd width", "unbind, with a packed gradient"
 # A GPU's fastest products need rows of whole packets of 16 bytes, and are best at a multiple of 64
 # elements. Padding costs a copy of the result each way, which pays if the rows of x are long.
 _PACKET, _TILE, _FEWEST_INPUTS, _FEWEST_OUTPUTS = 8, 64, 256, 1024
@@ -29,12 +30,16 @@ def adds_bias_apart(x: Any, weight: Any, groups: int) -> bool:
     return not is_depthwise or (x.dim() > 3 and is_dense(x) and x.stride(1) == 1)
 
 
-def obstacle(x: Any, weight: Any, bias: Any, least: sizes.Least) -> str:
-    """Why a layer's bias cannot be a step of its own, if it cannot."""
-    if not TENSORS.issuperset((type(x), type(weight), type(bias))) or weight.dim() < 2:
+def obstacle(x: Any, weight: Any, bias: Any, least: sizes.Least, options: dict[str, Any]) -> str:
+    """Why a layer's bias cannot be a step of its own, if it cannot. A Linear has no `options`."""
+    groups, stride = options.get("groups", 1), options.get("stride", 1)
+    is_plain = TENSORS.issuperset((type(x), type(weight), type(bias))) and weight.dim() > 1
+    if not (is_plain and type(groups) is int and type(stride) in (int, tuple, list)):
         return report.UNUSUAL
-    outputs, inputs, *_ = weight.shape  # channels, by which the result is larger or smaller
-    if x.numel() * outputs < least[x.is_cuda] * inputs:
+    outputs, inputs, *window = weight.shape
+    strides = [stride] * len(window) if type(stride) is int else stride
+    # The result has more elements than x by its channels, and fewer by its strides.
+    if x.numel() * outputs < least[x.is_cuda] * inputs * groups * math.prod(strides):
         return report.TOO_SMALL
     # The layer would raise its own error for any other bias.
     is_usual = (bias.dtype, bias.device, bias.shape) == (weight.dtype, weight.device, (outputs,))
@@ -86,3 +91,23 @@ def padded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     wide = F.linear(x, weight, None if bias is None else F.pad(bias, (0, extra)))
     # The backward of a split pads the gradient in one pass, and that of a slice in two.
     return ACTIVATION.new(wide.split([width, extra], -1)[0], "identity")
+
+
+def unbind_as_stored(x: Tensor, axis: int) -> tuple[Tensor, ...] | None:
+    """The views of `x.unbind(axis)`, for a permuted x, as an attention's packed q, k and v are.
+
+    The stock backward stacks their gradients in the order of x's axes, and must then copy that to
+    the order in memory. These are stacked in the second order at once. None if nothing is gained.
+    """
+    rank = x.dim()
+    if x.is_contiguous() or not (
+        x.requires_grad and torch.is_grad_enabled() and -rank <= axis < rank
+    ):
+        return None
+    order = sorted(range(rank), key=x.stride, reverse=True)
+    if not (stored := x.permute(order)).is_contiguous():
+        return None
+    place = order.index(axis % rank)
+    del order[place]
+    back = sorted(range(rank - 1), key=order.__getitem__)
+    return (*[part.permute(back) for part in stored.unbind(place)],)

@@ -4,7 +4,6 @@ Every line here costs the host time at each step of training, so the usual case 
 """
 
 import functools
-import operator
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchops._fuse import report, sizes
+from torchops._fuse import report, shortcuts, sizes
 from torchops._fuse.deferred import Deferred, is_pending, is_unshared
 from torchops._fuse.ops import (
     CASTS,
@@ -31,6 +30,7 @@ from torchops._fuse.ops import (
     ROW_NORMS,
     SPLITS,
     TENSORS,
+    UNBIND,
     Op,
     half_of,
     is_dense,
@@ -50,7 +50,7 @@ from torchops._torch_private import (
 _OPERANDS = TENSORS | CONSTANTS
 # Operators and tests on these run none of the model's code.
 _PLAIN = _OPERANDS | {tuple, list, dict, slice, torch.Size, torch.device, ModuleType}
-_SPECIAL = frozenset((*CASTS, *CONVOLUTIONS, *RESHAPES, *SPLITS, "dropout"))
+_SPECIAL = frozenset((*CASTS, *CONVOLUTIONS, *RESHAPES, *SPLITS, "dropout", "unbind"))
 _WITH_SIZES = frozenset((*ROW_NORMS, *REDUCTIONS))
 
 
@@ -62,13 +62,9 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
     if twin.wrapper:  # It has no steps, and the function in it comes here again.
         twins.is_called = True
         return twin.call(function, None, True, args, kwargs)
-    is_small = False
-    if known := twin.too_small:
-        counts, others = sizes.of_call(args, kwargs)
-        is_small = others == known[1] and all(map(operator.le, counts, known[0]))
     # Each choice that could differ when a checkpointed region runs again goes through this.
     choose = choices_of_checkpoint()
-    if choose(is_small):
+    if choose(twin.is_small is not None and twin.is_small(args, kwargs)):
         return function(*args, **kwargs)
     twins.is_called = True
     queue = Queue(twins, choose)
@@ -77,7 +73,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
     finally:  # after an error too, since the steps before it would have run
         if queue.queued:
             queue.flush()
-    twin.too_small = sizes.of_call(args, kwargs) if queue.outcomes == SMALL else None
+    twin.is_small = sizes.test_for_no_larger(args, kwargs) if queue.outcomes == SMALL else None
     return result
 
 
@@ -128,8 +124,8 @@ class Queue(Roles):
     def call(self, step: Step, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op := FUNCTIONS.get(id(callee)):
             if kwargs:
-                return self.apply(step, [*args, *kwargs.values()], (*kwargs,), op)
-            return self.apply(step, [*args], (), op)
+                return step.apply(self, step, [*args, *kwargs.values()], (*kwargs,), op)
+            return step.apply(self, step, [*args], (), op)
         if step.roles and (result := self.in_role(step, callee, args, kwargs)) is not NOT_CALLED:
             return result
         function, given, keywords = resolve(callee, args, kwargs)
@@ -188,17 +184,27 @@ class Queue(Roles):
         pair = (list if is_list else tuple)(map(self.value, (negated, first)))
         return self.now(callee, (pair, *rest), kwargs)
 
-    def apply(self, step: Step, values: list[Any], names: Any, op: Any = None) -> Any:
-        """`names` are the keywords of the last values. `op` is given for a call."""
+    def apply(self, step: Step, values: list[Any], names: Any, op: Any) -> Any:
+        """`names` are the keywords of the last values. `op` is None unless the step is a call."""
         op = op or step.op
         if op.name in _SPECIAL:
             return self._apply_special(step, op, values, names)
+        given = [*values]
         reason = self._look(step, op, values)
         if names and not op.keywords.issuperset(names):
             reason = report.UNUSUAL
         if not reason:
-            return self.add(step, op, values, names)
+            return self._add(step, op, given, values, names)
         return self._at_once(step, op, values, names, reason)
+
+    def _add(self, step: Step, op: Op, given: list[Any], values: list[Any], names: Any) -> Deferred:
+        """Queues a step, and gives it a shortcut for the next time that it comes like this."""
+        shortcut = shortcuts.for_step(self, op, given, names)
+        count, first = len(self.queued), id(values[0])
+        result = self.add(step, op, values, names)
+        if shortcut and len(self.queued) == count + 1 and id(result.args[0]) == first:
+            step.apply = shortcut  # since it was queued as it came, with no flush
+        return result
 
     def _apply_special(self, step: Step, op: Op, values: list[Any], names: Any) -> Any:
         """For the ops that are not queued as they are, or not always."""
@@ -206,6 +212,9 @@ class Queue(Roles):
             return self._reshape(step, op, values, names)
         if op.name in CONVOLUTIONS:
             return self.convolve(step, op, values, names)
+        if op is UNBIND:
+            return self.unbind(step, values, names)
+        given = [*values]
         reason = self._look(step, op, values)
         is_odd = type(values[0] if values else None) in TENSORS and not is_dense(values[0])
         if is_odd or (names and op.name not in SPLITS and not op.keywords.issuperset(names)):
@@ -219,7 +228,7 @@ class Queue(Roles):
             if op.name == "dropout":
                 reason = report.DROPOUT
             elif not reason:
-                return self.add(step, op, values, names)
+                return self._add(step, op, given, values, names)
         return self._at_once(step, op, values, names, reason)
 
     def _look(self, step: Step, op: Op, values: list[Any]) -> str:

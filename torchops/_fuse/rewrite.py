@@ -2,7 +2,7 @@
 
 `h = self.act(g) * self.up(x)` becomes, in effect:
 
-    h = queue.apply(steps[1], [queue.call(steps[0], self.act, g), self.up(queue.hold(x))], ())
+    h = queue.apply(steps[1], [queue.call(steps[0], self.act, g), self.up(queue.hold(x))])
 
 Whatever is marked, two things hold. No other code is given a deferred value. And the queue is
 flushed before anything runs that is not known to be quiet, that is, free of side effects. The calls
@@ -215,7 +215,13 @@ class _Rewriter:
             case _:
                 parts = (x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr))
                 values = [*map(self._operand, parts)]
-        call = _queue("apply", step, ast.List(values, ast.Load()), ast.Constant(names))
+        given = [
+            _name(QUEUE),
+            step,
+            ast.List(values, ast.Load()),
+            *map(ast.Constant, (names, None)),
+        ]
+        call = ast.Call(ast.Attribute(step, "apply", ast.Load()), given, [])
         return ast.copy_location(call, node)
 
     def _operand(self, node: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchops._fuse import layers, loss_adapter, products, report, sizes
 from torchops._fuse.deferred import Deferred, is_unshared
-from torchops._fuse.ops import BIAS, TENSORS, Op, Product, is_dense
+from torchops._fuse.ops import BIAS, TENSORS, UNBIND, Op, Product, is_dense
 from torchops._fuse.readers import only_multiplies
 from torchops._fuse.recompute import is_product, is_unhooked
 from torchops._fuse.running import OTHER, Running
@@ -67,11 +67,29 @@ class Roles(Running):
             reason = report.MODE
         elif bias is None or not products.adds_bias_apart(x, weight, given.get("groups", 1)):
             reason = report.OWN_BIAS
-        elif not (reason := products.obstacle(x, weight, bias, step.least)):
+        elif not (reason := products.obstacle(x, weight, bias, step.least, given)):
             result = op([None if each is bias else each for each in values], names)
             return self._add_bias(step, result, bias.view(-1, *[1] * (weight.dim() - 2)))
         self.decline(step, reason, self.owner)
         return op(values, names)
+
+    def unbind(self, step: Step, values: list[Any], names: Any) -> Any:
+        values, _ = self.realized(values, {})
+        x, axis = values[0], values[1] if values[1:] else 0
+        is_usual = len(values) < 3 and names in ((), ("dim",)) and type(axis) is int
+        if not (is_usual and type(x) in TENSORS and is_dense(x)) or has_function_mode():
+            reason = report.UNUSUAL
+        elif x.numel() < step.least[x.is_cuda]:
+            reason = report.TOO_SMALL
+        elif parts := products.unbind_as_stored(x, axis):
+            self.outcomes |= OTHER
+            if site := step.site(self.owner):
+                site.count(products.UNBIND)
+            return parts
+        else:
+            reason = report.NO_COPY
+        self.decline(step, reason, self.owner)
+        return UNBIND(values, names)
 
     def _add_bias(self, step: Step, product: Tensor, bias: Tensor) -> Deferred:
         self.size = product.numel()
@@ -94,7 +112,7 @@ class Roles(Running):
                 sites.padded.count(products.PADDED)
                 return products.padded_linear(*tensors)
         if sites.bias:
-            if not (reason := products.obstacle(*tensors, step.least)):
+            if not (reason := products.obstacle(*tensors, step.least, {})):
                 result = self._add_bias(step, F.linear(x, weight), bias)
                 result.owner = id(layer)
                 return result

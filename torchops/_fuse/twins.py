@@ -1,6 +1,7 @@
 """A twin is a function with its steps marked. This is what a survey leaves for later calls."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
@@ -51,6 +52,8 @@ class Step:
     of_casts: Site | None = None  # for the role "cast"
     linears: dict[int, LinearSites] = field(default_factory=dict)  # by the id of each that it calls
     is_unpacked: bool = False  # whether it is the right side of `a, b = ...`
+    # Stands for `Queue.apply`, and may be quicker: see shortcuts.py.
+    apply: Callable[..., Any] = field(default=lambda queue, *args: queue.apply(*args))
 
     def site(self, owner: int) -> Site | None:
         """Only in a loop over children can a step have several."""
@@ -78,9 +81,9 @@ class Twin:
     is_inlined: bool = False  # whether it takes and returns deferred values
     is_method: bool = False  # whether its first argument is a module
     wrapper: FunctionType | None = None  # for a decorator's: a copy that wraps a twin
-    # The last call that came here, if its tensors were too small for every step. A like call that
-    # is no larger runs the stock function.
-    too_small: sizes.OfCall | None = None
+    # A test of a call's arguments, if those of the last call were too small for every step. A call
+    # that passes it runs the stock function.
+    is_small: Callable[[Any, Any], bool] | None = None
     _made: list[Any] = field(default_factory=lambda: [None, None])  # of each rewritten code
 
     @property
@@ -98,6 +101,8 @@ class Twin:
             # Keyword defaults can be changed in place, which would go unnoticed.
             if function is self.function and not function.__code__.co_kwonlyargcount:
                 self._made[is_idle] = twin
+        if len(args) > (code := self.code).co_argcount and not code.co_flags & inspect.CO_VARARGS:
+            return function(*args, **kwargs)  # whose error does not count the queue
         if kwargs:
             return twin(*args, **kwargs, _torchops_queue=queue)
         return twin(*args, _torchops_queue=queue)

@@ -3,8 +3,10 @@
 A kernel is one of the kinds in csrc/cuda/, for one program and one dtype. Its handle is a CUkernel.
 """
 
+import contextlib
 import ctypes
 import functools
+import threading
 from ctypes import byref, c_char_p, c_int, c_void_p
 
 import torch
@@ -72,10 +74,14 @@ def source(kind: str, definitions: str, program: str, dtype: int) -> tuple[str, 
 
 
 @once
-def _compiled(text: str, name: str, architecture: str) -> int:
+def _code(text: str, name: str, architecture: str) -> bytes:
     key = (text, name, architecture, nvrtc.FLAGS, nvrtc.version())
-    entry = cache.fetch(key, "NVRTC", lambda: nvrtc.compile(text, name, architecture))
-    symbol, _, code = entry.partition(b"\0")
+    return cache.fetch(key, "NVRTC", lambda: nvrtc.compile(text, name, architecture))
+
+
+@once
+def _compiled(text: str, name: str, architecture: str) -> int:
+    symbol, _, code = _code(text, name, architecture).partition(b"\0")
     library, handle = c_void_p(), c_void_p()
     _call("cuLibraryLoadData", byref(library), code, None, None, 0, None, None, 0)
     _call("cuLibraryGetKernel", byref(handle), library, symbol)
@@ -110,7 +116,30 @@ def kernel(
     """A built-in program's kernel. If it must be compiled, so is `backward` meanwhile, if named."""
     if handle := precompiled(device, kind, program, dtype):
         return handle
-    include = "".join(f'#include "{header}"\n' for header in headers)
+    include = _including(headers)
     # Should the backward fail to compile, it will find so for itself.
     with in_new_thread(lambda: backward and load(device, kind, include, backward, dtype)):
         return load(device, kind, include, program, dtype)
+
+
+@_native.define(
+    "compile_ahead(int device, int kind, str[] headers, str program, int dtype) -> ()",
+    "torchops_gpu",
+)
+def compile_ahead(device: int, kind: int, headers: list[str], program: str, dtype: int) -> None:
+    """Starts to compile a kernel that is likely to be asked for.
+
+    The thread leaves the driver alone, since a graph may be under capture by the time it is done.
+    """
+    architecture = nvrtc.target(torch.cuda.get_device_capability(device))
+    text, name = source(KINDS[kind], _including(headers), program, dtype)
+
+    def compile_quietly() -> None:
+        with contextlib.suppress(RuntimeError):  # which the call that needs the kernel will raise
+            _code(text, name, architecture)
+
+    threading.Thread(target=compile_quietly, daemon=False).start()  # Python waits for it at exit
+
+
+def _including(headers: list[str]) -> str:
+    return "".join(f'#include "{header}"\n' for header in headers)

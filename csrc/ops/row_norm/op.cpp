@@ -119,7 +119,7 @@ class RowNorm final : public Differentiable<RowNorm> {
       extras.push_back(handed_[kStatistics].tensor_data());
       return {handed_[kNorm].tensor_data()};
     }
-    const Tensors made = row_norm_forward(norm_, dtype_, keeps_layout_);
+    const Tensors made = row_norm_forward(norm_, dtype_, keeps_layout_, wanted || is_linked_);
     const Tensor &out = made[0], &statistics = made[1], &sum = made[2];
     if (!adds_) {
       if (wanted) extras.push_back(statistics);

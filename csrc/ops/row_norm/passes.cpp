@@ -1,6 +1,7 @@
 #include "ops/row_norm/programs.h"
 #include "ops/row_norm/row_norm.h"
 #include "runtime/allocation.h"
+#include "runtime/cuda_backend.h"
 #include "runtime/launch.h"
 #include "runtime/registration.h"
 
@@ -92,6 +93,39 @@ struct RowNormGradientTensors {
   Tensor x, residual, weight, bias;
 };
 
+// The launch for the full-size gradients. It can do the parameters' too, if the rows are narrow.
+Launch gradients_launch(RowsOf& rows, const Tensor& incoming, const Tensor& grad_sum, bool centers,
+                        const Label& label, const Tensor& statistics,
+                        const RowNormGradientTensors& grads) {
+  using S = RowNormBackwardSlots;
+  Launch launch =
+      rows.launch(label, program_for<RowNormGradients>(centers, grad_sum.defined()), statistics);
+  launch.with(S::kGrad, incoming)
+      .with(S::kGradSum, rows(grad_sum))
+      .with(S::kGradX, rows(grads.x))
+      .with(S::kGradResidual, rows(grads.residual));
+  return launch;
+}
+
+// Has a GPU compile the usual backward of the forward that made these results, while the rest of
+// the model's forward runs. Each tensor stands for its own gradient, and none is read or written.
+void expect_backward(RowNormArguments norm, const Tensors& results) {
+  const Tensor &out = results[0], &statistics = results[1], &sum = results[2];
+  if (!out.is_cuda() || !has_work(out) || norm.axes > 1 || forced().loop || forced().block_size) {
+    return;
+  }
+  const bool adds = sum.defined(), shares = !adds || norm.x.dtype() == norm.residual.dtype();
+  const RowNormGradientTensors grads{norm.x, shares ? Tensor() : norm.residual};
+  if (adds) norm.x = sum;
+  RowsOf rows(norm);
+  Launch launch = gradients_launch(rows, out, sum, norm.centers, {}, statistics, grads);
+  if (!launch.can_sum_columns()) return;
+  const auto if_learned = [](const Tensor& x) { return x.requires_grad() ? x : Tensor(); };
+  launch.with(RowNormBackwardSlots::kGradWeight, if_learned(norm.weight))
+      .with(RowNormBackwardSlots::kGradBias, if_learned(norm.bias))
+      .compile_ahead();
+}
+
 void launch_backward(const Tensor& grad, const Tensor& grad_sum, const RowNormArguments& saved,
                      const Label& label, const Tensor& statistics,
                      const RowNormGradientTensors& grads) {
@@ -101,12 +135,7 @@ void launch_backward(const Tensor& grad, const Tensor& grad_sum, const RowNormAr
   const auto run_with_sums = [&](Launch& launch) {
     launch.with(S::kGradWeight, rows(grads.weight)).with(S::kGradBias, rows(grads.bias)).run();
   };
-  Launch all = rows.launch(label, program_for<RowNormGradients>(saved.centers, grad_sum.defined()),
-                           statistics);
-  all.with(S::kGrad, incoming)
-      .with(S::kGradSum, rows(grad_sum))
-      .with(S::kGradX, rows(grads.x))
-      .with(S::kGradResidual, rows(grads.residual));
+  Launch all = gradients_launch(rows, incoming, grad_sum, saved.centers, label, statistics, grads);
   const bool sums = grads.weight.defined() || grads.bias.defined();
   if (!sums || all.can_sum_columns()) return run_with_sums(all);
 
@@ -165,11 +194,15 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward_op(
 
 }  // namespace
 
-Tensors row_norm_forward(const RowNormArguments& norm, at::ScalarType dtype, bool keeps_layout) {
+Tensors row_norm_forward(const RowNormArguments& norm, at::ScalarType dtype, bool keeps_layout,
+                         bool has_backward) {
   // The helper op would check the arguments again, which shows in the time of a small call.
   if (is_unobserved()) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    return launch_forward(norm, dtype, keeps_layout);
+    const size_t kernels = gpu_kernels_asked_for();
+    Tensors results = launch_forward(norm, dtype, keeps_layout);
+    if (has_backward && gpu_kernels_asked_for() != kernels) expect_backward(norm, results);
+    return results;
   }
   return tensors_in(call_helper<forward_op>(
       "torchops::_row_norm", norm.x, optional(norm.residual), optional(norm.weight),

@@ -30,7 +30,8 @@ struct RowNormArguments {
 
 // Returns the result, the statistics, and the sum if there is a residual. The last axis of the
 // statistics has a row's rstd and, in a layer norm, its mean.
-Tensors row_norm_forward(const RowNormArguments& norm, at::ScalarType dtype, bool keeps_layout);
+Tensors row_norm_forward(const RowNormArguments& norm, at::ScalarType dtype, bool keeps_layout,
+                         bool has_backward);
 
 // The gradients to compute, by their dtypes.
 struct RowNormWanted {

@@ -1,4 +1,4 @@
-"""Checks of the ops on DTensors. Each takes the mesh, and runs on both ranks."""
+"""Checks of the ops on DTensors. Each takes the mesh, and runs on each rank."""
 
 import functools
 import itertools
@@ -44,7 +44,8 @@ def kernels(function):
 
 def spread(x, mesh, placement):
     if placement.is_partial():
-        piece = x.detach() * (3 if dist.get_rank() else -2)
+        piece = x.detach() * (3 if dist.get_rank() else -2 if mesh.size() > 1 else 1)
+        piece = piece.to(mesh.device_type)
         return DTensor.from_local(piece, mesh, [placement]).requires_grad_()
     return distribute_tensor(x.detach(), mesh, [placement]).requires_grad_()
 
@@ -132,7 +133,7 @@ def sequence_parallelism(mesh):
     for kind in (torchops.nn.LayerNorm, torchops.nn.RMSNorm):
         stock, norm = (each(8, device=mesh.device_type) for each in (kind.__base__, kind))
         parallelize_module(norm, mesh, SequenceParallel())
-        out, names = kernels(functools.partial(norm, x.chunk(2, 1)[dist.get_rank()]))
+        out, names = kernels(functools.partial(norm, x.chunk(mesh.size(), 1)[dist.get_rank()]))
         assert (out.placements, names) == ((Shard(1),), {"owned_rows"})
         for y in (whole(out), stock(x)):
             y.sin().sum().backward()
@@ -178,7 +179,11 @@ def running_statistics(mesh):
         torch.testing.assert_close(whole(out), F.batch_norm(x, *expected, training=training))
         torch.testing.assert_close((*map(whole, running),), expected)
 
-    sharded = [spread(each, mesh, Shard(0)).detach() for each in expected]
+
+@check
+def running_statistics_must_be_whole(mesh):
+    x = torch.randn(5, 4, 3)
+    sharded = [spread(each, mesh, Shard(0)).detach() for each in torch.rand(2, 4)]
     with pytest.raises(RuntimeError, match="every rank must have all of it"):
         torchops.batch_norm(spread(x, mesh, Shard(1)), *sharded, training=True)
 
@@ -258,7 +263,7 @@ def an_optimizer_as_a_formula_under_fsdp(mesh):
 
 @check
 def partial_sums_are_added_before_relu(mesh):
-    piece = torch.tensor([-5.0 if dist.get_rank() else 3.0])
+    piece = torch.tensor([-5.0 if dist.get_rank() else 3.0], device=mesh.device_type)
     x = DTensor.from_local(piece, mesh, [Partial()])
     assert whole(torchops.relu(x)).item() == 0
     with pytest.raises(RuntimeError, match="partial sums cannot be written"):
@@ -327,7 +332,7 @@ def pending_collectives_are_fused_forward_and_backward(mesh):
 @check
 def every_rank_gives_the_same_strides(mesh):
     for rows in (2, 3):  # a shard of one row does not show the order of its axes
-        x = torch.randn(rows, 4, 6)
+        x = torch.randn(rows, 4, 6).to(mesh.device_type)
         out = torchops.gelu(spread(x, mesh, Shard(0)).transpose(0, 1))
         assert out.stride() == x.transpose(0, 1).stride()
         torch.testing.assert_close(whole(out.transpose(0, 1).view(rows, 24)), F.gelu(x).flatten(1))
@@ -339,14 +344,14 @@ def second_derivatives_that_are_zero(mesh):
         (slope,) = torch.autograd.grad(torchops.activation(x, act).sum(), x, create_graph=True)
         return whole(torch.autograd.grad((slope * x).sin().sum(), x)[0])
 
-    x = torch.randn(4, 4, requires_grad=True)
+    x = torch.randn(4, 4).to(mesh.device_type).requires_grad_()
     for act in ("abs", "sign", "floor", "round", "relu", "hardtanh", "logical_not", "neg"):
         torch.testing.assert_close(penalty(act, spread(x, mesh, Shard(0))), penalty(act, x))
 
 
 @check
 def inference_mode_redistributes(mesh):
-    x, bias = torch.randn(4, 4), torch.randn(4)
+    x, bias = (torch.randn(s).to(mesh.device_type) for s in ((4, 4), (4,)))
     given = spread(x, mesh, Shard(0)), spread(bias, mesh, Shard(0))
     with torch.inference_mode():
         torch.testing.assert_close(whole(torchops.add_bias(*given)), x + bias)
@@ -355,8 +360,8 @@ def inference_mode_redistributes(mesh):
 
 @check
 def a_mesh_with_two_axes(mesh):
-    square = init_device_mesh(mesh.device_type, (1, 2))
-    leaves = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((3, 5), (5,))]
+    square = init_device_mesh(mesh.device_type, (1, mesh.size()))
+    leaves = [torch.randn(s).double().to(mesh.device_type).requires_grad_() for s in ((3, 5), (5,))]
     function = functools.partial(torchops.bias_act, act="gelu")
     for placements in itertools.product((Shard(0), Shard(1), Replicate()), repeat=2):
         given = [

@@ -1,4 +1,4 @@
-"""Checks of `fuse` on sharded models. Each takes the mesh, and runs on both ranks."""
+"""Checks of `fuse` on sharded models. Each takes the mesh, and runs on each rank."""
 
 import functools
 from unittest import mock
@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torchops
-from tests.support.ranks.training import train, with_half_the_batch
+from tests.support.ranks.training import train, with_its_share_of_the_batch
 
 
 class GatedMlp(torch.nn.Module):
@@ -37,7 +37,7 @@ def fuse_and_shard(mesh, shard, run):
             model, found = to_be_fused(mesh.device_type), []
             for action in actions:
                 action(model)
-            with mock.patch("torchops._fuse.sites.convolution.adds_bias_apart", torch.is_tensor):
+            with mock.patch("torchops._fuse.products.adds_bias_apart", return_value=True):
                 launches = torchops.explain(lambda m=model, to=found: to.append(run(m)))
             torch.testing.assert_close(found[0], expected, rtol=1e-9, atol=1e-12)
             if actions == (fuse, shard):
@@ -51,7 +51,7 @@ def fuse_with_sharded_blocks(mesh):
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
 
-    fuse_and_shard(mesh, shard, with_half_the_batch)
+    fuse_and_shard(mesh, shard, with_its_share_of_the_batch)
 
 
 def fuse_with_sharded_layers(mesh):
@@ -59,7 +59,7 @@ def fuse_with_sharded_layers(mesh):
         for module in (model[0][1], model[1].gate, model[1].up, model[1].down, model):
             fully_shard(module, mesh=mesh)
 
-    fuse_and_shard(mesh, shard, with_half_the_batch)
+    fuse_and_shard(mesh, shard, with_its_share_of_the_batch)
 
 
 def fuse_with_tensor_parallelism(mesh):

@@ -1,4 +1,4 @@
-"""Twenty steps of training, in one process or spread over two by each strategy."""
+"""Twenty steps of training, in one process or spread over the ranks by each strategy."""
 
 import torch
 import torch.distributed as dist
@@ -29,18 +29,18 @@ def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 
 
-def with_half_the_batch(model):
-    losses, gradients = train(model, lambda x: x.chunk(2)[dist.get_rank()])
-    dist.all_reduce(losses)
-    return losses / 2, gradients
+def with_its_share_of_the_batch(model):
+    losses, gradients = train(model, lambda x: x.chunk(dist.get_world_size())[dist.get_rank()])
+    dist.all_reduce(losses := losses.to(next(model.parameters()).device))
+    return losses.cpu() / dist.get_world_size(), gradients
 
 
 def ddp(model, mesh):
-    return with_half_the_batch(torch.nn.parallel.DistributedDataParallel(model))
+    return with_its_share_of_the_batch(torch.nn.parallel.DistributedDataParallel(model))
 
 
 def fsdp(model, mesh):
-    return with_half_the_batch(fully_shard(model, mesh=mesh))
+    return with_its_share_of_the_batch(fully_shard(model, mesh=mesh))
 
 
 def tensor_parallel(model, mesh):

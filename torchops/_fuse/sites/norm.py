@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchops._elementwise.graph import FLOATS
 from torchops._fuse import report, sizes
-from torchops._fuse.graph import Match, Value
+from torchops._fuse.graph import Match, Value, picker
 from torchops._fuse.ops import NORMS, Product
 from torchops._fuse.sites.activation import TWO_SLOPES, Activation, ending_in
 from torchops._ops.catalogue import FROM_OUTPUT
@@ -101,15 +101,15 @@ def _kernel(
     assert norm.op
     name, count = norm.name, len(norm.args)
     parameters = inspect.signature(norm.op.function).parameters
-    defaults = [each.default for each in parameters.values()]
+    defaults = tuple(each.default for each in parameters.values())
     # Each stock parameter's place among the values or, counted from the end, among the defaults.
     places = norm.op.named(range(count), norm.names)
     order = [places.get(each, i) for i, each in enumerate(parameters, -len(parameters))]
+    arguments_of = picker(order)
 
     def kernel(*values: Any) -> Tensor | None:
-        known = *values, *defaults
-        x, *args = [known[i] for i in order]
-        residual, params = values[count] if adds else None, [*values[count + adds :]]
+        x, *args = arguments_of(values + defaults)
+        residual, params = values[count] if adds else None, values[count + adds :] or None
         if not args[-1] > 0:  # an eps that releases of PyTorch refuse in different ways
             return None
         if layout is not torch.preserve_format:
@@ -122,7 +122,7 @@ def _kernel(
             # Its update comes after the op, where checkpointing may have ended its second run.
             if args[0] is not None and not can_add_saved_tensors_hooks():
                 return None
-            return instance_norm(x, *args, residual=residual, act=act, params=params)  # type: ignore[misc]
+            return instance_norm(x, *args, residual=residual, act=act, params=params or ())  # type: ignore[misc]
         if (
             x.stride(1) == 1
             and sizes.LONE_NORM.cpu <= x.numel() < _FEWEST_POSITIONS * x.shape[:2].numel()
