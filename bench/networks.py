@@ -150,11 +150,11 @@ def bert(size: Size) -> Task:
 def decoder(name: str, config: transformers.PretrainedConfig, size: Size) -> Task:
     dtype = torch.bfloat16 if torch.get_default_device().type == "cuda" else torch.float32
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    return language(name, model, *size.pick((4, 2048), (4, 256), (2, 16)), autocast=False)
+    return language(name, model, *size.pick((4, 2048), (2, 256), (2, 16)), autocast=False)
 
 
 def qwen3(size: Size) -> Task:
-    layers, width, words = size.pick((14, 1024, 151936), (4, 256, 151936 // 8), (2, 128, 256))
+    layers, width, words = size.pick((14, 1024, 151936), (4, 256, 151936), (2, 128, 256))
     config = transformers.Qwen3Config(
         vocab_size=words,
         num_hidden_layers=layers,
@@ -168,7 +168,7 @@ def qwen3(size: Size) -> Task:
 
 
 def llama(size: Size) -> Task:
-    layers, width, words = size.pick((16, 2048, 32000), (4, 256, 32000 // 8), (2, 128, 256))
+    layers, width, words = size.pick((16, 2048, 32000), (4, 256, 32000), (2, 128, 256))
     config = transformers.LlamaConfig(
         vocab_size=words,
         num_hidden_layers=layers,

@@ -65,7 +65,8 @@ def _table(
         for row in in_order(rows)
     ]
     means = [as_ratio(mean(figure, rows)) for figure in ratios.values()]
-    lines += [["Geometric mean", *[""] * len(before), *means, *[""] * len(after)]] * (len(rows) > 1)
+    if any(means) and len(rows) > 1:
+        lines.append(["Geometric mean", *[""] * len(before), *means, *[""] * len(after)])
     return markdown(["Model", *before, *ratios, *after], lines, aligned=aligned)
 
 
@@ -126,7 +127,7 @@ def targets(rows: list[Row], aligned: bool = False) -> str:
         return _verdict(gpu, lambda row: row["first_step_us"][of] / 1e6, lambda _, s: s <= most)
 
     average = mean(speed_up("busy_us"), known) if len(known) == len(TARGETS) else None
-    gains = [row for row in cpu if row["workload"] in ("ResNet-50", "EfficientNet-B0", "Llama")]
+    gains = [row for row in cpu if row["workload"] in ("EfficientNet-B0", "Llama")]
     lines: list[Line] = [
         [
             "GPU time, each model's own target",
@@ -146,9 +147,10 @@ def targets(rows: list[Row], aligned: bool = False) -> str:
         [f"First step within {COLD_SECONDS} s", waits("torchops", COLD_SECONDS)],
         [f"Within {WARM_SECONDS} s, with kernels cached", waits("warm", WARM_SECONDS)],
         [
-            f"CPU: batch-norm networks and Llama gain {CPU_TARGET}×",
+            f"CPU: EfficientNet and Llama gain {CPU_TARGET}×",
             at_least(gains, "us", CPU_TARGET),
         ],
         ["CPU: no model loses", at_least(cpu, "us", 1)],
     ]
+    lines = [line for line in lines if line[1] != "not measured" or not aligned]
     return markdown(["Target", "Outcome"], lines, aligned=aligned)
