@@ -41,7 +41,7 @@ from torchops._ops.norm import batch_norm, group_norm
 from torchops._ops.rotary import rotary
 from torchops._ops.row_norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "activation",

@@ -128,7 +128,7 @@ def force(kernel: str | None = None, block_size: int | None = None) -> Iterator[
     """Overrides the selector, in every thread. A launch that the choice does not fit raises.
 
     Args:
-        kernel: flat, rows, planes, strided or reference.
+        kernel: flat, rows, planes, strided, owned_rows or reference.
         block_size: A power of two. On CUDA, the threads in a block: 32 to 256. On a CPU, the most
             elements in a run of the inner loop: 8 to 4096.
     """

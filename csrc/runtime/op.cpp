@@ -1,9 +1,8 @@
 // The choice between the kernels and the reference, and the forward on each path.
 #include "runtime/op.h"
 
-#include <c10/core/InferenceMode.h>
-
 #include <ATen/core/grad_mode.h>
+#include <c10/core/InferenceMode.h>
 
 #include "runtime/path.h"
 #include "runtime/torch_private.h"

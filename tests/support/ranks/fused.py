@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import torchops
 from tests.support.ranks.training import train, with_its_share_of_the_batch
+from torchops._fuse import sizes
 
 
 class GatedMlp(torch.nn.Module):
@@ -28,6 +29,7 @@ def to_be_fused(device):
     return nn.Sequential(nn.Sequential(*convolution), GatedMlp()).to(device, torch.float64)
 
 
+@mock.patch.object(sizes, "BUILT_IN", sizes.ANY_SIZE)  # or a GPU would skip such small sites
 def fuse_and_shard(mesh, shard, run):
     """In either order, and then unfused, it trains as one stock process does."""
     expected = train(to_be_fused(mesh.device_type))
