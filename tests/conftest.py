@@ -69,6 +69,6 @@ def every_site_runs(monkeypatch):
     monkeypatch.setattr("torchops._fuse.sizes.LONE_NORM", sizes.Least(*[sizes.LONE_NORM.cpu] * 2))
     monkeypatch.setattr("torchops._fuse.sizes.LOSS", sizes.Least(*[sizes.LOSS.cpu] * 2))
     monkeypatch.setattr("torchops._fuse.sizes.FORMULA", sizes.Least(*[sizes.FORMULA.cpu] * 2))
-    monkeypatch.setattr("torchops._fuse.products.adds_bias_apart", lambda *args: True)
+    monkeypatch.setattr("torchops._fuse.products.adds_bias_apart", torch.is_tensor)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield

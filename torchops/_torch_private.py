@@ -72,6 +72,7 @@ disable_dispatch_modes = _disable_current_modes
 disabled_torch_function = torch._C._disabled_torch_function_impl
 
 
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 has_any_function_mode = torch._C._is_torch_function_mode_enabled
 
 
@@ -212,7 +213,8 @@ def is_private(tensors: list[Any], index: int, references: int = 1) -> bool:
 def test_for_tensors_like(*tensors: Tensor) -> Callable[..., bool]:
     """A test of as many tensors: whether they are distinct, and each is like its place's.
 
-    It compares class, dtype, device, layout, sizes, strides and `requires_grad`, in one call.
+    It compares class, dtype, device, sizes, strides and `requires_grad`, in one call. It must not
+    be given a tensor without strides, such as a nested one, for which it may abort the process.
     """
     guards: Any = torch._C._dynamo.guards  # which does not import Dynamo
     test = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -286,7 +288,8 @@ def has_no_hooks(module: nn.Module) -> bool:
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
         or state.get("_compiled_call_impl")
-        or type(module).__call__ is not nn.Module._wrapped_call_impl
+        or (kind := type(module)).__call__ is not nn.Module._wrapped_call_impl
+        or kind._call_impl is not nn.Module._call_impl
     )
 
 

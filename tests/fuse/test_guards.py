@@ -1,4 +1,4 @@
-"""A step that comes again takes a shortcut, and must notice whatever has changed."""
+"""A step that comes again takes a fast path, and must notice whatever has changed."""
 
 import copy
 
@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 import torchops
 from tests.support.small_modules import assert_same, launched, module_of
 from torchops._fuse import plans, sizes
+from torchops._fuse.guards import Guard
 from torchops._fuse.queue import Queue
-from torchops._torch_private import test_for_tensors_like as like
 
 pytestmark = pytest.mark.usefixtures("every_site_runs")
 
@@ -42,13 +42,17 @@ def test_a_second_call_is_neither_looked_over_nor_described(monkeypatch):
         lambda x: x.as_strided(x.shape, (3, 1, 1)),  # along an axis of one element
         lambda x: x[:1],
         lambda x: x.to_sparse(),
+        lambda x: x[:, 0].to_sparse_csr(),
+        lambda x: torch.nested.nested_tensor([*x]),
         lambda x: x.to("meta"),
         lambda x: 1.0,
     ],
 )
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Sparse")
 def test_tensors_are_told_apart(change):
     x, y = torch.ones(2, 2, 1, 3).unbind()
-    test = like(x, y)
+    (guard := Guard()).require_tensors_like({"x": x, "y": y})
+    test = guard.function("x, y", f"return {guard.holds}")
     assert test(y, x)
     assert not test(x, x)
     assert not test(x, change(y.clone()))
@@ -116,7 +120,7 @@ def test_tensors_with_no_strides_take_the_stock_ops():
     model, stock = twins(module_of(lambda self, x, y: F.relu(x + y)))
     x = torch.randn(3, 4)
     assert launched(model, x, -2 * x) == launched(model, x, -2 * x) == ["bias_act(relu)"]
-    for make in (torch.Tensor.to_sparse, lambda x: torch.nested.nested_tensor([x, x[1:]])):
+    for make in (torch.Tensor.to_sparse, lambda x: torch.nested.nested_tensor([x[:1], x[1:]])):
         found, expected = (each(make(x), make(-2 * x)) for each in (model, stock))
         torch.testing.assert_close(found.values(), expected.values())
 

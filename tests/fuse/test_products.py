@@ -1,12 +1,13 @@
 """The sites at convolutions and Linears: their biases, odd widths, and packed results."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchops
 from tests.support.observing import ops_seen
@@ -88,8 +89,8 @@ def test_an_unusual_bias_is_left_to_its_layer(layer, bias):
 
 
 def test_the_size_of_a_result_counts_strides_and_groups():
-    x, weight, bias = torch.empty(1, 8, 16, 16), torch.empty(8, 1, 3, 3), torch.empty(8)
-    options = {"stride": (2, 2), "groups": 8}
+    x, weight, bias = torch.empty(1, 8, 16, 16), torch.empty(8, 2, 3, 3), torch.empty(8)
+    options = {"stride": (2, 2), "groups": 4}
     reasons = [products.obstacle(x, weight, bias, sizes.Least(n, n), options) for n in (512, 513)]
     assert reasons == ["", report.TOO_SMALL]
 
@@ -142,12 +143,18 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Intercepted(nn.Linear):
+    def _call_impl(self, x):
+        return 2 * super()._call_impl(x)
+
+
 @pytest.mark.parametrize(
     "change",
     [
         lambda model, patch: model[0].register_forward_hook(lambda module, args, y: y * 2),
         lambda model, patch: setattr(model[0], "bias", None),
         lambda model, patch: setattr(model[0], "__class__", Doubled),
+        lambda model, patch: setattr(model[0], "__class__", Intercepted),
         lambda model, patch: setattr(model[0], "forward", torch.sin),
         lambda model, patch: nn.utils.parametrizations.weight_norm(model[0]),
         lambda model, patch: model.__setitem__(1, nn.Softmax(-1)),
@@ -174,6 +181,28 @@ def test_a_bias_may_be_written_before_the_backward(device):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True)),
+        module_of(lambda self, x: (self.conv(x) + x).relu_(), conv=nn.Conv1d(8, 8, 1)),
+    ],
+    ids=["linear", "conv"],
+)
+def test_a_product_that_selective_checkpointing_keeps_is_not_written(device, layers):
+    def checkpointed(module):
+        kept = [torch.ops.aten.mm.default, torch.ops.aten.convolution.default]
+        contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+        return lambda_of(
+            module, lambda x: checkpoint(module, x, use_reentrant=False, context_fn=contexts)
+        )
+
+    model, stock, found = twins(copy.deepcopy(layers), device)
+    assert_same(model, stock, x := randn(ROWS // 8, 8, 8, device=device))
+    assert ran(found)
+    assert_same(checkpointed(model), checkpointed(stock), x)
+
+
 def test_an_add_that_broadcasts(device):
     def forward(self, x):
         return (x + self.a(x.mean((2, 3)))[:, :, None, None]).flip(0)
@@ -185,7 +214,7 @@ def test_an_add_that_broadcasts(device):
 
 @pytest.fixture
 def every_width_is_slow(monkeypatch):
-    monkeypatch.setattr(products, "is_slow_at_odd_widths", lambda x, dtype: True)
+    monkeypatch.setattr(products, "obstacle_on_device", lambda x, weight: "")
 
 
 @pytest.mark.usefixtures("every_width_is_slow")
@@ -212,10 +241,17 @@ def lambda_of(model, forward):
     return module_of(lambda self, x: forward(x), model=model)
 
 
+def test_a_site_that_another_layout_or_dtype_would_run_is_tried_again():
+    model, _, found = twins(nn.Sequential(nn.Conv2d(8, 8, 3, groups=8)), "cpu")
+    x = randn(2, 8, 5, 5, device="cpu")
+    assert (launched(model, x), found.sites[0].reason) == ([], report.DEPTHWISE)
+    assert launched(model, x.contiguous(memory_format=torch.channels_last)) == ["add_bias"]
+
+
 def test_a_cpu_does_not_pad():
     model, _, found = twins(nn.Sequential(nn.Linear(256, 1027)), "cpu", torch.bfloat16)
     assert not launched(model, torch.randn(256, 256).bfloat16())
-    assert found.skipped[0].reason == report.ANY_WIDTH
+    assert found.skipped[0].reason == report.NOT_ON_GPU
 
 
 @pytest.mark.gpu

@@ -1,8 +1,8 @@
 """Writes small functions that check that values are like the ones seen before.
 
-A training step makes the same choices as the last one. Between two of PyTorch's ops, the host's
-caches have lost Python's code, so each instruction is slow. A guard has no loop and no call that
-its own case does not need. Its text has only names that are made here, and never the user's.
+A training step usually makes the same choices as the last one, and checking that is quicker than
+making them again. A guard is straight-line code, with only the tests that its own case needs. Its
+text has only names that are made here, and never the user's.
 """
 
 import functools
@@ -10,8 +10,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchops._python import inner_codes
+from torchops._torch_private import test_for_tensors_like
 
 _SINGLETONS = (type(None), bool, torch.dtype)
 
@@ -38,6 +40,14 @@ class Guard:
         if type(value) not in _SINGLETONS:
             self.require_type(x, type(value))
         self.require(f"{x} {'is' if type(value) in _SINGLETONS else '=='} {self.name(value)}")
+
+    def require_tensors_like(self, tensors: dict[str, Tensor]) -> None:
+        """That the values of these names are distinct, and differ from these only in their data."""
+        strided = self.name(torch.strided)
+        for x, tensor in tensors.items():
+            self.require_type(x, type(tensor))
+            self.require(f"{x}.layout is {strided}", f"not {x}.is_nested")
+        self.require(f"{self.name(test_for_tensors_like(*tensors.values()))}({', '.join(tensors)})")
 
     @property
     def holds(self) -> str:

@@ -17,7 +17,7 @@ from torchops._fuse.deferred import Deferred
 from torchops._fuse.guards import Guard, unpacking
 from torchops._fuse.ops import REDUCTIONS, TENSORS, Op, Product, is_dense
 from torchops._fuse.schedule import Action, schedule
-from torchops._torch_private import is_any_autocast_enabled, test_for_tensors_like
+from torchops._torch_private import is_any_autocast_enabled
 
 # Numbers of the built-in activations that code tends to compute or to store, and not to write out.
 _KNOWN = frozenset((math.sqrt(2), 1 / math.sqrt(2), math.sqrt(0.5), math.sqrt(2 / math.pi), 1.702))
@@ -105,7 +105,7 @@ def _values_of(items: list[Any], entries: Any, nodes: list[Deferred]) -> Any:
         else:
             guard.require_type(x, kind)
             guard.require(f"{x} not in {guard.name(special)}")
-    guard.require(f"{guard.name(test_for_tensors_like(*tensors.values()))}({', '.join(tensors)})")
+    guard.require_tensors_like(tensors)
     return guard.function(
         "items",
         f"if len(items) == {len(items)}:",

@@ -19,15 +19,9 @@ PADDED, UNBIND = "Linear of an odd width", "unbind, with a packed gradient"
 _PACKET, _TILE, _FEWEST_INPUTS, _FEWEST_OUTPUTS = 8, 64, 256, 1024
 
 
-def adds_bias_apart(x: Any, weight: Any, groups: int) -> bool:
-    """Whether a convolution spends a pass on its bias, as cuDNN's does and oneDNN's does not.
-
-    A depthwise one goes to cuDNN only in channels_last.
-    """
-    if not (type(x) in TENSORS and x.is_cuda and is_cudnn_enabled()):
-        return False
-    is_depthwise = groups != 1 and type(weight) in TENSORS and weight.shape[1:2] == (1,)
-    return not is_depthwise or (x.dim() > 3 and is_dense(x) and x.stride(1) == 1)
+def adds_bias_apart(x: Tensor) -> bool:
+    """Whether a convolution of `x` spends a pass on its bias. cuDNN's does, oneDNN's does not."""
+    return x.is_cuda and is_cudnn_enabled()
 
 
 def obstacle(x: Any, weight: Any, bias: Any, least: sizes.Least, options: dict[str, Any]) -> str:
@@ -43,7 +37,11 @@ def obstacle(x: Any, weight: Any, bias: Any, least: sizes.Least, options: dict[s
         return report.TOO_SMALL
     # The layer would raise its own error for any other bias.
     is_usual = (bias.dtype, bias.device, bias.shape) == (weight.dtype, weight.device, (outputs,))
-    return "" if is_usual and is_dense(x) and is_dense(weight) else report.UNUSUAL
+    if not (is_usual and is_dense(x) and is_dense(weight)):
+        return report.UNUSUAL
+    # A depthwise convolution goes to cuDNN only in channels_last.
+    is_own = groups > 1 and inputs == 1 and not (x.dim() > 3 and x.stride(1) == 1)
+    return report.DEPTHWISE if is_own else ""
 
 
 def is_stock_linear(layer: Any) -> bool:
@@ -58,8 +56,11 @@ def has_odd_width(outputs: int, inputs: int) -> bool:
     return bool(outputs % _PACKET) and outputs >= _FEWEST_OUTPUTS and inputs >= _FEWEST_INPUTS
 
 
-def is_slow_at_odd_widths(x: Tensor, dtype: torch.dtype) -> bool:
-    return x.is_cuda and dtype in (torch.float16, torch.bfloat16)
+def obstacle_on_device(x: Tensor, weight: Tensor) -> str:
+    """Why a product of these is no slower at an odd width, if it is not."""
+    if not x.is_cuda:
+        return report.NOT_ON_GPU
+    return "" if _dtype_of_product(weight) in (torch.float16, torch.bfloat16) else report.NOT_HALF
 
 
 def obstacle_to_padding(x: Any, weight: Any, bias: Any) -> str:
@@ -68,14 +69,13 @@ def obstacle_to_padding(x: Any, weight: Any, bias: Any) -> str:
     if not all(type(each) in TENSORS and is_dense(each) for each in tensors) or weight.dim() != 2:
         return report.UNUSUAL
     outputs, inputs = weight.shape
-    if not (has_odd_width(outputs, inputs) and is_slow_at_odd_widths(x, _dtype_of_product(weight))):
-        return report.ANY_WIDTH
-    if x.shape[-1:] != (inputs,) or (bias is not None and bias.shape != (outputs,)):
+    fits = x.shape[-1:] == (inputs,) and (bias is None or bias.shape == (outputs,))
+    if not (fits and has_odd_width(outputs, inputs)):
         return report.UNUSUAL
-    # With fewer rows than that, the copy of the weight would cost more than the result's.
+    # With fewer rows than inputs, the copy of the weight would cost more than the result's.
     rows = x.numel() // inputs
     is_large = rows >= inputs and rows * outputs >= sizes.BUILT_IN[x.is_cuda]
-    return "" if is_large else report.TOO_SMALL
+    return obstacle_on_device(x, weight) if is_large else report.TOO_SMALL
 
 
 def _dtype_of_product(weight: Tensor) -> torch.dtype:
@@ -103,6 +103,8 @@ def unbind_as_stored(x: Tensor, axis: int) -> tuple[Tensor, ...] | None:
     if x.is_contiguous() or not (
         x.requires_grad and torch.is_grad_enabled() and -rank <= axis < rank
     ):
+        return None
+    if any(getattr(x, "names", ())):  # `permute` refuses named axes
         return None
     order = sorted(range(rank), key=x.stride, reverse=True)
     if not (stored := x.permute(order)).is_contiguous():

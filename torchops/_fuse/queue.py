@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torchops._fuse import report, shortcuts, sizes
+from torchops._fuse import fast_paths, report, sizes
 from torchops._fuse.deferred import Deferred, is_pending, is_unshared
 from torchops._fuse.ops import (
     CASTS,
@@ -78,7 +78,7 @@ def enter(twins: Twins, twin: Twin, function: FunctionType, args: Any, kwargs: A
 
 
 class Queue(Roles):
-    """That of one call of a module."""
+    """The queue of one call of a fused module."""
 
     def __getitem__(self, index: object) -> object:
         """Lets a twin spell an index, as in `queue[..., ::2]`."""
@@ -198,12 +198,12 @@ class Queue(Roles):
         return self._at_once(step, op, values, names, reason)
 
     def _add(self, step: Step, op: Op, given: list[Any], values: list[Any], names: Any) -> Deferred:
-        """Queues a step, and gives it a shortcut for the next time that it comes like this."""
-        shortcut = shortcuts.for_step(self, op, given, names)
+        """Queues a step, and gives it a fast path for the next time that it comes like this."""
+        fast_path = fast_paths.for_step(self, op, given, names)
         count, first = len(self.queued), id(values[0])
         result = self.add(step, op, values, names)
-        if shortcut and len(self.queued) == count + 1 and id(result.args[0]) == first:
-            step.apply = shortcut  # since it was queued as it came, with no flush
+        if fast_path and len(self.queued) == count + 1 and id(result.args[0]) == first:
+            step.apply = fast_path  # since it was queued as it came, with no flush
         return result
 
     def _apply_special(self, step: Step, op: Op, values: list[Any], names: Any) -> Any:

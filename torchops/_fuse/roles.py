@@ -16,6 +16,7 @@ from torchops._fuse.sites import loss
 from torchops._fuse.twins import Step
 from torchops._torch_private import (
     can_add_saved_tensors_hooks,
+    count_dispatch_modes,
     has_function_mode,
     is_any_autocast_enabled,
     runs_only_forward,
@@ -65,8 +66,8 @@ class Roles(Running):
         x, weight, bias = map(given.get, ("input", "weight", "bias"))
         if self.choose(has_function_mode()):
             reason = report.MODE
-        elif bias is None or not products.adds_bias_apart(x, weight, given.get("groups", 1)):
-            reason = report.OWN_BIAS
+        elif bias is None or type(x) not in TENSORS or not products.adds_bias_apart(x):
+            reason = report.OWN_BIAS if type(x) in TENSORS else report.UNUSUAL
         elif not (reason := products.obstacle(x, weight, bias, step.least, given)):
             result = op([None if each is bias else each for each in values], names)
             return self._add_bias(step, result, bias.view(-1, *[1] * (weight.dim() - 2)))
@@ -102,8 +103,9 @@ class Roles(Running):
         if not (sites and (sites.bias or sites.padded)):
             return layer(*args, **kwargs)
         is_plain = products.is_stock_linear(layer) and runs_only_forward(layer)
-        if not self.choose(is_plain and not has_function_mode()):
-            self.note(sites.padded or sites.bias, report.NO_PRODUCT)
+        # A mode would see other products, and a policy of selective checkpointing would miss them.
+        if not self.choose(is_plain and not (has_function_mode() or count_dispatch_modes())):
+            self.note(sites.padded or sites.bias, report.MODE if is_plain else report.NO_PRODUCT)
             return layer(*args)
         tensors = x, weight, bias = args[0], layer.weight, layer.bias
         if sites.padded:

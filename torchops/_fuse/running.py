@@ -16,11 +16,11 @@ from torchops._fuse.twins import Step, Twins
 # The bits of `outcomes`: a step was declined that a like call would decline too, as one with small
 # tensors is; and a step had another outcome.
 SMALL, OTHER = 1, 2
-_FOR_LIKE_CALLS = {report.TOO_SMALL, report.OWN_BIAS, report.NO_CAST, report.ANY_WIDTH}
+_FOR_LIKE_CALLS = {report.TOO_SMALL, report.OWN_BIAS, report.NO_CAST, report.NOT_ON_GPU}
 
 
 class Running(Pending):
-    """roles.py and queue.py build on it."""
+    """The base of `Queue`: what its steps have queued, and what has become of them."""
 
     def __init__(self, twins: Twins, choose: Callable[[bool], bool]) -> None:
         self.queued, self.twins, self.choose = [], twins, choose

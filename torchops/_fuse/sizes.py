@@ -46,6 +46,7 @@ def test_for_no_larger(args: Any, kwargs: dict[str, Any]) -> Callable[[Any, Any]
             guard.require_type(x, kind)
             guard.require(f"{x}.numel() <= {guard.name(value.numel())}")
             guard.require_constant(f"{x}.is_cuda", value.is_cuda)
+            guard.require_constant(f"{x}.dtype", value.dtype)
         elif kind in CONSTANTS:
             guard.require_constant(x, value)
         elif kind in (tuple, list, dict) and len(values) + len(value) <= _MOST_VALUES:

@@ -52,7 +52,7 @@ class Step:
     of_casts: Site | None = None  # for the role "cast"
     linears: dict[int, LinearSites] = field(default_factory=dict)  # by the id of each that it calls
     is_unpacked: bool = False  # whether it is the right side of `a, b = ...`
-    # Stands for `Queue.apply`, and may be quicker: see shortcuts.py.
+    # Stands for `Queue.apply`, and may be quicker: see fast_paths.py.
     apply: Callable[..., Any] = field(default=lambda queue, *args: queue.apply(*args))
 
     def site(self, owner: int) -> Site | None:

@@ -39,7 +39,7 @@ def fuse_and_shard(mesh, shard, run):
             model, found = to_be_fused(mesh.device_type), []
             for action in actions:
                 action(model)
-            with mock.patch("torchops._fuse.products.adds_bias_apart", return_value=True):
+            with mock.patch("torchops._fuse.products.adds_bias_apart", torch.is_tensor):
                 launches = torchops.explain(lambda m=model, to=found: to.append(run(m)))
             torch.testing.assert_close(found[0], expected, rtol=1e-9, atol=1e-12)
             if actions == (fuse, shard):

@@ -13,6 +13,7 @@ from torchops._fuse.graph import Match, Value
 from torchops._fuse.ops import BIAS
 from torchops._fuse.sites.activation import SMOOTH, TWO_SLOPES, Activation, ending_in
 from torchops._ops.activation import BIAS_ACT
+from torchops._torch_private import count_dispatch_modes
 
 # The activations that it takes. After a sigmoid or a tanh, the op would save more than they do.
 FOLLOWERS = (*TWO_SLOPES, *SMOOTH)
@@ -50,9 +51,10 @@ def _match(steps: list[Value], residual: Any, act: Activation) -> Match:
     keep = act.keep if act.steps else "mask"
     # In place, a function that saves its input would have to copy it.
     is_in_place = name in TWO_SLOPES and act.steps[-1].writes
-    bias_act = BIAS_ACT.in_place if is_in_place else BIAS_ACT.new
 
     def kernel(x: Tensor, bias: Tensor, *rest: Any) -> Tensor:
+        # A dispatch mode may have kept x, as selective checkpointing does.
+        bias_act = BIAS_ACT.in_place if is_in_place and not count_dispatch_modes() else BIAS_ACT.new
         if is_half:
             bias = bias.half()  # as autocast does. With a wider bias the op would save a mask.
         return bias_act(

@@ -1,7 +1,7 @@
 """A step's quick way into the queue, for when it comes as it did the last time.
 
 `Queue.apply` asks what each argument is, and whether the step may follow those before it. A
-shortcut only checks that the answers are the same again, and leaves any other call to `apply`.
+fast path only checks that the answers are the same again, and leaves any other call to `apply`.
 """
 
 import functools
@@ -23,7 +23,7 @@ class _Pending(NamedTuple):
 
 
 def for_step(queue: Running, op: Op, values: list[Any], names: Any) -> Any:
-    """The shortcut for a step that is about to be queued with these arguments, if it can have one.
+    """The fast path for a step that is about to be queued with these arguments, if it can have one.
 
     None is taken under checkpointing, which records the choices of `apply`.
     """
@@ -42,11 +42,13 @@ def for_step(queue: Running, op: Op, values: list[Any], names: Any) -> Any:
         else:
             return None
     writes = op.is_in_place(values, names)
-    return _shortcut(op, names, (*kinds,), len(queue.queued), queue.writes, writes)
+    return _fast_path(op, names, (*kinds,), len(queue.queued), queue.writes, writes)
 
 
 @functools.lru_cache(1024)
-def _shortcut(op: Op, names: Any, kinds: Any, count: int, follows_write: bool, writes: bool) -> Any:
+def _fast_path(
+    op: Op, names: Any, kinds: Any, count: int, follows_write: bool, writes: bool
+) -> Any:
     """For a step that follows `count` others."""
     guard = Guard()
     guard.require(f"(op or step.op) is {guard.name(op)}", f"names == {guard.name(names)}")
