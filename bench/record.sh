@@ -20,7 +20,7 @@ if [[ $device == cuda ]]; then
   run bench --device cuda --suites small small_norms small_transformer
   run bench.optimizers --device cuda
   run bench --device cuda --suites near near_norms near_transformer functions packed dtypes more --no-compile
-  run bench.steps --device cuda --jobs "${JOBS:-11}"
+  TORCHINDUCTOR_COMPILE_THREADS=4 run bench.steps --device cuda --jobs "${JOBS:-11}"
   run bench.compiled --device cuda
   run bench.first_call bias+gelu --device cuda --no-compile
   run bench.first_call snake --device cuda
