@@ -246,6 +246,11 @@ def test_a_call_with_no_gradients_leaves_later_ones_theirs():
     assert_same(model, stock.double(), x)
 
 
+def test_a_tensor_that_gives_only_its_dtype_gets_no_gradient():
+    stock, model, _ = with_linears(lambda s, x: (x * s.a.bias).type_as(F.gelu(s.b(x)).flip(0)))
+    assert_same(model.double(), stock.double(), torch.randn(SHAPE, dtype=torch.float64))
+
+
 def test_a_variable_that_a_conditional_hands_on_lets_go_of_its_tensor():
     def forward(self, x):
         h = self.a(x)

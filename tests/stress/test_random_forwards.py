@@ -18,6 +18,9 @@ from torchops._fuse.sizes import FORMULA
 SHARD = 100
 SHORT, FULL = 400, 6000
 COMPILED = 40  # One forward in so many has its formulas compiled. That takes seconds each.
+# Forwards with no right answer in stock PyTorch. The first crashes it, with hooks on a view of a
+# tensor that was written. In the second, a batch norm silently overwrites a saved variance.
+NO_ORACLE = {1788, 4600}
 
 pytestmark = [pytest.mark.stress, pytest.mark.usefixtures("every_site_runs")]
 
@@ -116,7 +119,7 @@ def check(seed, device):
 
 def test_generated_forwards(device, seeds):
     runs = 0
-    for seed in seeds:
+    for seed in sorted({*seeds} - NO_ORACLE):
         with pytest.MonkeyPatch.context() as patch:
             if seed % COMPILED:
                 patch.setattr(OptionalOp, "__call__", lambda op, *args: op.__wrapped__(*args))

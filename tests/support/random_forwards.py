@@ -84,7 +84,8 @@ ACTIVATIONS = [
     *("F.relu({})", "F.relu({}, inplace=True)", "torch.sigmoid({})", "({}).tanh()", "swish({})"),
     *("F.hardtanh({}, -0.5, self.k)", "F.gelu({}, approximate='tanh')"),
 ]
-# {e} is an expression, {f} an activation of one, and {v} a variable.
+# {e} is an expression, {f} an activation of one, and {v} a variable. No sum is compared with 0,
+# since that of a norm's result is 0 but for rounding.
 EXPRESSIONS = [
     *("{f}", "{f}", "{f}", "({e} + {e})", "({e} * {e})", "({e} - {v})", "({f} * {e})"),
     *("({f} * self.up({v}))", "({f} * self.meddler({v}))", "self.gate({e}, {e})", "(-{e})"),
@@ -93,7 +94,7 @@ EXPRESSIONS = [
     *("self.fc({e})", "self.fc({e})", "self.scale({e})", "self.mlp({e})", "self.same({e})"),
     *("self.idle({e})", "self.drop({e})", "F.linear({e}, self.fc.weight)", "{e}.to({v}.dtype)"),
     *("{e}.clamp(-1, self.k)", "torch.where({v} > 0, {e}, {e})", "swish({e}, beta=self.k)"),
-    *("({e} if self.flag else {e})", "({e} if {v}.sum() > 0 else {e})", "unless_flat({e}, {v})"),
+    *("({e} if self.flag else {e})", "({e} if {v}.sum() > 0.01 else {e})", "unless_flat({e}, {v})"),
     *("scale_in_place({e}, 0.5)", "{e}.add_({v})", "{e}.view_as({v})", "{e}.detach()"),
     *("{e}.t().contiguous().t()", "sum([{e} * 2 + z for z in ({v}, {v})])", "{e}.sin()"),
     *("self.relu(self.conv({e}))", "self.quick(self.conv({e}))", "(lambda: {v})()"),
@@ -129,7 +130,7 @@ STATEMENTS = [
     "if {v}.mean() > 0.3:\n    return {e}, {v}",
 ]
 BLOCKS = [
-    *("if self.flag:\n{b}", "if {v}.sum() > 0:\n{b}\nelse:\n{b}", "if self.training:\n{b}"),
+    *("if self.flag:\n{b}", "if {v}.sum() > 0.01:\n{b}\nelse:\n{b}", "if self.training:\n{b}"),
     *("if extra is not None:\n{b}", "for _ in range(2):\n{b}", "with torch.no_grad():\n{b}"),
     "for layer in (self.scale, self.gelu, self.fc):\n    {t} = layer({t})",
     "for i in range(3):\n{b}\n    if i == 1:\n        break\n{b}",

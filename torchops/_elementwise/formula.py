@@ -96,6 +96,8 @@ class Formula:
             raise ValueError(
                 f"{self.name}: there is no kernel for broadcast={broadcast} and kind={kind}"
             )
+        if pairs & (pairs >> 1 | broadcast | broadcast >> 1):
+            raise ValueError(f"{self.name}: pairs={pairs} overlap, or take a broadcast operand")
         program = self._program(outputs, wanted, broadcast, pairs)
         assert program.dtype == FLOATS[dtype]
         # The backward will most likely be needed, and can be compiled meanwhile. If that fails, it

@@ -36,6 +36,8 @@ def _reference(
     keeps_layout: bool,
 ) -> list[Tensor]:
     """The norm, and then the sum if there is a residual. The caller has checked the arguments."""
+    if not 0 < axes <= x.dim():
+        raise ValueError(f"torchops._row_norm_reference: x has {x.dim()} axes, and not {axes}")
     total = x if residual is None else x + residual
     compute, row = torch.promote_types(total.dtype, torch.float32), [*range(-axes, 0)]
     y = cast(total, compute)

@@ -116,6 +116,7 @@ std::tuple<bool, std::vector<Tensor>> foreach (at::TensorList formulas,
     }
     arguments = arguments.slice(count);
   }
+  TORCH_CHECK(arguments.empty(), op, ": there are too many tensors");
   return {true, list.run()};
 }
 

@@ -36,6 +36,8 @@ def loss(logits, target, weight, ignore_index, reduction, smoothing, dtype):
 
     def stock(logits, weight, smoothing):
         wide = target.double() if target.is_floating_point() else target
+        # PyTorch would wrap `ignore_index` to compare it with bytes, but in the smoothing alone.
+        wide = wide.long() if wide.dtype == torch.uint8 else wide
         options = {"ignore_index": ignore_index, "reduction": REDUCTIONS[reduction]}
         return F.cross_entropy(logits, wide, weight, label_smoothing=smoothing, **options)
 
@@ -55,8 +57,10 @@ def public(input, target, weight, ignore_index, reduction, label_smoothing, dtyp
 
 
 def helper(logits, target, weight, ignore_index, reduction, smoothing, dtype):
-    (found,) = loss(logits, target, weight, ignore_index, reduction, smoothing, dtype)
-    if not 0 <= smoothing <= 1:
+    is_tame = 0 <= smoothing <= 1
+    usable = smoothing if is_tame else 0.0
+    (found,) = loss(logits, target, weight, ignore_index, reduction, usable, dtype)
+    if not is_tame:
         found.bound = None
     statistics = torch.empty(2 * len(logits) + (reduction > 0))
     return [found, Near(statistics, promoted(logits, torch.float32), None)]

@@ -45,6 +45,7 @@ class Rows:
 
     def __init__(self, x, axes, centers, eps=None, statistics=None):
         assert 1 <= axes <= x.dim()
+        centers = bool(centers)  # as the dispatcher takes any number
         self.compute, self.centers = promoted(x, torch.float32), centers
         self.eps, x = torch.finfo(self.compute).eps, x.double()
         self._axes = [*range(-axes, 0)]

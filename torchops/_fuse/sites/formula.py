@@ -38,6 +38,10 @@ def _match(steps: list[Value]) -> Match | None:
     passes = [s for s in steps if s.op is not HALF and not _is_same_cast(s)]
     given = (s.args[:1] if s.name in CASTS else s.args for s in steps if s.op is not HALF)
     read = [x for args in given for x in args if x.op is HALF or x not in steps]
+    # `type_as` reads no value of its second tensor, so the stock ops give that no gradient at all.
+    used = {x for s in steps for x in (s.args[:1] if s.name in CASTS else s.args)}
+    if any(s.name == "type_as" and s.args[1].needs_grad and s.args[1] not in used for s in steps):
+        return None
     full = [x for x in read if x.dtype and x.shape == last.shape]
     # The shapes that gradients are summed to.
     ones = (1,) * len(last.shape)
