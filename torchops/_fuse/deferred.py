@@ -99,15 +99,14 @@ class Pending(abc.ABC):
     def add(self, step: Step, op: Op, args: list[Any], names: tuple[str, ...]) -> Deferred:
         """Each of `args` is a real value, or a step that is still pending."""
         writes = op.may_write and op.is_in_place(args, names)
-        if queued := self.queued:
-            last = queued[-1]
+        if self.queued:
+            last = self.queued[-1]
             if self.writes and not last.holders and last.op.writes and args[0] is last.args[0]:
                 args[0] = self.share(last)  # a dropped write, whose result is this very tensor
-            if self._can_follow(step, op, args, writes):
-                queued.append(result := Deferred(step, op, args, names, self.owner))
-                return result
-            args = [*map(self.value, args)]
-        self.writes = writes or op.name in NORMS  # which update running statistics
+            if not self._can_follow(step, op, args, writes):
+                args = [*map(self.value, args)]
+        if not self.queued:
+            self.writes = writes or op.name in NORMS  # which update running statistics
         self.queued.append(result := Deferred(step, op, args, names, self.owner))
         return result
 
@@ -117,7 +116,7 @@ class Pending(abc.ABC):
         # write, the steps must form one chain.
         if writes and (not is_unshared(first) or first.op is HALF or first.op.name in CASTS):
             return False
-        if self.writes and first is not queued[-1] and id(queued[-1]) not in map(id, args):
+        if self.writes and id(queued[-1]) not in map(id, args):
             return False
         if len(queued) >= _WIDEST - 1:
             is_wider = not self.tensor_types.isdisjoint(map(type, args))

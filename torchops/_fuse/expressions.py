@@ -187,10 +187,8 @@ class Expressions(abc.ABC):
                 dim is lookup.NUMBER or type(dim) is int or (type(dim) is tuple and len(dim) == 1)
             )
             fits = is_one and given.get("keepdim") is True
-        if not (fits and tensors and op.keywords.issuperset(names)) or op.name in (
-            "dropout",
-            *SPLITS,
-        ):
+        fits = fits and op.keywords.issuperset(names)
+        if not (fits and tensors) or op.name in ("dropout", *SPLITS):
             self.set_quiet(node, False)
             return Unknown()
         if all(isinstance(x, Tensor) for x in tensors) and not op.is_in_place(args, names):

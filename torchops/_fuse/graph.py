@@ -105,7 +105,7 @@ def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A function that gives a sequence's items at these places, with no loop in Python."""
     if len(places) > 1:
         return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
+    return operator.itemgetter(slice(places[0], places[0] + 1 or None))
 
 
 def whole(x: Value) -> Value:
