@@ -116,7 +116,7 @@ ZOO = {
     "squeezenet": Entry(
         lambda: models.squeezenet1_1(num_classes=4),
         lambda: images(33),
-        26,
+        27,
         {RELU: 26},
         smooth=False,
     ),
@@ -154,7 +154,7 @@ ZOO = {
         {ADD_NORM: 5},
     ),
     "timm-vit": Entry(timm_vit, images, 3, {BIAS: 1, ADD_NORM: 2}),
-    "timm-resnet": Entry(timm_resnet, lambda: images(40), 9, {NORM: 18}, smooth=False),
+    "timm-resnet": Entry(timm_resnet, lambda: images(40), 10, {NORM: 18}, smooth=False),
     "timm-mlp": Entry(lambda: timm.layers.Mlp(WIDTH, HIDDEN), vectors),
     "timm-glu": Entry(
         lambda: timm.layers.GluMlp(WIDTH, HIDDEN), vectors, 1, {"elementwise(formula)": 1}

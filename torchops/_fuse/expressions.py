@@ -28,6 +28,7 @@ from torchops._fuse.ops import (
     NORMS,
     OPERATORS,
     PAIRS,
+    POOLS,
     REDUCTIONS,
     RESHAPES,
     ROW_NORMS,
@@ -179,6 +180,8 @@ class Expressions(abc.ABC):
             fits = fits and given.get("bias") is not None
         elif op.name in NORMS:
             fits = fits and not isinstance(args[0], Tensor)  # as in a standardised weight
+        elif op.name in POOLS:
+            fits = bool(tensors) and tensors[0] is args[0] and not isinstance(args[0], Tensor)
         elif op.name in (*ROW_NORMS, LOSS):
             fits = may_be_tensor(args[0]) and not isinstance(args[0], Tensor)
         elif op.name in REDUCTIONS:  # which must be of one axis of an activation, and keep that
@@ -195,6 +198,8 @@ class Expressions(abc.ABC):
             self.set_quiet(node, not isinstance(callee, nn.Module))
             return tensors[0]  # arithmetic on parameters alone is no pass over an activation
         self.draft.step(node, None if callee is not None else op)
+        if op.name in POOLS:
+            return self.findings.meet_pool(self.here(node, callee), op)
         if op.name in CONVOLUTIONS:  # which runs at once, and leaves its bias
             self.findings.flush()
             op, args, names = BIAS, [Unknown(), lookup.row()], ()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torchops._fuse import lookup, products, report, sizes
+from torchops._fuse import lookup, pooling, products, report, sizes
 from torchops._fuse.deferred import Deferred, Pending
 from torchops._fuse.drafts import Path, common, mark
 from torchops._fuse.ops import ACTIVATIONS, BIAS, LOSS, NORMS, REDUCTIONS, ROW_NORMS, Op
@@ -105,6 +105,15 @@ class Findings(Pending):
         if lookup.attribute(layer, "bias") is not None:
             self._linear = result, path
         return result
+
+    def meet_pool(self, path: Path, op: Op) -> lookup.Unknown:
+        self.flush()
+        step = path[-1].draft.step(path[-1].node)
+        step.is_elementwise = False
+        self._paths[pool := Deferred(step, op, [], (), self.owner)] = path
+        self._give(self._add_row([pool], pooling.PATTERN), pool)
+        mark(path)
+        return lookup.Unknown()
 
     def share(self, x: Any) -> Any:
         return super().share(self._read_again(x))

@@ -66,11 +66,12 @@ ACTIVATIONS = (
     *("silu", "mish", "softplus", "logsigmoid", "sigmoid", "tanh"),
 )
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+POOLS = ("max_pool1d", "max_pool2d", "max_pool3d")  # Each is a site by itself, and is never queued.
 NORMS = ("batch_norm", "group_norm", "instance_norm")
 ROW_NORMS = ("layer_norm", "rms_norm")
 REDUCTIONS = ("mean", "var")
 LOSS = "cross_entropy"
-_WITH_OWN_KEYWORDS = (*NORMS, *ROW_NORMS, *REDUCTIONS, LOSS)
+_WITH_OWN_KEYWORDS = (*NORMS, *ROW_NORMS, *REDUCTIONS, *POOLS, LOSS)
 # The steps that no formula can have.
 NOT_ELEMENTWISE = frozenset((*_WITH_OWN_KEYWORDS, *CONVOLUTIONS, "turn"))
 # These are steps only on a pending cast, or to flatten a turn's pairs.
@@ -94,6 +95,7 @@ _KEYWORDS |= {"groups"}
 # Those of the built-in functions and methods, where more than the first matters.
 _PARAMETERS = {
     **dict.fromkeys(CONVOLUTIONS, "input weight bias stride padding dilation groups"),
+    **dict.fromkeys(POOLS, "input kernel_size stride padding dilation ceil_mode return_indices"),
     "layer_norm": "input normalized_shape weight bias eps cudnn_enable",
     "rms_norm": "input normalized_shape weight eps",
     "mean": "input dim keepdim",
@@ -111,7 +113,7 @@ def _method(name: str) -> Op:
 
 def _function(name: str, function: Callable[..., Any]) -> Op:
     parameters = (*_PARAMETERS.get(name, "input").split(),)
-    if inspect.isfunction(function):
+    if inspect.isfunction(function) and name not in POOLS:  # whose wrapper hides its signature
         parameters = tuple(inspect.signature(function).parameters)
     return Op(name.removesuffix("_"), function, parameters, writes=name.endswith("_"))
 
@@ -127,7 +129,7 @@ FUNCTIONS = {
     id(function): _function(name, function)
     for home, names in (
         (torch, (*_POINTWISE, *SPLITS[:3], *REDUCTIONS, *ROW_NORMS, "relu_")),
-        (F, (*ACTIVATIONS, *CONVOLUTIONS, *NORMS, *ROW_NORMS, LOSS, "dropout")),
+        (F, (*ACTIVATIONS, *CONVOLUTIONS, *POOLS, *NORMS, *ROW_NORMS, LOSS, "dropout")),
         (drop_ins, ACTIVATIONS[1:]),
         (activation, ("relu",)),
     )

@@ -25,6 +25,7 @@ from torchops._fuse.ops import (
     NORMS,
     PAIRS,
     PLAIN_LOOPS,
+    POOLS,
     REDUCTIONS,
     RESHAPES,
     ROW_NORMS,
@@ -50,7 +51,7 @@ from torchops._torch_private import (
 _OPERANDS = TENSORS | CONSTANTS
 # Operators and tests on these run none of the model's code.
 _PLAIN = _OPERANDS | {tuple, list, dict, slice, torch.Size, torch.device, ModuleType}
-_SPECIAL = frozenset((*CASTS, *CONVOLUTIONS, *RESHAPES, *SPLITS, "dropout", "unbind"))
+_SPECIAL = frozenset((*CASTS, *CONVOLUTIONS, *POOLS, *RESHAPES, *SPLITS, "dropout", "unbind"))
 _WITH_SIZES = frozenset((*ROW_NORMS, *REDUCTIONS))
 
 
@@ -212,6 +213,8 @@ class Queue(Roles):
             return self._reshape(step, op, values, names)
         if op.name in CONVOLUTIONS:
             return self.convolve(step, op, values, names)
+        if op.name in POOLS:
+            return self.pool(step, op, values, names)
         if op is UNBIND:
             return self.unbind(step, values, names)
         given = [*values]

@@ -1,4 +1,4 @@
-"""The calls that are more than ops: of Linears, convolutions, shortcuts and loss functions."""
+"""The calls that are more than ops: of Linears, convolutions, pools, shortcuts and losses."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchops._fuse import layers, loss_adapter, products, report, sizes
+from torchops._fuse import layers, loss_adapter, pooling, products, report, sizes
 from torchops._fuse.deferred import Deferred, is_unshared
 from torchops._fuse.ops import BIAS, TENSORS, UNBIND, Op, Product, is_dense
 from torchops._fuse.readers import only_multiplies
@@ -74,6 +74,27 @@ class Roles(Running):
         self.decline(step, reason, self.owner)
         return op(values, names)
 
+    def pool(self, step: Step, op: Op, values: list[Any], names: Any) -> Any:
+        values, _ = self.realized(values, {})
+        given, site = op.named(values, names), step.site(self.owner)
+        is_usual = len(given) == len(values) and op.keywords.issuperset(names)
+        if self.choose(has_function_mode()):
+            reason = report.MODE
+        elif not (geometry := is_usual and pooling.sizes_of(op, given)):
+            reason = report.UNUSUAL
+        elif (x := values[0]).numel() < step.least[x.is_cuda]:
+            reason = report.TOO_SMALL
+        elif (result := pooling.tiled(x, *geometry)) is not None:
+            self.count(site, pooling.TILED)
+            return result
+        elif x.requires_grad and torch.is_grad_enabled() and can_add_saved_tensors_hooks():
+            self.count(site, pooling.INDICES_ONLY)
+            return pooling.without_saving_input(op, given)
+        else:
+            reason = report.NO_RECIPE
+        self.note(site, reason)
+        return op(values, names)
+
     def unbind(self, step: Step, values: list[Any], names: Any) -> Any:
         values, _ = self.realized(values, {})
         x, axis = values[0], values[1] if values[1:] else 0
@@ -83,9 +104,7 @@ class Roles(Running):
         elif x.numel() < step.least[x.is_cuda]:
             reason = report.TOO_SMALL
         elif parts := products.unbind_as_stored(x, axis):
-            self.outcomes |= OTHER
-            if site := step.site(self.owner):
-                site.count(products.UNBIND)
+            self.count(step.site(self.owner), products.UNBIND)
             return parts
         else:
             reason = report.NO_COPY

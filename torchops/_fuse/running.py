@@ -74,6 +74,12 @@ class Running(Pending):
     def decline(self, step: Step, reason: str, owner: int) -> None:
         self.note(step.site(owner), reason)
 
+    def count(self, site: report.Site | None, pattern: str) -> None:
+        """Tells the report that a site ran which is never queued."""
+        self.outcomes |= OTHER
+        if site:
+            site.count(pattern)
+
     def note(self, site: report.Site | None, reason: str) -> None:
         """Tells the report why a site did not run."""
         self.outcomes |= SMALL if reason in _FOR_LIKE_CALLS else OTHER

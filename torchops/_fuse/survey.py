@@ -36,6 +36,9 @@ _FOREIGN = {"torch", "torchops", *sys.stdlib_module_names}
 # The parts of those whose functions lead to steps.
 _KINDS = "activation batchnorm container conv dropout instancenorm loss normalization transformer"
 _LAYERS = {*(f"torch.nn.modules.{kind}" for kind in _KINDS.split()), "torchops.nn._drop_ins"}
+_FORWARDS: set[Any] = {
+    kind.forward for kind in (nn.Identity, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
+}
 # Layers that are always called. The first changes its class, and the second may communicate.
 _OPAQUE = LazyModuleMixin, nn.SyncBatchNorm
 # With these, a function would see its variables as the twin has them.
@@ -76,7 +79,7 @@ def _source_of(function: FunctionType, findings: Findings) -> Definition | None:
         inner = getattr(function, "__wrapped__", None)
         if function is findings.entered[-1] and type(inner) is FunctionType and _is_own(inner):
             findings.skip(inner, report.DECORATED)
-        return definition_of(function) if function is nn.Identity.forward else None
+        return definition_of(function) if function in _FORWARDS else None
     if code.co_flags & _RESUMABLE or not _INTROSPECTION.isdisjoint(code.co_names):
         reason = report.INTROSPECTS
     elif definition := definition_of(function):
