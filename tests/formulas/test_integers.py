@@ -54,6 +54,7 @@ def edges(dtype):
     return torch.tensor(values, dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
 def test_each_operation_at_the_edges_of_each_dtype(device, dtype):
     a, b = torch.cartesian_prod(edges(dtype), edges(dtype)).unbind(1)

@@ -78,6 +78,7 @@ class Shifted(nn.Module):
         return x + self.shift
 
 
+@pytest.mark.slow
 def test_functions_and_children_that_self_holds():
     x = torch.randn(2, 3, 4, requires_grad=True)
     for act in (

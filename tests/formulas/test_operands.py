@@ -271,6 +271,7 @@ def test_pytorchs_own_backwards_count_as_linear(device):
     check_formula(formula, *samples([(4, 90), (90,)], device))
 
 
+@pytest.mark.slow
 def test_a_formula_at_the_limit_of_operations(device):
     def formula(x):
         for _ in range(500):

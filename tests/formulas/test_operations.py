@@ -192,6 +192,7 @@ def random_tree(generator, depth, leaves=LEAVES):
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.float16]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_expression_trees(device, seed):
     generator = random.Random(seed)
@@ -202,6 +203,7 @@ def test_random_expression_trees(device, seed):
     check_formula(lambda x, y, z, k: x + tree(x, y, z, k), *inputs, k=0.75)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(9))
 def test_random_trees_of_views_integers_and_masks(device, seed):
     """Each is differentiated, and then added to a list of destinations by a method."""

@@ -76,6 +76,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VIEWS)
 def test_each_kind_of_view_in_each_layout(device, name):
     op = torchops.elementwise(VIEWS[name])

@@ -11,11 +11,12 @@ from tests.support.ranks.training import STRATEGIES
 from tests.support.versions import marks_of
 
 TABLE = documented_paths()
+SLOW = {"torch.compile", "dynamic shapes", "compiled autograd", "ONNX"}
 
 
 def marks_for(name, device):
-    on_gpu, by_inductor = device == "cuda", name == "torch.compile"
-    return [pytest.mark.gpu] * on_gpu + [pytest.mark.slow] * by_inductor + marks_of(name)
+    on_gpu, is_slow = device == "cuda", name in SLOW
+    return [pytest.mark.gpu] * on_gpu + [pytest.mark.slow] * is_slow + marks_of(name)
 
 
 def dtypes_for(name, kind):

@@ -58,6 +58,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tracer", marked(TRACERS))
 def test_every_function(tracer):
     def results(module):
@@ -72,6 +73,7 @@ def test_every_function(tracer):
     torch.testing.assert_close(results(traced), results(model), rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_every_function_in_onnxruntime():
     model, x = Everything().eval(), inside(2, 3, 4)
     proto = torch.onnx.export(model, (inside(2, 3, 4),), verbose=False).model_proto
@@ -176,6 +178,7 @@ def test_a_parameter_that_keeps_changing_is_not_compiled_again():
             torch.testing.assert_close(compiled(x, a), function(x, a))
 
 
+@pytest.mark.slow
 def test_compile_follows_a_named_formula_that_changes():
     """Inductor is the backend whose results AOTAutograd keeps on disk."""
     gain, x = 2.0, torch.tensor([1.0, 2])

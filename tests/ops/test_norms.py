@@ -62,6 +62,7 @@ def test_only_the_gradient_is_channels_last(device, mode):
     assert_near(bias.grad, [3.0, 7])
 
 
+@pytest.mark.slow
 def test_the_samples_of_opinfo_and_moduleinfo(device):
     run = python("-m", "tests.support.pytorch_samples", device, cwd=Path(__file__).parents[2])
     assert run.returncode == 0, run.stderr
@@ -204,6 +205,7 @@ def test_an_empty_input(device, mode, shape):
     assert_same(torch.stack([weight.grad, bias.grad]), torch.zeros(2, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("act", ["identity", "relu", "silu"])
 def test_opcheck(device, training, act):

@@ -16,7 +16,7 @@ from torchops._elementwise.op import OptionalOp
 from torchops._fuse.sizes import FORMULA
 
 SHARD = 100
-SHORT, FULL = 400, 6000
+SHORT, FULL = 200, 6000
 COMPILED = 40  # One forward in so many has its formulas compiled. That takes seconds each.
 # Forwards with no right answer in stock PyTorch. The first crashes it, with hooks on a view of a
 # tensor that was written. In the second, a batch norm silently overwrites a saved variance.
