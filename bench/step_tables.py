@@ -87,7 +87,7 @@ def summary(rows: list[Row]) -> str:
 def in_full(rows: list[Row], aligned: bool = False) -> Iterator[str]:
     """One table of speed, and one of memory and waits."""
     keys = {"GPU time": "busy_us", "Wall": "us", "In a row": "in_a_row_us"}
-    speeds = {"Batch 2": speed_up("batch_2_us")}
+    speeds = {"Batch 2": speed_up("batch_2_us"), "Wall: a stock copy": speed_up("us", "copy")}
     for title, key in reversed(keys.items()):
         speeds = {title: speed_up(key), f"{title}: compile": speed_up(key, "compile"), **speeds}
     sizes: dict[str, Callable[[Row], str]] = {

@@ -75,7 +75,9 @@ def measure(run: Run, name: str, cold: float) -> list[Row]:
     if run.with_compile:
         variants["compile"] = Variant(task, torch.compile(copy.deepcopy(task.model)))
         waits["compile"] = variants["compile"].first_step()
-    if run.device == "cuda":
+    if run.device == "cpu":  # A second stock model shows how far page faults alone move a time.
+        variants["copy"] = Variant(task, copy.deepcopy(task.model))
+    else:
         model = copy.deepcopy(task.model)
         variants["recompute"] = Variant(task, model, len(torchops.fuse(model, True).fused))
         if name in ("llama", "qwen3") and importlib.util.find_spec("liger_kernel"):
