@@ -77,11 +77,29 @@ def test_other_layouts(device, pool, shape):
     model, stock, site = twins(pool)
     x = awkward(*shape, device=device)
     assert_identical(model, stock, x.to(torch.bfloat16, memory_format=torch.channels_last))
-    is_tiled = device == "cuda" and pool is TILES and shape[0] > 1 and shape[-1] > 2
+    is_tiled = device == "cuda" and pool is TILES and shape == (3, 8, 6, 20)
     assert site.pattern == (TILED if is_tiled else INDICES_ONLY)
     for view in (x.mT, x[:1].expand_as(x), x[..., 2:] if shape[-1] > 2 else x.flip(0)):
         assert_identical(model, stock, view)
     assert site.runs == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("pool", "shape", "dtype"),
+    [
+        (TILES, (9, 64, 62, 66), torch.bfloat16),
+        (TILES, (9, 12, 150, 134), torch.float32),
+        (nn.MaxPool2d(3), (7, 40, 150, 123), torch.float16),
+        (nn.MaxPool3d(2), (3, 8, 58, 62, 50), torch.float64),
+    ],
+    ids=str,
+)
+def test_few_channels_last_take_owned_rows(pool, shape, dtype):
+    model, stock, _ = twins(pool)
+    x = awkward(shape[0], *shape[2:], shape[1], device="cuda").to(dtype).movedim(-1, 1)
+    launches = torchops.explain(assert_identical, model, stock, x)
+    assert [launch.kernel for launch in launches] == ["owned_rows"] * 2
 
 
 @pytest.mark.parametrize(

@@ -253,6 +253,32 @@ def test_built_in_ops_take_it_too(device):
         torch.testing.assert_close(actual.cpu().double(), exact, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [8, 24, 56])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_short_rows_with_gaps(width, dtype):
+    """A packed gradient with a part that nothing reads, and a write in place."""
+
+    def product(x):
+        return x[:, ::2, 0] * x[:, 1::2, 2]
+
+    def scale(x, k):
+        x[:, ::2, 1].mul_(k)
+
+    x = torch.randn(2**19 // (3 * width) + 1, 7, 3, width, dtype=dtype, device="cuda")[:, 1:]
+    x, found = x.requires_grad_(), []
+    grad = torch.randn_like(product(x))
+
+    def step(wrap):
+        out = wrap(product)(x)
+        wrap(scale)(written := x.detach().clone()[:, :5], 0.5)
+        found.append((out, *torch.autograd.grad(out, x, grad), written))
+
+    assert torchops.explain(step, torchops.elementwise)[0].kernel == "owned_rows"
+    step(lambda function: function)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def test_a_row_program_fits_no_other_loop(device):
     with torchops.force(kernel="rows"), pytest.raises(RuntimeError, match="rows needs an owner"):
         torchops.rms_norm(torch.ones(4, 8, device=device), [8])

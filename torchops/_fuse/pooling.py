@@ -22,6 +22,7 @@ from torchops._ops.norm import CHANNELS_LAST
 PATTERN = "max-pool"
 TILED, INDICES_ONLY = f"{PATTERN}, as a formula", f"{PATTERN}, saving only its indices"
 _LARGEST_WINDOW = 9  # Each of a window's elements is an operand of the formula.
+_PACKET_BYTES = 16
 _Sizes = tuple[int, ...]
 
 
@@ -56,14 +57,20 @@ def tiled(
         return None
     if any(size % each for size, each in zip(x.shape[2:], window, strict=True)):
         return None
-    if x.dim() > 3 and x.stride(1) == 1:
-        # A CPU's stock kernel is quick in channels_last. And a formula would give an axis of size 1
-        # another stride, by which the next convolution chooses its layout.
-        is_worth_it = x.is_cuda and all(map(operator.gt, x.shape, (1, 1, *window)))
-        is_worth_it = is_worth_it and x.is_contiguous(memory_format=CHANNELS_LAST[x.dim()])
-    else:
-        is_worth_it = x.is_contiguous()
-    return _largest_of_each(window)(x) if is_worth_it else None
+    return _largest_of_each(window)(x) if _suits_a_formula(x, window) else None
+
+
+def _suits_a_formula(x: Tensor, window: _Sizes) -> bool:
+    """Whether the formula is quicker than the stock kernel, and its result has the same strides."""
+    if x.dim() == 3 or x.stride(1) != 1:
+        # A GPU's strided loop is ahead only while it has few operands.
+        return x.is_contiguous() and (x.is_cpu or math.prod(window) <= 4)
+    # A CPU's stock kernel is quick in channels_last. A GPU's is beaten by loads of whole packets.
+    if x.is_cpu or x.size(1) * x.itemsize % _PACKET_BYTES:
+        return False
+    # A formula would give an axis of size 1 another stride, which sways a convolution's layout.
+    has_long_axes = all(map(operator.gt, x.shape, (1, 1, *window)))
+    return has_long_axes and x.is_contiguous(memory_format=CHANNELS_LAST[x.dim()])
 
 
 @functools.cache
