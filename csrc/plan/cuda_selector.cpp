@@ -36,13 +36,14 @@ bool has_unaligned_rows(const Call& call, Index lanes) {
   return unaligned;
 }
 
-// Whether a large formula goes over short rows of whole packets, with gaps between them, as the
-// windows of a channels_last pool are. Only owned rows can load those as packets. Their kernel is
-// compiled for its width, so a built-in op, which may never have to wait, does without.
-bool has_short_rows_of_packets(const Call& call) {
+// Whether a call is a large formula's, over rows of whole packets. If those are short and have gaps
+// between them, as in the windows of a channels_last pool, only owned rows can load them as
+// packets. That kernel is compiled for its width, so a built-in op, which need not wait, does
+// without.
+bool has_rows_of_packets(const Call& call) {
   constexpr Index kFewestElements = Index{1} << 19;
   const Index lanes = kPacketBytes / size_of(call.dtype), numel = extent(call.axes);
-  if (call.program || call.has_broadcast() || call.axes.size() > kVectorAxes) return false;
+  if (call.program || call.has_broadcast() || call.has_mask() || call.axes.size() > 4) return false;
   if (numel < kFewestElements || numel > INT_MAX || call.axes[0].size % lanes != 0) return false;
   for (int i = 0; i < call.slots; ++i) {
     const Operand& operand = call.operands[i];
@@ -245,7 +246,7 @@ Plan plan_cuda(const Call& call, const Forced& forced, int multiprocessors) {
   if (takes_owned_rows(call, forced)) return plan_owned_rows_on_gpu(call, forced, multiprocessors);
   const Selector selector(call, block, multiprocessors);
   Plan plan = forced.loop ? selector.insist(*forced.loop) : selector.select();
-  if (!forced.loop && plan.loop == Loop::kStrided && has_short_rows_of_packets(call)) {
+  if (!forced.loop && plan.loop == Loop::kStrided && has_rows_of_packets(call)) {
     return plan_owned_rows_on_gpu(call, forced, multiprocessors);
   }
   const bool by_warps =

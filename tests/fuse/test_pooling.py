@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchops
-from tests.support.small_modules import assert_same, module_of
+from tests.support.small_modules import assert_same, module_of, patterns
 from torchops._fuse import report, sizes
 from torchops._fuse.pooling import INDICES_ONLY, PATTERN, TILED
 
@@ -65,8 +65,10 @@ def assert_identical(model, stock, x):
 )
 def test_ties_and_nans_go_where_they_do_in_stock(device, pool, shape, expected):
     model, stock, site = twins(pool)
-    assert_identical(model, stock, awkward(*shape, device=device))
+    launches = torchops.explain(assert_identical, model, stock, awkward(*shape, device=device))
     assert (site.pattern, site.runs) == (expected, 1)
+    assert len(launches) == 2 * (expected == TILED)
+    assert "reference" not in [launch.kernel for launch in launches]
 
 
 @each_way
@@ -135,13 +137,60 @@ def test_bad_sizes_raise_the_stock_error(device, pool):
     assert errors[0] == errors[1]
 
 
-def test_the_input_of_overlapping_windows_is_freed(device):
-    for each, is_kept in zip(twins(OVERLAPS), (False, True), strict=False):
+@each_way
+def test_the_input_is_freed(device, pool):
+    for each, is_kept in zip(twins(pool), (False, True), strict=False):
         x = torch.randn(2, 3, 8, 8, device=device, requires_grad=True) * 2
         y, storage = each(x), weakref.ref(x.untyped_storage())
         del x
         assert (storage() is not None) == is_kept
         y.sum().backward()
+
+
+def test_an_input_that_is_kept_anyway_is_not_allocated_again(device):
+    x = torch.randn(2, 3, 8, 8, device=device, requires_grad=True)
+    assert twins(OVERLAPS)[0](x).grad_fn._saved_self.data_ptr() == x.data_ptr()
+
+
+@each_way
+def test_a_write_that_autograd_cannot_see_does_no_harm(device, pool):
+    x, found = torch.randn(2, 3, 8, 8, device=device, requires_grad=True), []
+    for each in twins(pool)[:2]:
+        y = each(hidden := x * 1)
+        hidden.data.neg_()
+        found.append(torch.autograd.grad(y.sum(), x))
+    torch.testing.assert_close(*found)
+
+
+@each_way
+def test_a_constant_gradient_can_be_differentiated(device, pool):
+    x, found = torch.randn(2, 3, 8, 8, device=device, requires_grad=True), []
+    for each in twins(pool)[:2]:
+        (slope,) = torch.autograd.grad(each(x).sum(), x, create_graph=True)
+        found.append((slope, torch.autograd.grad(slope.square().sum(), x)))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.slow
+@each_way
+def test_compiled_autograd_takes_the_whole_backward(pool):
+    model, stock, _ = twins(pool)
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+    loss = model(x * 1).sin().sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(stock(x).sin().sum(), x))
+
+
+def test_one_channel_keeps_its_stride(device):
+    model, stock, _ = twins(nn.MaxPool1d(2))
+    assert_identical(model, stock, awkward(4, 20, 1, device=device).mT)
+
+
+def test_a_gate_still_waits_for_a_pool():
+    found = torchops.fuse(module_of(lambda self, x: F.silu(x.flip(0)) * self.a(x), a=OVERLAPS))
+    assert patterns(found.fused) == ["gate with silu"]
 
 
 def test_a_hook_that_saves_the_input_gets_it_back(device):
@@ -156,8 +205,10 @@ def test_a_hook_that_saves_the_input_gets_it_back(device):
 def test_second_order_and_forward_mode(device, pool):
     model, _, site = twins(pool, nn.Tanh())
     x = torch.randn(2, 2, 4, 4, dtype=torch.float64, device=device, requires_grad=True)
-    assert torch.autograd.gradcheck(model, x, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(model, x, fast_mode=True)
+    assert torch.autograd.gradcheck(
+        model, x, check_forward_ad=True, check_batched_grad=True, fast_mode=True
+    )
+    assert torch.autograd.gradgradcheck(model, x, check_fwd_over_rev=True, fast_mode=True)
     assert site.runs
 
 

@@ -71,9 +71,9 @@ class Recipe(torch.autograd.graph.saved_tensors_hooks):
             uses.append(view := (x.size(), x.stride(), x.storage_offset()))
             return lambda: autocast()(make)(*[each() for each in held]).as_strided(*view)
 
-        super().__init__(pack, unpack_by_calling)
+        super().__init__(pack, _unpack)
 
 
-def unpack_by_calling(packed: Callable[[], Tensor]) -> Tensor:
+def _unpack(packed: Callable[[], Tensor]) -> Tensor:
     """Compiled autograd traces such a hook, and cannot follow a site, so it is made to call one."""
     return (torch.compiler.disable(packed) if torch.compiler.is_dynamo_compiling() else packed)()

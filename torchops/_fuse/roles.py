@@ -81,8 +81,8 @@ class Roles(Running):
         if self.choose(has_function_mode()):
             reason = report.MODE
         elif not (geometry := is_usual and pooling.sizes_of(op, given)):
-            reason = report.UNUSUAL
-        elif (x := values[0]).numel() < step.least[x.is_cuda]:
+            reason = report.OTHER_POOL
+        elif (x := given["input"]).numel() < step.least[x.is_cuda]:
             reason = report.TOO_SMALL
         elif (result := pooling.tiled(x, *geometry)) is not None:
             self.count(site, pooling.TILED)

@@ -36,9 +36,8 @@ _FOREIGN = {"torch", "torchops", *sys.stdlib_module_names}
 # The parts of those whose functions lead to steps.
 _KINDS = "activation batchnorm container conv dropout instancenorm loss normalization transformer"
 _LAYERS = {*(f"torch.nn.modules.{kind}" for kind in _KINDS.split()), "torchops.nn._drop_ins"}
-_FORWARDS: set[Any] = {
-    kind.forward for kind in (nn.Identity, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
-}
+_POOLS = nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d
+_FORWARDS: set[Any] = {kind.forward for kind in (nn.Identity, *_POOLS)}
 # Layers that are always called. The first changes its class, and the second may communicate.
 _OPAQUE = LazyModuleMixin, nn.SyncBatchNorm
 # With these, a function would see its variables as the twin has them.
@@ -305,7 +304,6 @@ def _is_worth_following(function: Any, module: nn.Module | None, may_wait: bool)
         return type(function) is FunctionType
     if children_of(module) or decorated(function) or isinstance(module, _OPAQUE):
         return False
-    is_layer = (isinstance(module, nn.Dropout) and module.p) or any(
-        True for _ in module.parameters()
-    )
+    is_layer = isinstance(module, _POOLS) or (isinstance(module, nn.Dropout) and module.p)
+    is_layer = is_layer or any(True for _ in module.parameters())
     return not (may_wait and is_layer)
