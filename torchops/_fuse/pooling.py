@@ -57,6 +57,8 @@ def tiled(
         return None
     if any(map(operator.mod, x.shape[2:], window)) or not _suits_a_formula(x, window):
         return None
+    if x.requires_grad and x.is_inference():  # for which a stock op records no gradient
+        return None
     formulas = _formulas(window)
     found = formulas.largest(x.detach())
     return found and _Tiled.apply(x, found, formulas)[0]  # type: ignore[no-any-return,no-untyped-call]
