@@ -17,7 +17,10 @@ done
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 chosen='properties or random_calls or awkward or mask_serves or every_compiled or broadcast or alignment'
 # A graph cannot be captured without the caching allocator.
-chosen="($chosen or owned_rows) and not capture"
+chosen="($chosen or owned_rows or ties_and_nans) and not capture"
+# Each core gets a sanitizer of its own. Under a single one, pytest-xdist's workers take minutes to start.
+cores=$(OMP_NUM_THREADS= nproc)
+export OMP_NUM_THREADS=1
 status=0
 for tool in "${tools[@]}"; do
   # initcheck must see PyTorch's kernels too, or all that they write would count as never written.
@@ -25,9 +28,10 @@ for tool in "${tools[@]}"; do
   [[ $tool != initcheck ]] || filter=()
   # A new thread asks the driver for a context that it may lack, and the refusal would count as an
   # error. torchops checks the status of its own calls.
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all --report-api-errors no \
-    "${filter[@]}" python -m pytest -v -p no:cacheprovider -m gpu --no-red-zones --examples 40 --calls 1000 \
+  seq "$cores" | xargs -P "$cores" -I% \
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --target-processes all --report-api-errors no "${filter[@]}" \
+    python -m pytest -q -p no:cacheprovider --shard "%/$cores" -m gpu --no-red-zones --examples 40 --calls 1000 \
     tests/kernels/test_{properties,loops,integers,norm_loops,on_chip,owned_rows}.py tests/stress/test_random_calls.py \
-    tests/formulas/test_operands.py -k "$chosen" "$@" || status=1
+    tests/formulas/test_operands.py tests/fuse/test_pooling.py -k "$chosen" "$@" || status=1
 done
 exit $status

@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     group.addoption("--stress", action="store_true", help="full counts, and huge tensors")
     group.addoption("--calls", type=int, help="how many random calls to make on each device")
     group.addoption("--examples", type=int, default=200, help="for each property test")
+    group.addoption("--shard", default="1/1", help="K/N: every Nth test, from the Kth")
     group.addoption(
         "--no-red-zones",
         action="store_true",
@@ -39,7 +40,10 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
+def pytest_collection_modifyitems(config, items):
+    first, count = map(int, config.getoption("shard").split("/"))
+    items[:] = items[first - 1 :: count]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
