@@ -42,7 +42,8 @@ def assert_identical(model, stock, x):
     for each in (model, stock):
         y = each(leaf := x.detach().requires_grad_())
         weights = torch.arange(y.numel(), device=x.device).view(y.shape) % 7 + 1
-        found.append((y, y.signbit(), y.stride(), torch.autograd.grad(y, leaf, weights.to(y))))
+        grad = torch.autograd.grad(y, leaf, torch.empty_like(y).copy_(weights))
+        found.append((y, y.signbit(), y.stride(), grad))
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 

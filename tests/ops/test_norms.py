@@ -126,6 +126,16 @@ def test_a_backward_neither_updates_nor_rereads_the_running_statistics(
     torch.testing.assert_close([*running], before, rtol=0, atol=0)
 
 
+def test_the_reference_takes_strided_running_statistics(device):
+    x, found = torch.randn(8, 4, 5, 5, device=device), []
+    for kernel in (None, "reference"):
+        both = torch.arange(1.0, 9, device=device).view(4, 2)
+        with torchops.force(kernel):
+            results = [torchops.batch_norm(x, *both.T, training=mode) for mode in (True, False)]
+        found.append((results, both))
+    torch.testing.assert_close(*found)
+
+
 def test_a_stock_backward_survives_our_update_of_its_running_statistics(device):
     x, running = (
         torch.randn(3, 4, device=device, requires_grad=True),

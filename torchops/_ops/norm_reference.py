@@ -37,7 +37,7 @@ def apply(
     """
     compute = torch.promote_types(x.dtype, torch.float32)
     given = weight, bias, running_mean, running_var
-    weight, bias, mean, var = [None if each is None else cast(each, compute) for each in given]
+    weight, bias, mean, var = [None if each is None else _packed(each, compute) for each in given]
     if groups is not None:
         total = _group_norm(cast(x, compute), groups, weight, bias, eps)
     else:
@@ -50,6 +50,11 @@ def apply(
     # So that the output which autograd saves is the result.
     total = cast(total, dtype) if act in FROM_OUTPUT else total
     return cast(FUNCTIONS[act](total, *params), dtype)
+
+
+def _packed(vector: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous vector, since cuDNN does not look at the strides of running statistics."""
+    return cast(vector if vector.is_contiguous() else vector.contiguous(), dtype)
 
 
 def _batch_norm(
