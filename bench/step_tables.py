@@ -44,7 +44,11 @@ def in_order(rows: list[Row]) -> list[Row]:
 
 
 def _wait(of: str) -> Callable[[Row], str]:
-    return lambda row: "" if (us := row["first_step_us"].get(of)) is None else f"{us / 1e6:.1f} s"
+    def text(row: Row) -> str:
+        us = row["first_step_us"].get(of)  # a difference, which noise can make negative
+        return "" if us is None else f"{max(us, 0) / 1e6:.1f} s"
+
+    return text
 
 
 def _table(
