@@ -103,6 +103,7 @@ WATCHERS = {
 fused_chain = torchops.elementwise(chain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("watcher", WATCHERS)
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_result_gets_the_gradient_of_those_made_from_it(device, watcher, checkpointed):

@@ -44,6 +44,7 @@ def check(fn, *arguments, op=None, **keywords):
     return [launch.kernel for launch in report]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize(
     ("fn", "count", "numbers"), [(adamw, 4, (3, 0.1)), (lion, 3, (0.125,)), (ema, 2, (0.9,))]

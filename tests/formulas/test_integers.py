@@ -92,6 +92,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -107,6 +108,7 @@ def test_integers_beside_floats_in_every_loop(device, layout, dtype):
         torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_masked_focal_loss(device, dtype):
     logits = (3 * torch.randn(37, 81)).to(device, dtype).requires_grad_()

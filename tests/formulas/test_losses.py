@@ -48,6 +48,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_values_and_gradients(device, name):
     x, p, s = 1.5 * torch.randn(30, 30), 0.1 + 0.8 * torch.rand(30, 30), torch.randn(30, 30).sign()

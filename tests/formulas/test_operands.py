@@ -26,6 +26,7 @@ from tests.support.threads import threads
 fused_snake = torchops.elementwise(snake)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("fn", PUBLISHED, ids=lambda fn: fn.__name__)
 def test_published_formulas(device, fn, dtype):

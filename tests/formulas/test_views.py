@@ -28,6 +28,7 @@ PUBLISHED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("fn", PUBLISHED)
 def test_published_formulas(device, fn, dtype):
@@ -85,6 +86,7 @@ def test_each_kind_of_view_in_each_layout(device, name):
         assert_matches(VIEWS[name], x, op=op)
 
 
+@pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_even_and_odd_elements_are_read_and_written_as_pairs(device, dtype):

@@ -73,6 +73,7 @@ def test_data_parallel():
     assert_same_step(found, step("timm-swiglu", stock))
 
 
+@pytest.mark.slow
 def test_autoreload(tmp_path):
     source = """
         import torch.nn.functional as F
