@@ -61,7 +61,7 @@ def tiled(
         return None
     formulas = _formulas(window)
     found = formulas.largest(x.detach())
-    return found and _Tiled.apply(x, found, formulas)[0]  # type: ignore[no-any-return,no-untyped-call]
+    return found and _Tiled.apply(x, found, formulas)[0]  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
 
 
 def _suits_a_formula(x: Tensor, window: _Sizes) -> bool:
