@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchops
+import torchops._fuse.schedule  # before `_any_size`, or it would keep the patched size for good
 from tests.support.small_modules import assert_same, module_of, patterns
 from torchops._fuse import report, sizes
 from torchops._fuse.pooling import INDICES_ONLY, PATTERN, TILED
