@@ -180,9 +180,7 @@ class Expressions(abc.ABC):
             fits = fits and given.get("bias") is not None
         elif op.name in NORMS:
             fits = fits and not isinstance(args[0], Tensor)  # as in a standardised weight
-        elif op.name in POOLS:
-            fits = bool(tensors) and tensors[0] is args[0] and not isinstance(args[0], Tensor)
-        elif op.name in (*ROW_NORMS, LOSS):
+        elif op.name in (*ROW_NORMS, *POOLS, LOSS):
             fits = may_be_tensor(args[0]) and not isinstance(args[0], Tensor)
         elif op.name in REDUCTIONS:  # which must be of one axis of an activation, and keep that
             dim = given.get("dim")
